@@ -1,0 +1,24 @@
+PYTHON ?= python3
+EXTRAS = vision,hf,dev
+# The versions that the project is developed against. The package itself takes a range.
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+
+.PHONY: setup demo test lint
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml Makefile
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet $(TORCH) --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: setup
+	.venv/bin/torchmedic doctor demo --budget 90s
+
+test: setup
+	.venv/bin/pytest
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy

@@ -1,0 +1,29 @@
+"""Finds why a PyTorch model is slow, fat or wrong on a CPU, and proves the fix.
+
+The names in `__all__` are the whole public interface; every submodule is private. They load on
+first use, so that the command line and the measuring functions never import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchmedic.core.errors import TorchmedicError
+    from torchmedic.engine.doctor import doctor
+    from torchmedic.rewrite.apply import apply
+    from torchmedic.rewrite.denormals import flush_denormals
+
+__all__ = ["TorchmedicError", "apply", "doctor", "flush_denormals"]
+
+_HOMES = {
+    "TorchmedicError": "core.errors",
+    "apply": "rewrite.apply",
+    "doctor": "engine.doctor",
+    "flush_denormals": "rewrite.denormals",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

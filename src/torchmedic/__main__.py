@@ -1,0 +1,3 @@
+from torchmedic.cli.main import main
+
+main()

@@ -1,0 +1,122 @@
+"""What a knob is. Each file beside this one defines one, as `KNOB`, and documents it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torchmedic.catalog import discover
+from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Knobs, Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Knob:
+    """One setting. A subclass overrides only what applies to it."""
+
+    name: str
+    # The value that changes nothing; None where the caller's environment decides.
+    default: Value | None = None
+    choices: tuple[str, ...] = ()
+    # How values beyond `choices` are written, for a knob that overrides `parse_other`.
+    forms: tuple[str, ...] = ()
+    # A process setting is delivered by `run`, any other by `apply`.
+    process: bool = False
+    in_recipes: bool = True
+    # Rewrites run in this order, and knobs are listed in it.
+    order: int = 100
+    # The search tries knobs of more promise first.
+    promise: int = 0
+
+    @property
+    def doc(self) -> str:
+        return (sys.modules[type(self).__module__].__doc__ or "").strip()
+
+    def parse(self, value: object) -> Value:
+        if isinstance(value, bool):
+            value = "on" if value else "off"
+        text = str(value).strip().lower()
+        if text.replace("-", "_") in self.choices:
+            return text.replace("-", "_")
+        parsed = text if text in self.choices else self.parse_other(text)
+        if parsed is None:
+            raise unknown(f"value for {self.name}:", value, self.choices + self.forms)
+        return parsed
+
+    def parse_other(self, text: str) -> Value | None:
+        return None
+
+    def environment(self, value: Value, base: Mapping[str, str]) -> dict[str, str]:
+        """The variables that a process needs on top of `base`. May raise `Unavailable`."""
+        return {}
+
+    def read_back(self, value: Value) -> str | None:
+        """Why this process does not run under a process setting; None if it does."""
+        return None
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        """Change the model in `plan`. Raises `Unavailable` if that would have no effect."""
+
+    def propose(self, facts: Facts) -> list[Value]:
+        """The values that are worth the doctor's time on this model."""
+        return []
+
+    def permission(self, value: Value, facts: Facts) -> str | None:
+        """The word after `--allow` without which the doctor may not pick `value`."""
+        return None
+
+
+def count(text: str, least: int = 1, most: int = 2**31 - 1) -> int | None:
+    digits = text.isascii() and text.isdigit() and len(text) < 12
+    return int(text) if digits and least <= int(text) <= most else None
+
+
+@functools.cache
+def all_knobs() -> dict[str, Knob]:
+    knobs: list[Knob] = discover(__name__, "KNOB")
+    return {knob.name: knob for knob in sorted(knobs, key=lambda knob: knob.order)}
+
+
+def get_knob(name: str) -> Knob:
+    if name not in all_knobs():
+        raise unknown("knob", name, all_knobs())
+    return all_knobs()[name]
+
+
+def parse_knobs(values: Mapping[str, Any], in_recipe: bool = False) -> Knobs:
+    for name in values:
+        if in_recipe and not get_knob(name).in_recipes:
+            raise TorchmedicError(f"the knob {name!r} is for bench and check, not for recipes")
+    return {name: get_knob(name).parse(value) for name, value in values.items()}
+
+
+def active(knobs: Knobs, process: bool | None = None) -> Knobs:
+    """The values that change something, in catalogue order; only one kind if `process` is set."""
+    return {
+        name: knobs[name]
+        for name, knob in all_knobs().items()
+        if knobs.get(name, knob.default) != knob.default and process in (None, knob.process)
+    }
+
+
+def environment(knobs: Knobs, base: Mapping[str, str]) -> dict[str, str]:
+    """The variables that deliver the process settings in `knobs` on top of `base`."""
+    added: dict[str, str] = {}
+    for name, value in active(knobs, process=True).items():
+        added |= get_knob(name).environment(value, {**base, **added})
+    return added
+
+
+def require_in_effect(knobs: Knobs) -> None:
+    problems = [
+        f"{name}={value} is not in effect: {problem}"
+        for name, value in knobs.items()
+        if (problem := get_knob(name).read_back(value))
+    ]
+    if problems:
+        raise Unavailable("; ".join(problems))

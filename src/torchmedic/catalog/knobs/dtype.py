@@ -1,0 +1,38 @@
+"""The float type that the model computes in. Its inputs and outputs keep their own.
+
+Widening helps where the CPU lacks the model's type. Narrowing loses precision, so it needs
+--allow lossy and is judged against --tolerance.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.knobs import Knob
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Dtype(Knob):
+    name = "dtype"
+    default = "asis"
+    choices = ("asis", "float32", "bfloat16", "float16")
+    order = 10
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        from torchmedic.rewrite.dtype import cast
+
+        cast(plan, str(value))
+
+    def propose(self, facts: Facts) -> list[Value]:
+        return [dtype for dtype in ("float32", *facts.narrow_dtypes) if dtype != facts.dtype]
+
+    def permission(self, value: Value, facts: Facts) -> str | None:
+        widens = value == "float32" and facts.dtype != "float64"
+        return None if widens or value in (self.default, facts.dtype) else "lossy"
+
+
+KNOB = Dtype()

@@ -1,0 +1,33 @@
+"""Fold batch norm into the weights; run the activation and the residual add in the kernel.
+
+It needs a trace, so it applies to the largest parts of the model that can be traced.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.knobs import Knob
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Fuse(Knob):
+    name = "fuse"
+    default = "off"
+    choices = ("off", "on")
+    order = 30
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        from torchmedic.rewrite.fuse import fuse
+
+        fuse(plan)
+
+    def propose(self, facts: Facts) -> list[Value]:
+        return ["on"] if facts.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []
+
+
+KNOB = Fuse()

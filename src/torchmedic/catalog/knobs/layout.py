@@ -1,0 +1,35 @@
+"""The memory layout of activations and conv weights.
+
+channels_last keeps a pixel's channels together, which spares oneDNN a reorder around each conv.
+blocked runs on oneDNN's own opaque tensors, converting back before any operator that lacks them.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.knobs import Knob
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Layout(Knob):
+    name = "layout"
+    default = "contiguous"
+    choices = ("contiguous", "channels_last", "blocked")
+    order = 50
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        from torchmedic.rewrite import blocked, layout
+
+        (blocked.convert if value == "blocked" else layout.to_channels_last)(plan)
+
+    def propose(self, facts: Facts) -> list[Value]:
+        values: list[Value] = ["channels_last"] if facts.has("Conv1d", "Conv2d", "Conv3d") else []
+        return [*values, "blocked"] if facts.has("Conv2d") else values
+
+
+KNOB = Layout()

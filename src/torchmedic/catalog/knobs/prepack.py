@@ -1,0 +1,34 @@
+"""Reorder conv and linear weights once for oneDNN, and not on every call.
+
+Each weight is packed for the shape that its layer sees. Linear layers also move from the BLAS
+library to oneDNN, which is faster on some CPUs.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.knobs import Knob
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Prepack(Knob):
+    name = "prepack"
+    default = "off"
+    choices = ("off", "on")
+    order = 40
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        from torchmedic.rewrite.prepack import prepack
+
+        prepack(plan)
+
+    def propose(self, facts: Facts) -> list[Value]:
+        return ["on"] if facts.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []
+
+
+KNOB = Prepack()

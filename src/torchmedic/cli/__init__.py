@@ -1,0 +1,1 @@
+"""The command line. It imports the engine only when a command runs, so --help is instant."""

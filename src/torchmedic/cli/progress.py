@@ -1,0 +1,49 @@
+"""Progress on standard error: one live line on a terminal, and one line a stage when piped."""
+
+import math
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torchmedic.engine.session import Progress
+from torchmedic.report.terminal import printable
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class _Lines(Progress):
+    def stage(self, text: str) -> None:
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+class _Live(Progress):
+    """Drawn from the waiting loop. A spinner's own thread would compete with timed workers."""
+
+    def __init__(self) -> None:
+        self._text, self._drawn = "", 0.0
+
+    def stage(self, text: str) -> None:
+        self._text, self._drawn = " ".join(printable(text).split()), 0.0
+
+    def tick(self, seconds_left: float) -> None:
+        if time.monotonic() - self._drawn < 1:
+            return
+        self._drawn = time.monotonic()
+        left = ""
+        if math.isfinite(seconds_left):
+            minutes, seconds = divmod(max(0, round(seconds_left)), 60)
+            left = f"[{minutes}:{seconds:02} left] "
+        line = (left + self._text)[: shutil.get_terminal_size().columns - 1]
+        print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    live = sys.stderr.isatty()
+    try:
+        yield _Live() if live else _Lines()
+    finally:
+        if live:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Records, errors, file formats and statistics. Nothing here imports torch."""

@@ -1,0 +1,32 @@
+"""What the parent knows of a workload after one worker has looked at it."""
+
+from dataclasses import dataclass, field
+
+from torchmedic.core.records import Layers
+
+
+@dataclass(frozen=True)
+class Facts:
+    structure: str = ""
+    torch: str = ""
+    inputs: list[str] = field(default_factory=list)
+    varying: bool = False
+    dtype: str = "float32"
+    threads: int = 1
+    # Seconds for one request of typical size, and to build the model: for planning only.
+    latency: float = 0.0
+    build_time: float = 0.0
+    rss: int = 0
+    # How many modules of each class ran, and the bytes of the largest input that one of them got.
+    kinds: dict[str, int] = field(default_factory=dict)
+    largest_input: int = 0
+    # The most elements that one conv needs as a matrix, as the reference computes it.
+    largest_unfolded: int = 0
+    random: bool = False
+    narrow_dtypes: list[str] = field(default_factory=list)
+    layers: Layers = field(default_factory=dict)
+    preload: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def has(self, *kinds: str) -> bool:
+        return any(kind in self.kinds for kind in kinds)

@@ -1,0 +1,56 @@
+"""Intervals, verdicts and percentiles."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from torchmedic.core.records import Comparison, Metric, Verdict
+
+# Smaller differences come and go with a process's address layout, so they decide nothing.
+MARGIN = 0.02
+
+
+def compare(
+    baseline: str, candidate: str, pairs: Sequence[tuple[float, float]], launches: int = 1
+) -> Comparison:
+    """Compare paired total times: one pair per launch or, within one launch, per block.
+
+    The interval is a t-interval on the log of the ratio of totals, with a jackknife error. For
+    pairs of equal length that is the t-interval on their log ratios; for unequal ones it gives
+    each pair the weight that it has in the total.
+    """
+    from scipy.special import stdtrit  # slow to import
+
+    old, new = (math.fsum(side) for side in zip(*pairs, strict=True))
+    speedup, n = old / new, len(pairs)
+    if n < 2:
+        return Comparison(baseline, candidate, speedup, None, None, "inconclusive", launches)
+    left_out = [math.log((old - a) / (new - b)) for a, b in pairs]
+    error = statistics.pstdev(left_out) * math.sqrt(n - 1)
+    width = math.exp(min(float(stdtrit(n - 1, 0.975)) * error, 50))
+    low, high = speedup / width, speedup * width
+    return Comparison(baseline, candidate, speedup, low, high, verdict(low, high), launches)
+
+
+def verdict(low: float, high: float) -> Verdict:
+    if low > 1 + MARGIN:
+        return "faster"
+    if high < 1 - MARGIN:
+        return "slower"
+    return "same" if low >= 1 - MARGIN and high <= 1 + MARGIN else "inconclusive"
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    """With linear interpolation, as NumPy's default has it."""
+    if len(values) == 1:
+        return values[0]
+    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
+
+
+def latency_metrics(times: Sequence[float]) -> dict[str, Metric]:
+    """The mean, and each percentile that has at least two samples beyond it."""
+    metrics = {"latency_mean": Metric(statistics.fmean(times), "s")}
+    for percent in (50, 95, 99):
+        if len(times) * (100 - percent) >= 200:
+            metrics[f"latency_p{percent}"] = Metric(percentile(times, percent), "s")
+    return metrics

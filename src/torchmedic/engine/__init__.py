@@ -1,0 +1,1 @@
+"""Plans, launches, schedules, searches and compares. Nothing here imports torch or a worker."""

@@ -1,0 +1,23 @@
+"""What this machine and its torch offer."""
+
+from torchmedic.catalog.knobs import all_knobs
+from torchmedic.core.errors import TorchmedicError, Unavailable
+from torchmedic.engine.process import Failure
+from torchmedic.engine.session import Session
+
+
+def survey_machine(session: Session) -> None:
+    try:
+        with session.worker({}, fresh=True) as process:
+            session.run.summary["torch"] = session.call(process, "survey.torch_build")
+    except Failure as failure:
+        raise TorchmedicError(f"torch does not load: {failure.reason}") from failure
+    missing = session.run.summary["unavailable"] = {}
+    for knob in all_knobs().values():
+        for value in set(knob.choices) - {knob.default}:
+            try:
+                knob.environment(value, {})
+            except Unavailable as error:
+                missing[f"{knob.name}={value}"] = "; ".join(
+                    filter(None, [error.message, error.hint])
+                )

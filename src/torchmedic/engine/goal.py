@@ -1,0 +1,53 @@
+"""What makes one variant better than another."""
+
+from dataclasses import dataclass
+
+from torchmedic.core.records import Comparison, Result
+from torchmedic.core.units import MIB
+
+# The price in latency that a saving of memory may have under the goal `memory`.
+MEMORY_SLOWDOWN = 1.1
+
+
+def peak(result: Result) -> float:
+    """The most that a process needs: it holds the old weights too while it rewrites them."""
+    return max(result.value("rss_peak") or 0, result.value("rss_setup_peak") or 0)
+
+
+def saving(old: Result, new: Result) -> float:
+    return (old.value("rss_peak") or 0) - (new.value("rss_peak") or 0)
+
+
+@dataclass(frozen=True)
+class Goal:
+    name: str = "latency"
+    max_memory: int | None = None
+
+    @property
+    def weighs_memory(self) -> bool:
+        return self.name == "memory" or self.max_memory is not None
+
+    def fits(self, result: Result) -> bool:
+        return self.max_memory is None or peak(result) <= self.max_memory
+
+    def gain(self, old: Result, new: Result, timing: Comparison, headroom: float = 1.0) -> float:
+        """Above 0 if `new` is measurably better than `old`, and the higher the better.
+
+        `headroom` is the speed-up that `old` already has over the baseline.
+        """
+        if not self.fits(old):
+            lower = (peak(old) - peak(new)) / peak(old)
+            return 1 + timing.speedup if self.fits(new) else lower * (lower > 0.02)
+        if not self.fits(new):
+            return 0
+        saved, growth = saving(old, new), old.value("rss_growth") or 0
+        # Resident memory differs by a few MiB from launch to launch.
+        noise = max(6 * MIB, 0.1 * growth)
+        faster = timing.speedup if timing.verdict == "faster" else 0
+        if self.name == "memory":
+            if saved > noise and timing.speedup * headroom * MEMORY_SLOWDOWN >= 1:
+                return 1000 + saved / MIB
+            return faster if saved > -noise / 2 else 0
+        # Memory that costs no time is worth having under any goal.
+        free = saved > max(32 * MIB, 2 * noise) and timing.verdict != "slower"
+        return faster or (saved / (saved + growth) if free and timing.speedup > 0.97 else 0)

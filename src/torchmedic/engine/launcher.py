@@ -1,0 +1,121 @@
+"""Starts workers: afresh, or quickly as forks of a process that has imported torch."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torchmedic.catalog.knobs import environment
+from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Knobs
+from torchmedic.engine.process import Failure, Process
+
+_BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
+# An idle fork server holds torch's few hundred MiB.
+_IDLE_SERVERS = 6
+
+_Key = tuple[str, tuple[tuple[str, str], ...]]
+
+
+class Launcher:
+    """Use it from one thread that outlives it: a worker dies with the thread that started it."""
+
+    def __init__(self, kill_memory: int | None = None) -> None:
+        self.kill_memory = kill_memory
+        self.base_environment = dict(os.environ)
+        # Modules for fork servers to import beside torch.
+        self.preload: list[str] = []
+        self.on_wait: Callable[[], None] = lambda: None
+        self._processes: list[Process] = []
+        self._servers: dict[_Key, Process] = {}
+        self._importing: set[Process] = set()
+        self._forks: dict[Process, Process] = {}
+
+    def prepare(self, variants: Sequence[Knobs]) -> None:
+        """Start the fork servers that these will need, so that their imports overlap."""
+        busy = {server for fork, server in self._forks.items() if fork.alive}
+        for key in list(self._servers)[:-_IDLE_SERVERS]:
+            if self._servers[key] not in busy:
+                self._servers.pop(key).close()
+        for knobs in variants:
+            try:
+                self._server(self._key(knobs))
+            except Failure:
+                continue  # `start` raises it again, for the trial that it belongs to.
+
+    def start(self, knobs: Knobs, fresh: bool, timeout: float) -> Process:
+        """Forks share an address layout and mapped pages, so reported figures need `fresh`."""
+        key = self._key(knobs)
+        if fresh or sys.platform != "linux":
+            return self._spawn(key)
+        server = self._server(key)
+        if server in self._importing:
+            self._importing.remove(server)
+            server.receive(timeout)
+        process = self._new()
+        server.send("loop.fork", [process.their_end.fileno(), process.log.fileno()])
+        pid = server.receive(timeout)
+
+        def reap() -> int:
+            try:
+                server.send("loop.reap", pid=pid)
+                return int(server.receive(10))
+            except Failure:
+                return -signal.SIGKILL
+
+        process.attach(pid, reap)
+        self._forks[process] = server
+        return process
+
+    def close(self) -> None:
+        # Servers go first: an interrupt may have left one in the middle of an answer.
+        self.on_wait = lambda: None
+        for process in [*self._servers.values(), *self._processes]:
+            process.close()
+
+    def _key(self, knobs: Knobs) -> _Key:
+        try:
+            added = environment(knobs, self.base_environment)
+        except Unavailable as error:
+            raise Failure("skipped", error.message, {"hint": error.hint}) from None
+        return str(knobs.get("python", sys.executable)), tuple(sorted(added.items()))
+
+    def _server(self, key: _Key) -> Process:
+        server = self._servers.pop(key, None)
+        if server is None or not server.alive:
+            server = self._spawn(key)
+            server.send("loop.preload", modules=self.preload)
+            self._importing.add(server)
+        self._servers[key] = server
+        return server
+
+    def _new(self) -> Process:
+        self._processes = [process for process in self._processes if process.alive]
+        self._processes.append(process := Process(self.kill_memory, self._watch))
+        return process
+
+    def _spawn(self, key: _Key) -> Process:
+        (python, added), process = key, self._new()
+        descriptor = process.their_end.fileno()
+        try:
+            child = subprocess.Popen(
+                [python, "-P", str(_BOOT), str(descriptor), str(os.getpid())],
+                env=self.base_environment | dict(added),
+                stdin=subprocess.DEVNULL,
+                stdout=process.log,
+                stderr=process.log,
+                pass_fds=[descriptor],
+                start_new_session=True,
+            )
+        except OSError as error:
+            process.close()
+            raise Failure("failed", f"cannot start {python}: {error.strerror}") from None
+        process.attach(child.pid, child.wait)
+        return process
+
+    def _watch(self) -> None:
+        for process in self._processes:
+            process.enforce_memory()
+        self.on_wait()

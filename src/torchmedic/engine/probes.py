@@ -1,0 +1,90 @@
+"""Chooses the gate's probes, and has their references computed once."""
+
+from dataclasses import dataclass
+
+from torchmedic.core.facts import Facts
+from torchmedic.core.workload import Workload
+from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.session import Session
+
+# float64 with oneDNN off, and the plain path after it, take about this many times the baseline.
+_REFERENCE_COST = 8
+
+
+@dataclass(frozen=True)
+class Probe:
+    kind: str
+    size: str
+    path: str
+    float64: bool
+    plain_error: float
+    allowed: float
+    seconds: float
+    # Whether its layers are checked even if the whole output is right.
+    layers: bool
+
+    @property
+    def name(self) -> str:
+        values = "your data" if self.kind == "data" else f"{self.kind} input"
+        return values if self.size == "small" else f"{values} of {self.size} size"
+
+
+def make_probes(session: Session, workload: Workload, facts: Facts, seconds: float) -> list[Probe]:
+    """Probes whose references take about `seconds` in all. None, if none can judge anything."""
+    session.progress.stage("computing references")
+    knobs, start = session.settings.fixed_knobs, session.clock()
+    probes: list[Probe] = []
+    left_out: list[str] = []
+    process: Process | None = None
+
+    def worker() -> Process:
+        nonlocal process
+        if process is None or not process.alive:
+            process = session.start(knobs)
+            session.call(process, "variant.build", workload=vars(workload))
+        return process
+
+    try:
+        plan = session.call(worker(), "gate.elements", sizes=["small", "odd", "typical", "large"])
+    except Failure as failure:
+        session.run.notes.append(f"No reference could be computed: {failure.reason}.")
+        return []
+    own = "data" if plan["has_data"] else "random"
+    wanted = list(dict.fromkeys((kind, "small") for kind in (own, "flat", "random", "offset")))
+    if facts.varying:
+        wanted += [(own, "odd"), (own, "large")]
+    for number, (kind, size) in enumerate(wanted):
+        share = plan["elements"][size] / max(1, plan["elements"]["typical"])
+        cost, left = _REFERENCE_COST * facts.latency * share, seconds - (session.clock() - start)
+        essential = not probes or kind == "flat" or size == "large"
+        if cost / 3 > left and not essential:
+            left_out.append(f"{kind} input ({size}), for lack of time")
+            continue
+        unfolded = 8 * facts.largest_unfolded * share
+        float64 = cost <= left / min(2, len(wanted) - number) and not facts.random
+        float64 &= unfolded + 4 * facts.rss < (session.settings.kill_memory or float("inf")) / 2
+        path = str(session.folder / f"{len(session.run.results)}-{kind}-{size}.pt")
+        try:
+            found = session.call(
+                worker(), "gate.reference", kind=kind, size=size, float64=float64, path=path
+            )
+        except Failure as failure:
+            left_out.append(f"{kind} input ({size}), where the plain path fails ({failure.reason})")
+            continue
+        if found.pop("useful"):
+            layers = not probes or found["seconds"] <= seconds / 4
+            probes.append(Probe(kind, size, path, layers=layers, **found))
+        else:
+            left_out.append(
+                f"{kind} input ({size}), where rounding alone gives {found['plain_error']:.0e}"
+            )
+    if process:
+        process.close()
+    if stand_ins := [probe.name for probe in probes if not probe.float64]:
+        why = "The model draws random numbers" if facts.random else "float64 did not run or fit"
+        session.run.notes.append(
+            f"{why}, so the plain path is the reference for {', '.join(stand_ins)}."
+        )
+    if left_out:
+        session.run.notes.append(f"Not probed: {'; '.join(left_out)}.")
+    return probes

@@ -1,0 +1,121 @@
+"""The parent's handle on one worker process."""
+
+import os
+import re
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torchmedic.core.channel import Channel
+from torchmedic.core.records import Status
+from torchmedic.core.units import format_size, format_time
+
+_POLL = 0.05
+
+
+class Failure(Exception):
+    """A trial ended without a result. `details` includes the worker's last notes."""
+
+    def __init__(self, status: Status, reason: str, details: dict[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.status, self.reason, self.details = status, reason, details or {}
+
+
+class Process:
+    """Holds the parent's end of a worker's socket; `attach` is called once the worker exists."""
+
+    def __init__(self, kill_memory: int | None, on_wait: Callable[[], None]) -> None:
+        ours, self.their_end = socket.socketpair()
+        self.channel = Channel(ours)
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.pid = 0
+        self.alive = False
+        self.notes: dict[str, Any] = {}
+        self._kill_memory, self._on_wait = kill_memory, on_wait
+        self._reap: Callable[[], int] = lambda: 0
+        self._too_large: str | None = None
+
+    def attach(self, pid: int, reap: Callable[[], int]) -> None:
+        self.pid, self._reap, self.alive = pid, reap, True
+        self.their_end.close()
+
+    def send(self, op: str, descriptors: Sequence[int] = (), **args: Any) -> None:
+        self.notes = {}
+        with suppress(OSError):  # `receive` will find the worker dead, and say why.
+            self.channel.send({"op": op, "args": args}, descriptors)
+
+    def receive(self, timeout: float) -> Any:
+        if not self.alive:
+            raise Failure("failed", "the worker has ended")
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                message = self.channel.receive(_POLL)
+            except EOFError:
+                raise self._death() from None
+            if message is None or "note" not in message:
+                self._on_wait()
+            if self._too_large:
+                raise self._death()
+            if message is None or "note" in message:
+                self.notes |= message["note"] if message else {}
+                if time.monotonic() > deadline:
+                    self.close()
+                    reason = f"gave no answer in {format_time(max(timeout, _POLL))}"
+                    raise Failure("timeout", reason, self.notes)
+            elif "failure" in message:
+                failure = message["failure"]
+                raise Failure(failure["status"], failure["reason"], self.notes | failure["details"])
+            else:
+                return message["result"]
+
+    def enforce_memory(self) -> None:
+        """RLIMIT_AS would not do: torch maps several times what it keeps resident."""
+        if self.alive and self._kill_memory and (peak := self._peak()) > self._kill_memory:
+            limit = format_size(self._kill_memory)
+            self._too_large = f"used {format_size(peak)}, more than --kill-memory {limit}"
+            self._kill()
+
+    def _peak(self) -> int:
+        import psutil
+
+        with suppress(OSError):
+            status = Path(f"/proc/{self.pid}/status").read_text()
+            if match := re.search(r"VmHWM:\s*(\d+)", status):
+                return int(match[1]) * 1024
+        with suppress(psutil.Error):
+            return int(psutil.Process(self.pid).memory_info().rss)
+        return 0
+
+    def _death(self) -> Failure:
+        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 4000))
+        details = self.notes | {"debug": self.log.read().decode(errors="replace")}
+        code = self.close()
+        if self._too_large:
+            return Failure("failed", self._too_large, details)
+        if code < 0:
+            name = signal.Signals(-code).name if -code in set(signal.Signals) else str(-code)
+            return Failure("crashed", f"died of {name}", details | {"signal": name})
+        return Failure("crashed", f"exited with status {code}", details)
+
+    def _kill(self) -> None:
+        # The group holds what the worker started. A fork may not have made its group yet.
+        for kill in (os.killpg, os.kill):
+            with suppress(ProcessLookupError, PermissionError):
+                kill(self.pid, signal.SIGKILL)
+
+    def close(self) -> int:
+        """End the worker, and return its exit code."""
+        code = 0
+        if self.alive:
+            self._kill()
+            self.alive = False
+            code = self._reap()
+        for resource in (self.channel.connection, self.their_end, self.log):
+            resource.close()
+        return code

@@ -1,0 +1,229 @@
+"""The one trial loop: variants in workers of their own, timed in short, shuffled blocks."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchmedic.core import stats
+from torchmedic.core.facts import Facts
+from torchmedic.core.records import Comparison, Metric, Result, Variant
+from torchmedic.core.workload import Workload
+from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.session import Session
+
+# Short enough that both sides of a round meet the same noise, and long enough to dwarf a switch.
+BLOCK_SECONDS = 0.015
+MIN_ROUNDS = 3
+# Per-call samples of one fixed shape are thinned to this many in the run file.
+KEPT_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a race is run. `seconds` is the time for the blocks of one launch, all variants together.
+
+    With `requests` it is a replay: one pass with no untimed call, cut short only by `seconds`.
+    A `screen` drops hopeless variants, and ends once every verdict is clear; looking that often
+    favours luck, so its figures only steer a search.
+    """
+
+    stage: str
+    seconds: float
+    launches: int = 1
+    fresh: bool = False
+    requests: int | None = None
+    screen: bool = False
+    # Whether peak memory must include the largest request, even if none was drawn.
+    largest: bool = False
+
+
+@dataclass
+class _Entry:
+    variant: Variant
+    result: Result
+    process: Process | None = None
+    failure: Failure | None = None
+    # The total time of each block, launch by launch.
+    blocks: list[list[float]] = field(default_factory=list)
+    samples: dict[str, list[Any]] = field(default_factory=dict)
+    readings: list[dict[str, Metric]] = field(default_factory=list)
+
+
+def race(
+    session: Session,
+    workload: Workload,
+    facts: Facts,
+    variants: Sequence[Variant],
+    schedule: Schedule,
+) -> list[Result]:
+    """Record a result for each variant, and a comparison of each with the first."""
+    return _Race(session, workload, facts, variants, schedule).run()
+
+
+class _Race:
+    def __init__(
+        self,
+        session: Session,
+        workload: Workload,
+        facts: Facts,
+        variants: Sequence[Variant],
+        schedule: Schedule,
+    ) -> None:
+        self.session, self.workload, self.facts, self.schedule = session, workload, facts, schedule
+        self.entries = [
+            _Entry(variant, session.add_result(workload, variant.knobs, schedule.stage))
+            for variant in variants
+        ]
+        self.replay = schedule.requests is not None
+        self.shuffler = random.Random(f"{session.settings.seed} {self.entries[0].result.id}")
+        self.next_request = 0
+
+    def run(self) -> list[Result]:
+        for launch in range(self.schedule.launches):
+            start = self.session.clock()
+            try:
+                self._launch()
+                self._rounds()
+                for entry in self._running():
+                    self._retire(entry)
+            finally:
+                for entry in self.entries:
+                    if entry.process:
+                        entry.process.close()
+            self._record()
+            # Two launches give an interval. A further one must fit in what the budget has left.
+            if launch and self.session.clock() - start > self.session.left + self._slack():
+                break
+        for entry in self.entries[1:]:
+            if comparison := self._compare(entry):
+                self.session.run.comparisons.append(comparison)
+        return [entry.result for entry in self.entries]
+
+    def _slack(self) -> float:
+        return 0.08 * (self.session.settings.budget or 0)
+
+    def _running(self) -> list[_Entry]:
+        return [entry for entry in self.entries if entry.process and entry.process.alive]
+
+    @contextmanager
+    def _attempt(self, entry: _Entry) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            entry.failure = failure
+            if entry.process:
+                entry.process.close()
+            self.session.finish(entry.result, failure)
+
+    def _call(self, entry: _Entry, op: str, **args: Any) -> Any:
+        assert entry.process
+        return self.session.call(entry.process, op, **args)
+
+    def _launch(self) -> None:
+        """Nothing is timed yet, so the workers load side by side."""
+        entries = [entry for entry in self.entries if not entry.failure]
+        self.shuffler.shuffle(entries)
+        if not self.schedule.fresh:
+            self.session.launcher.prepare([entry.variant.knobs for entry in entries])
+        for entry in entries:
+            entry.blocks.append([])
+            entry.readings.append({})
+            with self._attempt(entry):
+                entry.process = self.session.start(entry.variant.knobs, self.schedule.fresh)
+                load = vars(entry.variant) | {"inputs": self.facts.inputs}
+                entry.process.send("variant.load", (), workload=vars(self.workload), **load)
+        for entry in self._running():
+            with self._attempt(entry):
+                assert entry.process
+                for name, seconds in self.session.receive(entry.process).items():
+                    entry.readings[-1][name] = Metric(seconds, "s")
+        for entry in [] if self.replay else self._running():
+            with self._attempt(entry):
+                entry.readings[-1]["warmup_time"] = Metric(self._call(entry, "timing.warm_up"), "s")
+
+    def _rounds(self) -> None:
+        start, first, count = self.session.clock(), self.next_request, 1
+        for done in itertools.count(1):
+            running = self._running()
+            self.shuffler.shuffle(running)
+            for entry in running:
+                with self._attempt(entry):
+                    self._block(entry, count)
+            self.next_request += count
+            if self.schedule.screen:
+                self._drop_hopeless(done)
+            spent, served = self.session.clock() - start, self.next_request - first
+            if self._finished(done, spent, served):
+                return
+            slowest = max(sum(entry.blocks[-1]) for entry in self._running()) / served
+            # A block's untimed call costs as much as a timed one, unless it is a small primer.
+            least = 1 if self.replay or self.facts.varying else 2
+            count = min(max(least, round(BLOCK_SECONDS / slowest)), 1000)
+            count = min(count, (self.schedule.requests or served + count) - served)
+
+    def _block(self, entry: _Entry, count: int) -> None:
+        arguments = {"start": self.next_request, "count": count, "replay": self.replay}
+        samples = self._call(entry, "timing.block", **arguments)
+        entry.blocks[-1].append(sum(samples["latency"]))
+        for name, values in samples.items():
+            entry.samples.setdefault(name, []).extend(values)
+
+    def _finished(self, rounds: int, spent: float, served: int) -> bool:
+        running = self._running()
+        if not running or served == self.schedule.requests:
+            return True
+        if self.schedule.screen and len(running) < min(2, len(self.entries)):
+            return True
+        if self.schedule.screen and not (self.facts.varying or self.replay) and rounds >= 8:
+            comparisons = filter(None, map(self._compare, running[1:]))
+            if all(comparison.verdict != "inconclusive" for comparison in comparisons):
+                return True
+        out_of_time = self.session.left + self._slack() < spent / rounds
+        return out_of_time or (spent >= self.schedule.seconds and rounds >= MIN_ROUNDS)
+
+    def _drop_hopeless(self, rounds: int) -> None:
+        limit = 1 / 1.3 if rounds >= MIN_ROUNDS else 1 / 4
+        for entry in self._running():
+            comparison = self._compare(entry)
+            if comparison and (comparison.high or comparison.speedup) < limit:
+                self._retire(entry)
+
+    def _retire(self, entry: _Entry) -> None:
+        with self._attempt(entry):
+            if self.schedule.largest and self.facts.varying:
+                self._call(entry, "timing.largest")
+            sizes = self._call(entry, "memory.read")
+            entry.readings[-1] |= {name: Metric(size, "B") for name, size in sizes.items()}
+            assert entry.process
+            entry.process.close()
+
+    def _compare(self, entry: _Entry) -> Comparison | None:
+        """On the blocks that both ran, which held the same requests."""
+        baseline = self.entries[0]
+        if entry is baseline or entry.failure or baseline.failure:
+            return None
+        launches = [
+            list(zip(theirs, ours, strict=False))
+            for theirs, ours in zip(baseline.blocks, entry.blocks, strict=True)
+        ]
+        totals = [(sum(a for a, _ in pairs), sum(b for _, b in pairs)) for pairs in launches]
+        pairs = totals if len(launches) > 1 else launches[0]
+        return stats.compare(baseline.result.id, entry.result.id, pairs, len(launches))
+
+    def _record(self) -> None:
+        for entry in self.entries:
+            if entry.failure:
+                continue
+            times, result = entry.samples["latency"], entry.result
+            result.metrics = stats.latency_metrics(times) | {"requests": Metric(len(times), "")}
+            for name, metric in entry.readings[-1].items():
+                middle = statistics.median_high(reading[name].value for reading in entry.readings)
+                result.metrics[name] = Metric(middle, metric.unit)
+            step = 1 if self.replay or self.facts.varying else -(-len(times) // KEPT_SAMPLES)
+            result.samples = {name: values[::step] for name, values in entry.samples.items()}
+            result.samples["blocks"] = [list(blocks) for blocks in entry.blocks]
+            self.session.finish(result)

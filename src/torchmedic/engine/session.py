@@ -1,0 +1,168 @@
+"""One measuring command: its run, its clock, its budget and its workers."""
+
+import math
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from torchmedic.core import machine
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.facts import Facts
+from torchmedic.core.records import Knobs, Result, Run
+from torchmedic.core.runfile import save_run
+from torchmedic.core.workload import Workload
+from torchmedic.engine.launcher import Launcher
+from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.settings import Settings
+
+# Work is planned to fit the budget. At this multiple of it, whatever still runs is stopped.
+OVERRUN = 1.15
+
+
+class Progress:
+    """Hears what a session is doing. This one says nothing."""
+
+    def stage(self, text: str) -> None:
+        pass
+
+    def tick(self, seconds_left: float) -> None:
+        pass
+
+
+class Session:
+    """Saves the run on entry, as trials end and on exit, which also ends every worker."""
+
+    def __init__(
+        self,
+        command: str,
+        settings: Settings,
+        progress: Progress | None = None,
+        launcher: Launcher | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.settings, self.clock = settings, clock
+        self.progress = progress or Progress()
+        self.launcher = launcher or Launcher(settings.kill_memory)
+        self.launcher.on_wait = lambda: self.progress.tick(self.left)
+        self._start = self._saved = clock()
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        self.run = Run(
+            command, started=started, options=asdict(settings), machine=machine.describe()
+        )
+        # Seconds that the last fresh worker took to start and build its model.
+        self.launch_time = 0.0
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="torchmedic-")
+        self.folder = Path(self._folder.name)
+        self.save(now=True)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        try:
+            self.launcher.close()
+        finally:
+            self._folder.cleanup()
+            self.run.complete = kind is None
+            self.run.summary["elapsed"] = self.elapsed
+            self.save(now=True)
+
+    @property
+    def elapsed(self) -> float:
+        return self.clock() - self._start
+
+    @property
+    def left(self) -> float:
+        return (self.settings.budget or math.inf) - self.elapsed
+
+    @property
+    def patience(self) -> float:
+        """How long one answer may take."""
+        return min(
+            self.settings.timeout, OVERRUN * (self.settings.budget or math.inf) - self.elapsed
+        )
+
+    def save(self, now: bool = False) -> None:
+        if self.settings.json and (now or self.clock() - self._saved >= 1):
+            save_run(self.run, self.settings.json)
+            self._saved = self.clock()
+
+    def add_result(self, workload: Workload, knobs: Knobs, stage: str) -> Result:
+        """A result that says it was cut short until its trial says otherwise."""
+        name = f"r{len(self.run.results)}"
+        result = Result(name, workload.name, dict(workload.params), dict(knobs), stage=stage)
+        result.status, result.reason, result.host = "skipped", "not finished", platform.node()
+        self.run.results.append(result)
+        return result
+
+    def finish(self, result: Result, failure: Failure | None = None) -> None:
+        result.status, result.reason = (failure.status, failure.reason) if failure else ("ok", None)
+        if failure:
+            result.details |= {k: v for k, v in failure.details.items() if v is not None}
+        self.save()
+
+    def start(self, knobs: Knobs, fresh: bool = False) -> Process:
+        if self.patience <= 0:
+            raise Failure("skipped", "the budget ran out")
+        return self.launcher.start(knobs, fresh, self.patience)
+
+    @contextmanager
+    def worker(self, knobs: Knobs, fresh: bool = False) -> Iterator[Process]:
+        process = self.start(knobs, fresh)
+        try:
+            yield process
+        finally:
+            process.close()
+
+    def receive(self, process: Process) -> Any:
+        patience = self.patience
+        try:
+            return process.receive(patience)
+        except Failure as failure:
+            if failure.status == "timeout" and patience < self.settings.timeout:
+                raise Failure("skipped", "the budget ran out") from None
+            raise
+
+    def call(self, process: Process, op: str, **args: Any) -> Any:
+        process.send(op, **args)
+        return self.receive(process)
+
+    def describe(self, workload: Workload, knobs: Knobs | None = None) -> Facts:
+        """Look at a workload. If it cannot run at all, that is the user's error."""
+        knobs = self.settings.fixed_knobs if knobs is None else knobs
+        self.progress.stage(f"loading {workload.name}")
+        start = self.clock()
+        try:
+            with self.worker(knobs) as process:
+                found = self.call(process, "survey.describe", workload=vars(workload), knobs=knobs)
+        except Failure as failure:
+            self.finish(self.add_result(workload, knobs, "describe"), failure)
+            raise self._cannot_run(workload, failure) from failure
+        facts = Facts(**found)
+        self.launch_time = max(self.launch_time, self.clock() - start - 3 * facts.latency)
+        self.launcher.preload = facts.preload
+        self.run.notes += [note for note in facts.notes if note not in self.run.notes]
+        return facts
+
+    def _cannot_run(self, workload: Workload, failure: Failure) -> TorchmedicError:
+        details = failure.details
+        if details.get("explained"):
+            return TorchmedicError(failure.reason, details.get("hint"), details.get("trace"))
+        if self.patience <= 0:
+            return TorchmedicError(
+                f"--budget {self.settings.budget:g}s is too small: it ran out while loading "
+                f"{workload.name}",
+                f"give at least --budget {max(60, math.ceil(10 * self.elapsed))}s",
+            )
+        hints = {"timeout": "give a longer --timeout", "crashed": "--debug shows its last output"}
+        message = f"{workload.name} cannot run: {failure.reason}"
+        return TorchmedicError(message, hints.get(failure.status), details.get("trace"))

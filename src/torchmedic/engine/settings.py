@@ -1,0 +1,75 @@
+"""The options that every measuring command takes, parsed and checked."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchmedic.catalog.knobs import get_knob
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.files import check_writable
+from torchmedic.core.machine import available_memory
+from torchmedic.core.records import Knobs
+from torchmedic.core.units import parse_size, parse_time
+
+PathLike = str | os.PathLike[str]
+MAX_REQUESTS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    json: Path | None = None
+    threads: int | None = None
+    seed: int = 0
+    budget: float | None = None
+    timeout: float = 600.0
+    kill_memory: int | None = None
+    requests: int = 300
+
+    @property
+    def fixed_knobs(self) -> Knobs:
+        """The knob values that every variant has, the baseline too."""
+        return {} if self.threads is None else {"threads": self.threads}
+
+
+def check_outputs(outputs: dict[str, Path | None], inputs: tuple[str, ...] = ()) -> None:
+    """Each output can be written, and would replace neither another one nor an input."""
+    taken = {Path(path).resolve(): "an input" for path in inputs}
+    for flag, path in outputs.items():
+        if path is not None:
+            check_writable(path, flag)
+            if path.resolve() in taken:
+                raise TorchmedicError(
+                    f"{flag} '{path}' would overwrite {taken[path.resolve()]}", "give another name"
+                )
+            taken[path.resolve()] = f"the file of {flag}"
+
+
+def parse_settings(
+    *,
+    json: PathLike | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    budget: str | float | None = None,
+    timeout: str | float | None = None,
+    kill_memory: str | int | None = None,
+    requests: int = 300,
+) -> Settings:
+    if not 0 <= seed < 2**32:
+        raise TorchmedicError(f"--seed {seed} is out of range", "give 0 to 4294967295")
+    if not 1 <= requests <= MAX_REQUESTS:
+        raise TorchmedicError(f"--requests {requests} is out of range", f"give 1 to {MAX_REQUESTS}")
+    seconds = None if budget is None else parse_time(budget, "--budget")
+    # One hang must leave most of a budget to the other trials.
+    patience = 600.0 if seconds is None else max(15.0, seconds / 3)
+    most = int(0.8 * available_memory())
+    settings = Settings(
+        json=None if json is None else Path(json),
+        threads=None if threads is None else int(get_knob("threads").parse(threads)),
+        seed=seed,
+        budget=seconds,
+        timeout=patience if timeout is None else parse_time(timeout, "--timeout"),
+        kill_memory=most if kill_memory is None else parse_size(kill_memory, "--kill-memory"),
+        requests=requests,
+    )
+    check_outputs({"--json": settings.json})
+    return settings

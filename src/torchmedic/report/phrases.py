@@ -1,0 +1,39 @@
+"""How figures read in every report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchmedic.core.records import Finding, Result
+from torchmedic.core.units import digits, format_size, format_time
+from torchmedic.report.view import Table
+
+
+def metric(result: Result, name: str) -> str:
+    if name not in result.metrics:
+        return "-"
+    value, unit = result.metrics[name].value, result.metrics[name].unit
+    if unit in ("s", "B"):
+        return format_time(value) if unit == "s" else format_size(value)
+    return f"{digits(value)} {unit}" if unit else f"{value:.5g}"
+
+
+def error(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}" if value else "0"
+
+
+def speedup(comparison: Mapping[str, Any]) -> str:
+    """Of a `Comparison`'s fields: `1.70x (1.62 to 1.78)`."""
+    low, high = comparison["low"], comparison["high"]
+    interval = "no interval" if low is None else f"{low:.2f} to {min(high, 9999):.2f}"
+    return f"{comparison['speedup']:.2f}x ({interval})"
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def findings(found: list[Finding], most: int = 6) -> Table:
+    rows = [[finding.rule, finding.message] for finding in found[:most]]
+    if found[most:]:
+        rows.append(["", f"and {len(found) - most} more, which --json FILE saves"])
+    return Table("Findings", [], rows)

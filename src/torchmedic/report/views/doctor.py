@@ -1,0 +1,113 @@
+"""The doctor's report, which fits one screen."""
+
+import shlex
+from typing import Any
+
+from torchmedic.core.records import Comparison, Result, Run, format_knobs
+from torchmedic.core.units import MIB, format_size
+from torchmedic.engine.goal import peak, saving
+from torchmedic.report import phrases
+from torchmedic.report.view import Block, Table, Text, View
+
+
+def view(run: Run) -> View:
+    summary = run.summary
+    title = f"doctor {summary.get('target', '')}"
+    if "inputs" in summary:
+        inputs = " ".join(text.removesuffix(":float32") for text in summary["inputs"])
+        title += f", {inputs}, {phrases.count(summary['threads'], 'thread')}"
+    notes = Text("", run.notes)
+    if run.recipe is None:
+        conclusion = "The run ended early. Nothing was confirmed, and no recipe was written."
+        return View(title, conclusion, [phrases.findings(run.findings), notes])
+    before, after = run.result(run.recipe["baseline"]), run.result(run.recipe["candidate"])
+    timing = run.comparison(after.id) if after is not before else None
+    blocks: list[Block] = [_figures(run, before, after), phrases.findings(run.findings)]
+    blocks += [_recipe(run, run.recipe, timing), _rejected(summary), _usage(run, run.recipe), notes]
+    return View(title, _conclusion(run, before, after, timing), blocks)
+
+
+def _conclusion(run: Run, before: Result, after: Result, timing: Comparison | None) -> str:
+    summary, cap = run.summary, run.summary.get("max_memory")
+    if timing is None:
+        if summary["outcome"] == "unverifiable":
+            return "No change could be verified on this model, so the recipe is empty."
+        if cap and peak(before) > cap:
+            return f"Nothing fits in --max-memory {format_size(cap)}, so the recipe is empty."
+        return "Nothing was measurably better than the model as it is, so the recipe is empty."
+    launches = "one launch pair" if timing.launches == 1 else f"{timing.launches} launch pairs"
+    speed = f"{phrases.speedup(vars(timing))} as fast, at 95% over {launches}"
+    if summary["outcome"] == "cured":
+        return f"The model as it is gives wrong results. The recipe is right, and {speed}."
+    saved = saving(before, after)
+    memory = f", and needs {format_size(saved)} less memory" if saved > 6 * MIB else ""
+    return f"The recipe is {speed}{memory}."
+
+
+def _figures(run: Run, before: Result, after: Result) -> Table:
+    sides = [before] if after is before else [before, after]
+    gates = [run.summary.get("baseline_gate"), run.summary.get("gate")][: len(sides)]
+    served = run.result(before.details["memory_result"]).value("requests") or 0
+    names = {"latency_mean": "mean latency", "latency_p50": "p50", "latency_p95": "p95"}
+    names |= {
+        "rss_peak": "peak memory",
+        "rss_growth": f"growth in {phrases.count(served, 'request')}",
+    }
+    names = {name: label for name, label in names.items() if name in before.metrics}
+    rows = [
+        [label, *(phrases.metric(result, name) for name in names), phrases.error(error)]
+        for label, result, gate in zip(("before", "after"), sides, gates, strict=False)
+        for error in [run.result(gate).value("error") if gate else None]
+    ]
+    return Table("", ["", *names.values(), "error"], rows)
+
+
+def _gain(entry: dict[str, Any]) -> str:
+    memory = f", saves {format_size(entry['saved'])}" if entry["saved"] > 6 * MIB else ""
+    return phrases.speedup(entry) + memory
+
+
+def _recipe(run: Run, recipe: dict[str, Any], timing: Comparison | None) -> Table:
+    gains = {entry["knob"]: _gain(entry) for entry in run.summary.get("contributions", [])}
+    fixed = {"threads": "as given"} if run.options.get("threads") else {}
+    alone = timing and len(recipe["knobs"].keys() - fixed.keys()) == 1
+    other = phrases.speedup(vars(timing)) if timing and alone else "not measured apart"
+    rows = [[f"{k}={v}", (gains | fixed).get(k, other)] for k, v in recipe["knobs"].items()]
+    for key, value, what in [
+        ("rewrite", False, "left alone"),
+        ("output", "contiguous", "made contiguous"),
+    ]:
+        names = [name for name, layer in recipe["layers"].items() if layer.get(key) == value]
+        more = f" and {len(names) - 4} more" if names[4:] else ""
+        rows += [[what, ", ".join(names[:4]) + more]] if names else []
+    return Table(
+        "Recipe: what each knob adds to the others, from one launch of the search", [], rows
+    )
+
+
+def _rejected(summary: dict[str, Any]) -> Text:
+    by_reason: dict[str, list[str]] = {}
+    for entry in summary.get("rejected", []):
+        head, _, figure = entry["reason"].partition(" (")
+        reason, detail = ("slower", f" ({figure}") if head == "slower" else (entry["reason"], "")
+        by_reason.setdefault(reason, []).append(format_knobs(entry["knobs"]) + detail)
+    if untried := summary.get("untried"):
+        by_reason["not tried within the budget"] = [format_knobs(knobs) for knobs in untried]
+    lines = [f"{reason}: {'; '.join(names)}" for reason, names in by_reason.items()]
+    lines += [
+        f"{format_knobs(entry['knobs'])} needs --allow {','.join(entry['allow'])}: "
+        f"{_gain(entry)} on top, its error not checked"
+        for entry in summary.get("also", [])
+    ]
+    return Text("Left out", lines)
+
+
+def _usage(run: Run, recipe: dict[str, Any]) -> Text:
+    path, lines = run.summary["recipe"], []
+    if recipe["knobs"]:
+        lines.append(f"Python      model = torchmedic.apply(model, {path!r})")
+    if variables := run.summary["environment"]:
+        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        lines.append(f"shell       torchmedic run {shlex.quote(path)} -- python your_script.py")
+        lines.append(f"Dockerfile  ENV {settings}")
+    return Text("Use it", lines, code=True)

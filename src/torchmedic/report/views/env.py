@@ -1,0 +1,30 @@
+"""The machine."""
+
+from torchmedic.core.records import Run
+from torchmedic.core.units import format_size
+from torchmedic.report.view import Table, View
+
+
+def view(run: Run) -> View:
+    machine, torch = run.machine, run.summary["torch"]
+    quota = f"a cgroup quota of {machine['cpu_quota']:g}" if machine["cpu_quota"] else "no quota"
+    rows = [
+        [
+            "cores",
+            f"{machine['cores']}, with {machine['affinity']} in the affinity mask and {quota}",
+        ],
+        ["memory", format_size(machine["memory"])],
+        ["huge pages", machine["hugepages"] or "none"],
+        ["system", machine["system"]],
+        ["Python", machine["python"]],
+        ["torch", f"{machine['torch']}, {torch['isa']} kernels, {torch['threads']} threads"],
+        ["oneDNN", f"{torch['onednn']}, for {', '.join(torch['onednn_dtypes']) or 'no dtype'}"],
+    ]
+    blocks = [
+        Table("", [], rows),
+        Table("Environment", [], [list(item) for item in machine["environment"].items()]),
+        Table(
+            "Unavailable", [], [list(item) for item in sorted(run.summary["unavailable"].items())]
+        ),
+    ]
+    return View(f"torchmedic {machine['torchmedic']}", machine["cpu"], [*blocks])

@@ -1,0 +1,1 @@
+"""What `apply` does to a model. Workers run the same code, so what was measured is what ships."""

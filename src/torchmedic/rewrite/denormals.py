@@ -1,0 +1,72 @@
+"""Flush subnormal numbers on all of torch's threads; torch itself sets only the calling one."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from torchmedic.core.errors import Unavailable
+
+_TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_SUBNORMAL = 5e-324
+
+
+def _is_flushing() -> bool:
+    """torch has no getter, but Python's own arithmetic obeys the thread's mode."""
+    return _SUBNORMAL * 2 == 0
+
+
+@functools.cache
+def _parallel() -> Any:
+    """The entry to the OpenMP pool of the library that torch loaded, which oneDNN and MKL share."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def _on_each_thread(task: Callable[[], object], count: int) -> None:
+    if count == 1:
+        task()
+    elif _parallel() is None:
+        raise Unavailable("this torch's thread pool cannot be reached", "use one thread")
+    else:
+        _parallel()(_TASK(lambda _: task()), None, count, 0)
+
+
+@contextmanager
+def denormal_mode(flush: bool) -> Iterator[None]:
+    before: dict[int, bool] = {}
+    caller, count = threading.get_ident(), torch.get_num_threads()
+
+    def enter() -> None:
+        before[threading.get_ident()] = _is_flushing()
+        torch.set_flush_denormal(flush)
+
+    def leave() -> None:
+        # A pool thread that started meanwhile inherited the mode from the caller.
+        torch.set_flush_denormal(before.get(threading.get_ident(), before[caller]))
+
+    _on_each_thread(enter, count)
+    try:
+        yield
+    finally:
+        _on_each_thread(leave, max(count, torch.get_num_threads()))
+
+
+def flush_denormals() -> AbstractContextManager[None]:
+    """Treat subnormal numbers as zero on this thread and on all that compute for it.
+
+    Each thread gets its own earlier mode back on exit.
+    """
+    return denormal_mode(flush=True)
+
+
+def require_flush() -> None:
+    """Read the mode back from an operator that is large enough to use every thread."""
+    bits = torch.ones(torch.get_num_threads() * 2**16, dtype=torch.int32)
+    with flush_denormals():
+        doubled = bits.view(torch.float32) * 2
+    if doubled.view(torch.int32).any():
+        raise Unavailable("this CPU or this torch does not flush on every thread")

@@ -1,0 +1,71 @@
+"""torch's private oneDNN operators. No other module names them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmedic.core.errors import Unavailable
+
+_ops = torch.ops.mkldnn
+_NEEDED = (
+    "_reorder_convolution_weight",
+    "_convolution_pointwise",
+    "_convolution_pointwise_",
+    "_reorder_linear_weight",
+    "_linear_pointwise",
+)
+
+# Padding, stride, dilation and groups.
+Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]
+# The name, scalars and algorithm of an activation that runs inside the kernel.
+PostOp = tuple[str, Sequence[float], str]
+
+
+@functools.cache
+def supports(dtype: torch.dtype) -> bool:
+    """Whether this torch has the operators, and this CPU runs them in `dtype`."""
+    if not torch.backends.mkldnn.is_available() or not all(hasattr(_ops, n) for n in _NEEDED):
+        return False
+    short = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    probe = getattr(_ops, f"_is_mkldnn_{short}_supported", None)
+    return dtype == torch.float32 or bool(probe and probe())
+
+
+def require_onednn(onednn_knob: object) -> None:
+    if onednn_knob == "off":
+        raise Unavailable("it needs oneDNN, and onednn=off")
+    if not supports(torch.float32):
+        raise Unavailable(f"torch {torch.__version__} lacks the oneDNN operators here")
+
+
+def pack_conv(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -> Any:
+    return _ops._reorder_convolution_weight(weight, *geometry, shape)
+
+
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, post: PostOp) -> Any:
+    return _ops._convolution_pointwise.default(x, weight, bias, *geometry, *post)
+
+
+def conv_add_(
+    total: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, relu: bool
+) -> Any:
+    """Add the conv of `x` to `total` in place."""
+    return _ops._convolution_pointwise_.binary(
+        total, x, weight, bias, *geometry, "add", None, "relu" if relu else None, [], None
+    )
+
+
+def pack_linear(weight: Tensor, rows: int) -> Any:
+    return _ops._reorder_linear_weight(weight, rows)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, post: PostOp) -> Any:
+    return _ops._linear_pointwise.default(x, weight, bias, *post)
+
+
+def pack_blocked_conv(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -> Any:
+    reorder: Any = torch._C._nn.mkldnn_reorder_conv2d_weight
+    return reorder(weight.contiguous().to_mkldnn(), *geometry, shape)

@@ -1,0 +1,114 @@
+"""Models by name from torchvision, timm and Hugging Face, each with inputs that suit it."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.worker.failures import summarise
+
+
+@dataclass
+class Target:
+    """A model with default inputs: real `examples`, or `inputs` and `log` as in a workload."""
+
+    model: nn.Module
+    examples: Any = None
+    inputs: Sequence[str] = ()
+    log: Sequence[Sequence[Sequence[int]]] = ()
+    remark: str | None = None
+
+
+def _library(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise TorchmedicError(
+            f"this target needs {name}, which does not import: {summarise(error)}",
+            f"install torchmedic with its extra [{extra}], or: pip install {name}",
+        ) from None
+
+
+@contextmanager
+def _fetching(target: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TorchmedicError(
+            f"cannot load {target!r}: {summarise(error)}", "check the name and the network"
+        ) from error
+
+
+def _torchvision(name: str) -> Target:
+    zoo = _library("torchvision", "vision").models
+    if name.lower() not in zoo.list_models():
+        raise unknown("torchvision model", name, zoo.list_models())
+    takes = inspect.signature(zoo.get_model_builder(name)).parameters
+    options = {"weights_backbone": None} if "weights_backbone" in takes else {}
+    model = zoo.get_model(name, weights=None, **options)
+    crop = getattr(next(iter(zoo.get_model_weights(name))).transforms(), "crop_size", None) or [224]
+    frames = "16x" if ".video." in type(model).__module__ else ""
+    return Target(
+        model,
+        inputs=[f"1x3x{frames}{crop[0]}x{crop[-1]}"],
+        remark=f"torchvision:{name} has seeded random weights.",
+    )
+
+
+def _timm(name: str) -> Target:
+    timm = _library("timm", "vision")
+    if ":" not in name and not timm.is_model(name):
+        raise unknown("timm model", name, timm.list_models())
+    with _fetching(f"timm:{name}"):
+        model = timm.create_model(name, pretrained=True)
+    size = model.pretrained_cfg.get("input_size", (3, 224, 224))
+    return Target(model, inputs=["x".join(map(str, (1, *size)))])
+
+
+def _hugging_face(name: str) -> Target:
+    transformers = _library("transformers", "hf")
+    with _fetching(f"hf:{name}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved_as = (config.architectures or ["AutoModel"])[0]
+        model = getattr(transformers, saved_as, transformers.AutoModel).from_pretrained(name)
+    return Target(
+        model,
+        inputs=_hugging_face_inputs(model),
+        remark=f"hf:{name} was loaded as {type(model).__name__}; the recipe fits that class.",
+    )
+
+
+def _hugging_face_inputs(model: Any) -> list[str]:
+    config, main = model.config, model.main_input_name
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    side = getattr(vision, "image_size", 224)
+    height, width = (side, side) if isinstance(side, int) else side
+    tokens = min(128, getattr(config, "max_position_embeddings", 128))
+    frames = 2 * getattr(config, "max_source_positions", 1500)
+    shapes = {
+        "input_ids": f"1x{tokens}:int64",
+        "pixel_values": f"1x{getattr(vision, 'num_channels', 3)}x{height}x{width}",
+        "input_values": "1x16000",
+        "input_features": f"1x{getattr(config, 'num_mel_bins', 80)}x{frames}",
+    }
+    if main not in shapes:
+        return []
+    inputs = [f"{main}={shapes[main]}"]
+    takes = inspect.signature(model.forward).parameters
+    if main == "input_ids" and "attention_mask" in takes:
+        inputs.append(f"attention_mask={shapes[main]}")
+    if "decoder_input_ids" in takes:
+        inputs.append("decoder_input_ids=1x16:int64")
+    return inputs
+
+
+LOADERS: dict[str, Callable[[str], Target]] = {
+    "torchvision": _torchvision,
+    "timm": _timm,
+    "hf": _hugging_face,
+}

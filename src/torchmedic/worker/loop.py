@@ -1,0 +1,66 @@
+"""A worker's life: answer each request, fork on demand, and die with the parent."""
+
+import ctypes
+import faulthandler
+import importlib
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from torchmedic.core.channel import Channel
+from torchmedic.worker.failures import describe_failure
+from torchmedic.worker.state import State
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(descriptor: int, parent: int) -> NoReturn:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    os.set_inheritable(descriptor, False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable()
+    state = State(Channel(socket.socket(fileno=descriptor)))
+    with suppress(EOFError, ConnectionError):
+        while True:
+            request = state.channel.receive()
+            module, _, function = request["op"].rpartition(".")
+            try:
+                operation = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+                state.channel.send({"result": operation(state, **request["args"])})
+            except (Exception, SystemExit) as error:
+                state.channel.send({"failure": describe_failure(error, state)})
+    os._exit(0)
+
+
+def preload(state: State, modules: list[str]) -> None:
+    """Import what the forks will need. Nothing may compute: a fork of an OpenMP pool can hang."""
+    for name in ("torch", f"{__package__}.variant", *modules):
+        with suppress(Exception):  # The fork that needs it will report why.
+            importlib.import_module(name)
+
+
+def fork(state: State) -> int:
+    """Start a worker on the socket and the log file that came with this request."""
+    descriptor, log = state.channel.descriptors
+    state.channel.descriptors.clear()
+    parent, child = os.getpid(), os.fork()
+    if child == 0:
+        os.setsid()
+        state.channel.connection.close()
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        serve(descriptor, parent)
+    os.close(descriptor)
+    os.close(log)
+    return child
+
+
+def reap(state: State, pid: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

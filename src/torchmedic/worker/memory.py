@@ -1,0 +1,71 @@
+"""This process's resident memory, and the part of its heap that is live."""
+
+import ctypes
+import gc
+import os
+import re
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+from torchmedic.worker.state import State
+
+_libc = ctypes.CDLL(None)
+# glibc's struct mallinfo2 is ten sizes, of which these count mapped and allocated bytes.
+_HBLKHD, _UORDBLKS = 4, 7
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (("sizes", ctypes.c_size_t * 10),)
+
+
+def _status(field: str) -> int:
+    try:
+        match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    except OSError:
+        match = None
+    # Only a last resort (macOS, in bytes), since a child inherits its parent's ru_maxrss.
+    return int(match[1]) * 1024 if match else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def resident() -> int:
+    return _status("VmRSS")
+
+
+def peak() -> int:
+    return _status("VmHWM")
+
+
+def live() -> int | None:
+    """The bytes that glibc has handed out and not got back; None under another allocator."""
+    if not hasattr(_libc, "mallinfo2") or "malloc" in os.environ.get("LD_PRELOAD", ""):
+        return None
+    _libc.mallinfo2.restype = _HeapInfo
+    sizes = _libc.mallinfo2().sizes
+    return int(sizes[_HBLKHD] + sizes[_UORDBLKS])
+
+
+def begin(state: State) -> None:
+    """Set the mark that growth is measured from.
+
+    What set-up freed is first given back: requests would reuse it, and seem to need less.
+    """
+    gc.collect()
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+    state.memory = {"setup": peak(), "initial": resident(), "live": live() or 0}
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+
+
+def read(state: State) -> dict[str, int]:
+    initial, end, heap = state.memory["initial"], resident(), live()
+    highest = max(peak(), initial, end)
+    sizes = {
+        "rss_initial": initial,
+        "rss_peak": highest,
+        "rss_end": end,
+        "rss_growth": highest - initial,
+        "rss_setup_peak": state.memory["setup"],
+    }
+    return sizes if heap is None else sizes | {"live_growth": heap - state.memory["live"]}

@@ -1,0 +1,37 @@
+"""What a worker holds between requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from torchmedic.core.channel import Channel
+    from torchmedic.core.workload import Workload
+    from torchmedic.rewrite.plan import Origin
+    from torchmedic.worker.reference import Yardsticks
+    from torchmedic.worker.requests import Call, Requests
+
+
+class State:
+    workload: Workload
+    requests: Requests
+    # The variant under test, and what is done to a request, untimed, before it gets it.
+    model: nn.Module
+    prepare: Callable[[Call], Call]
+    # The user's own model. A worker that measures lets go of it.
+    original: nn.Module
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.origins: dict[nn.Module, Origin] = {}
+        # Facts about the target that the report should pass on.
+        self.remarks: list[str] = []
+        self.yardsticks: Yardsticks | None = None
+        self.memory: dict[str, int] = {}
+
+    def note(self, **facts: Any) -> None:
+        """Tell the parent now, since a crash leaves no later chance."""
+        self.channel.send({"note": facts})

@@ -1,0 +1,59 @@
+"""Build a workload's model under a variant's knobs."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from torchmedic.catalog.knobs import active, require_in_effect
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.records import Knobs, Layers, Variant
+from torchmedic.core.workload import Workload
+from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.structure import set_eval
+from torchmedic.rewrite.tuned import Tuned, make_plan
+from torchmedic.worker import memory, raw
+from torchmedic.worker.requests import make_requests
+from torchmedic.worker.state import State
+from torchmedic.worker.targets import load_target
+
+
+def build(state: State, workload: dict[str, Any]) -> None:
+    """Hold the user's own model, as it is."""
+    state.workload = Workload(**workload)
+    target = load_target(state.workload)
+    if elsewhere := {str(p.device) for p in target.model.parameters() if not p.is_cpu}:
+        raise TorchmedicError(f"the model has weights on {elsewhere.pop()}", "build it on the CPU")
+    state.remarks = [target.remark] if target.remark else []
+    state.requests = make_requests(state.workload, target)
+    state.model = state.original = set_eval(target.model)
+    state.prepare = lambda call: call
+    state.origins = {module: Origin(name) for name, module in state.model.named_modules()}
+
+
+def rewrite(state: State, knobs: Knobs, layers: Layers, inputs: Sequence[str] = ()) -> None:
+    """Hold the variant beside the original."""
+    require_in_effect(knobs)
+    variant = Variant(knobs, layers)
+    if state.workload.raw:
+        plan = raw.raw_plan(state.original, variant)
+        state.model = raw.Raw(plan)
+        state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
+    elif active(knobs, process=False):
+        plan = make_plan(state.original, variant)
+        state.model = Tuned(state.original, plan, inputs)
+    else:
+        return
+    state.origins = plan.origins
+
+
+def load(
+    state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers, inputs: Sequence[str] = ()
+) -> dict[str, float]:
+    """Hold nothing but the variant, ready to be measured."""
+    build(state, workload)
+    start = time.perf_counter()
+    rewrite(state, knobs, layers, inputs)
+    setup = time.perf_counter() - start
+    del state.original
+    memory.begin(state)
+    return {"setup_time": setup}

@@ -1,5 +1,5 @@
 PYTHON ?= python3
-EXTRAS = vision,hf,dev
+EXTRAS = vision,hf,onnx,openvino,cluster,dev
 # The versions that the project is developed against. The package itself takes a range.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 

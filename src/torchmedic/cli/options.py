@@ -1,9 +1,17 @@
 """The flags that measuring commands share."""
 
+import functools
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from torchmedic.core.records import Run
+
+_Measure = Callable[..., Run]
+_Command = Callable[..., None]
 
 
 def flag(name: str, metavar: str, help: str) -> Any:
@@ -21,20 +29,54 @@ Inputs = Annotated[
     list[str] | None,
     flag("--input", "[NAME=]SHAPE[:DTYPE]", "One per argument: 1x3x224x224 or 1x3x200..1200x320."),
 ]
-Json = Annotated[Path | None, flag("--json", "FILE", "Save the run, raw samples included.")]
-Threads = Annotated[int | None, flag("--threads", "N", "Fix the thread count on every side.")]
-Seed = Annotated[int, flag("--seed", "N", "Seeds weights, inputs and the order of blocks.")]
-Budget = Annotated[str | None, flag("--budget", "TIME", "For the whole command: 90, 90s or 5m.")]
-Timeout = Annotated[
-    str | None, flag("--timeout", "TIME", "A worker that is silent this long counts as hung.")
-]
-KillMemory = Annotated[
-    str | None,
-    flag("--kill-memory", "SIZE", "End a worker that passes this. Default: 80% of what is free."),
-]
-Requests = Annotated[
-    int, flag("--requests", "N", "Measure memory growth over this many requests. Default: 300.")
-]
 Tolerance = Annotated[
     float, flag("--tolerance", "ERROR", "The error allowed to lossy knobs. Default: 2e-2.")
 ]
+
+# Each is a key of `engine.settings.Options`, with its type and its flag.
+_SHARED: dict[str, tuple[type, Any]] = {
+    "json": (Path, flag("--json", "FILE", "Save the run, raw samples included.")),
+    "threads": (int, flag("--threads", "N", "Fix the thread count on every side.")),
+    "seed": (int, flag("--seed", "N", "Seeds weights, inputs and the order of blocks.")),
+    "budget": (str, flag("--budget", "TIME", "For the whole command: 90, 90s or 5m.")),
+    "timeout": (str, flag("--timeout", "TIME", "A worker that is silent this long has hung.")),
+    "kill_memory": (
+        str,
+        flag("--kill-memory", "SIZE", "End a worker that passes this. Default: 80% of the free."),
+    ),
+    "requests": (int, flag("--requests", "N", "Measure memory growth over these. Default: 300.")),
+}
+
+
+def measuring(fails: Callable[[Run], bool] = lambda run: False) -> Callable[[_Measure], _Command]:
+    """Make a command of a function that takes `**options` and returns a run.
+
+    It gets the shared flags, progress and the report, and exits with 1 if the run `fails`.
+    """
+
+    def decorate(measure: _Measure) -> _Command:
+        @functools.wraps(measure)
+        def command(**given: Any) -> None:
+            from torchmedic.cli.progress import progress
+            from torchmedic.report.terminal import show
+            from torchmedic.report.view import view_of
+
+            with progress():
+                run = measure(
+                    **{k: v for k, v in given.items() if v is not None or k not in _SHARED}
+                )
+            show(view_of(run))
+            raise typer.Exit(int(fails(run)))
+
+        own = [p for p in signature(measure).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        shared = [
+            Parameter(
+                name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
+            )
+            for name, (kind, info) in _SHARED.items()
+        ]
+        command.__signature__ = Signature(own + shared)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in own + shared}
+        return command
+
+    return decorate

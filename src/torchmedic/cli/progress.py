@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchmedic.engine.session import Progress
+from torchmedic.engine.session import Progress, listener
 from torchmedic.report.terminal import printable
 
 _CLEAR_LINE = "\r\x1b[K"
@@ -40,10 +40,12 @@ class _Live(Progress):
 
 
 @contextmanager
-def progress() -> Iterator[Progress]:
+def progress() -> Iterator[None]:
     live = sys.stderr.isatty()
+    token = listener.set(_Live() if live else _Lines())
     try:
-        yield _Live() if live else _Lines()
+        yield
     finally:
+        listener.reset(token)
         if live:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -25,13 +26,20 @@ class Launcher:
     def __init__(self, kill_memory: int | None = None) -> None:
         self.kill_memory = kill_memory
         self.base_environment = dict(os.environ)
-        # Modules for fork servers to import beside torch.
-        self.preload: list[str] = []
         self.on_wait: Callable[[], None] = lambda: None
         self._processes: list[Process] = []
         self._servers: dict[_Key, Process] = {}
-        self._importing: set[Process] = set()
+        self._modules: list[str] = []
+        # How many imports each server was asked for and has not yet answered.
+        self._importing: Counter[Process] = Counter()
         self._forks: dict[Process, Process] = {}
+
+    def preload(self, modules: list[str]) -> None:
+        """Have fork servers import these beside torch, once for all their forks."""
+        if modules:
+            self._modules = modules
+            for server in self._servers.values():
+                self._import(server)
 
     def prepare(self, variants: Sequence[Knobs]) -> None:
         """Start the fork servers that these will need, so that their imports overlap."""
@@ -51,8 +59,7 @@ class Launcher:
         if fresh or sys.platform != "linux":
             return self._spawn(key)
         server = self._server(key)
-        if server in self._importing:
-            self._importing.remove(server)
+        for _ in range(self._importing.pop(server, 0)):
             server.receive(timeout)
         process = self._new()
         server.send("loop.fork", [process.their_end.fileno(), process.log.fileno()])
@@ -61,6 +68,8 @@ class Launcher:
         def reap() -> int:
             try:
                 server.send("loop.reap", pid=pid)
+                for _ in range(self._importing.pop(server, 0)):
+                    server.receive(timeout)
                 return int(server.receive(10))
             except Failure:
                 return -signal.SIGKILL
@@ -86,10 +95,13 @@ class Launcher:
         server = self._servers.pop(key, None)
         if server is None or not server.alive:
             server = self._spawn(key)
-            server.send("loop.preload", modules=self.preload)
-            self._importing.add(server)
+            self._import(server)
         self._servers[key] = server
         return server
+
+    def _import(self, server: Process) -> None:
+        server.send("loop.preload", modules=self._modules)
+        self._importing[server] += 1
 
     def _new(self) -> Process:
         self._processes = [process for process in self._processes if process.alive]

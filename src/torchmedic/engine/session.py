@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,6 +25,7 @@ from torchmedic.engine.settings import Settings
 
 # Work is planned to fit the budget. At this multiple of it, whatever still runs is stopped.
 OVERRUN = 1.15
+_HUBS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
 
 class Progress:
@@ -36,6 +38,10 @@ class Progress:
         pass
 
 
+# The command line sets it; a call from Python stays silent.
+listener: ContextVar[Progress | None] = ContextVar("listener", default=None)
+
+
 class Session:
     """Saves the run on entry, as trials end and on exit, which also ends every worker."""
 
@@ -43,12 +49,11 @@ class Session:
         self,
         command: str,
         settings: Settings,
-        progress: Progress | None = None,
         launcher: Launcher | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.settings, self.clock = settings, clock
-        self.progress = progress or Progress()
+        self.progress = listener.get() or Progress()
         self.launcher = launcher or Launcher(settings.kill_memory)
         self.launcher.on_wait = lambda: self.progress.tick(self.left)
         self._start = self._saved = clock()
@@ -141,6 +146,7 @@ class Session:
         knobs = self.settings.fixed_knobs if knobs is None else knobs
         self.progress.stage(f"loading {workload.name}")
         start = self.clock()
+        self.launcher.preload(_HUBS.get(workload.target.partition(":")[0], []))
         try:
             with self.worker(knobs) as process:
                 found = self.call(process, "survey.describe", workload=vars(workload), knobs=knobs)
@@ -149,7 +155,7 @@ class Session:
             raise self._cannot_run(workload, failure) from failure
         facts = Facts(**found)
         self.launch_time = max(self.launch_time, self.clock() - start - 3 * facts.latency)
-        self.launcher.preload = facts.preload
+        self.launcher.preload(facts.preload)
         self.run.notes += [note for note in facts.notes if note not in self.run.notes]
         return facts
 

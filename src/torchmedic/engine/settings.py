@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.errors import TorchmedicError
@@ -13,6 +14,18 @@ from torchmedic.core.units import parse_size, parse_time
 
 PathLike = str | os.PathLike[str]
 MAX_REQUESTS = 1_000_000
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of every measuring function, named as the flags are."""
+
+    json: PathLike | None
+    threads: int | None
+    seed: int
+    budget: str | float | None
+    timeout: str | float | None
+    kill_memory: str | int | None
+    requests: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,7 @@ def check_outputs(outputs: dict[str, Path | None], inputs: tuple[str, ...] = ())
 
 
 def parse_settings(
+    default_budget: float | None = None,
     *,
     json: PathLike | None = None,
     threads: int | None = None,
@@ -58,7 +72,7 @@ def parse_settings(
         raise TorchmedicError(f"--seed {seed} is out of range", "give 0 to 4294967295")
     if not 1 <= requests <= MAX_REQUESTS:
         raise TorchmedicError(f"--requests {requests} is out of range", f"give 1 to {MAX_REQUESTS}")
-    seconds = None if budget is None else parse_time(budget, "--budget")
+    seconds = default_budget if budget is None else parse_time(budget, "--budget")
     # One hang must leave most of a budget to the other trials.
     patience = 600.0 if seconds is None else max(15.0, seconds / 3)
     most = int(0.8 * available_memory())

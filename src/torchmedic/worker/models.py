@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from torchmedic.core.heights import long_tailed_heights
 from torchmedic.worker.hubs import Target
 
 
@@ -49,4 +50,13 @@ def _demo() -> Target:
     return Target(model.eval(), inputs=["1x3x160x160"], remark=remark)
 
 
-BUILT_IN: dict[str, Callable[[], Target]] = {"demo": _demo}
+def _resnet34_trunk() -> Target:
+    return Target(
+        _trunk(64, [3, 4, 6, 3]).eval(),
+        inputs=["1x3x200..7680x320"],
+        log=[[(1, 3, height, 320)] for height in long_tailed_heights()],
+        remark="resnet34-trunk has seeded random weights.",
+    )
+
+
+BUILT_IN: dict[str, Callable[[], Target]] = {"demo": _demo, "resnet34-trunk": _resnet34_trunk}

@@ -36,6 +36,7 @@ Tolerance = Annotated[
 # Each is a key of `engine.settings.Options`, with its type and its flag.
 _SHARED: dict[str, tuple[type, Any]] = {
     "json": (Path, flag("--json", "FILE", "Save the run, raw samples included.")),
+    "html": (Path, flag("--html", "FILE", "Save a report with plots, as one offline page.")),
     "threads": (int, flag("--threads", "N", "Fix the thread count on every side.")),
     "seed": (int, flag("--seed", "N", "Seeds weights, inputs and the order of blocks.")),
     "budget": (str, flag("--budget", "TIME", "For the whole command: 90, 90s or 5m.")),

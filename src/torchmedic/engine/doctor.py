@@ -55,7 +55,7 @@ def doctor(
     if not 0 < tolerance < 1:
         raise TorchmedicError(f"--tolerance {tolerance} is out of range", "give between 0 and 1")
     cap = None if max_memory is None else parse_size(max_memory, "--max-memory")
-    check_outputs({"--json": settings.json, "--recipe": Path(recipe)}, (target.rpartition(":")[0],))
+    check_outputs(settings.outputs | {"--recipe": Path(recipe)}, (target.rpartition(":")[0],))
     check_replaceable(Path(recipe))
     with Session("doctor", settings) as session:
         treat(session, workload, Order(Goal(goal, cap), words, tolerance, Path(recipe)))

@@ -16,6 +16,7 @@ from typing import Any, Self
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.facts import Facts
+from torchmedic.core.files import write_text
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.runfile import save_run
 from torchmedic.core.workload import Workload
@@ -80,6 +81,10 @@ class Session:
             self.run.complete = kind is None
             self.run.summary["elapsed"] = self.elapsed
             self.save(now=True)
+            if self.settings.html:
+                from torchmedic.report import html, view
+
+                write_text(self.settings.html, html.render(view.view_of(self.run)))
 
     @property
     def elapsed(self) -> float:

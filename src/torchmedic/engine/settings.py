@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments of every measuring function, named as the flags are."""
 
     json: PathLike | None
+    html: PathLike | None
     threads: int | None
     seed: int
     budget: str | float | None
@@ -31,12 +32,18 @@ class Options(TypedDict, total=False):
 @dataclass(frozen=True)
 class Settings:
     json: Path | None = None
+    html: Path | None = None
     threads: int | None = None
     seed: int = 0
     budget: float | None = None
     timeout: float = 600.0
     kill_memory: int | None = None
     requests: int = 300
+
+    @property
+    def outputs(self) -> dict[str, Path | None]:
+        """For `check_outputs`, beside a command's own."""
+        return {"--json": self.json, "--html": self.html}
 
     @property
     def fixed_knobs(self) -> Knobs:
@@ -61,6 +68,7 @@ def parse_settings(
     default_budget: float | None = None,
     *,
     json: PathLike | None = None,
+    html: PathLike | None = None,
     threads: int | None = None,
     seed: int = 0,
     budget: str | float | None = None,
@@ -78,6 +86,7 @@ def parse_settings(
     most = int(0.8 * available_memory())
     settings = Settings(
         json=None if json is None else Path(json),
+        html=None if html is None else Path(html),
         threads=None if threads is None else int(get_knob("threads").parse(threads)),
         seed=seed,
         budget=seconds,
@@ -85,5 +94,5 @@ def parse_settings(
         kill_memory=most if kill_memory is None else parse_size(kill_memory, "--kill-memory"),
         requests=requests,
     )
-    check_outputs({"--json": settings.json})
+    check_outputs(settings.outputs)
     return settings

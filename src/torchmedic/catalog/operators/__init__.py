@@ -1,0 +1,72 @@
+"""What an operator is. Each file beside this one defines a family of them, as `OPERATORS`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from torchmedic.catalog import discover
+from torchmedic.core.errors import unknown
+from torchmedic.core.workload import Workload
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    Built = tuple[nn.Module, tuple[Tensor, ...]]
+
+# Plain data. `input` is the first input's shape; a size per dimension is a number or a list.
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one forward pass must do at the least."""
+
+    # The elements of the inputs, the weights and the output, each of which is touched once.
+    elements: int
+    # Two for each multiply-add. None where memory sets the pace, and not arithmetic.
+    flops: int | None = None
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    # The layer of a real model that `defaults` are taken from.
+    source: str
+    defaults: Params
+    make: Callable[[Params], Built]
+    work: Callable[[Params], Work]
+    # A small, valid and preferably awkward configuration, with every key of `defaults`.
+    sample: Callable[[Random], Params]
+    # How many dimensions the input may have.
+    ranks: Sequence[int] = range(1, 9)
+
+    def params(self, given: Mapping[str, Any]) -> Params:
+        for name in given.keys() - self.defaults.keys():
+            raise unknown(f"parameter of {self.name}:", name, self.defaults)
+        return self.defaults | dict(given)
+
+    def workload(self, given: Mapping[str, Any], seed: int = 0, train: bool = False) -> Workload:
+        params = {"operator": self.name} | self.params(given)
+        target = f"{__name__}:build"
+        return Workload(target, params=params, seed=seed, label=self.name, raw=True, train=train)
+
+
+@functools.cache
+def all_operators() -> dict[str, Operator]:
+    return {one.name: one for family in discover(__name__, "OPERATORS") for one in family}
+
+
+def get_operator(name: str) -> Operator:
+    if name not in all_operators():
+        raise unknown("operator", name, all_operators())
+    return all_operators()[name]
+
+
+def build(operator: str, **given: Any) -> Built:
+    """The target of every operator's workload. Values come from torch's global generator."""
+    found = get_operator(operator)
+    return found.make(found.params(given))

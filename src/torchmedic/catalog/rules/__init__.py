@@ -1,0 +1,99 @@
+"""What a rule is. Each file beside this one defines one, as `RULE`; its docstring is its page."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchmedic.catalog import discover
+from torchmedic.catalog.knobs import all_knobs
+from torchmedic.core.errors import unknown
+from torchmedic.core.evidence import Evidence
+from torchmedic.core.records import Finding, Knobs, format_knobs
+from torchmedic.core.units import MIB
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """What a rule saw, and what that costs: a `share` of the time, or `size` bytes."""
+
+    module: str | None
+    message: str
+    evidence: dict[str, Any]
+    share: float = 0.0
+    size: float = 0.0
+    # Knob values that may cure it, likeliest first; and the cure, if it is in the user's code.
+    fixes: list[Knobs] = field(default_factory=list)
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`check` is a pure function. The gate raises the rules that have none."""
+
+    name: str
+    page: str
+    check: Callable[[Evidence], Iterable[Symptom]] = lambda evidence: ()
+
+    @property
+    def summary(self) -> str:
+        return self.page.partition("\n")[0]
+
+
+@functools.cache
+def all_rules() -> dict[str, Rule]:
+    return {rule.name: rule for rule in discover(__name__, "RULE")}
+
+
+def get_rule(name: str) -> Rule:
+    key = name.strip().lower().replace("_", "-")
+    if key not in all_rules():
+        raise unknown("rule", name, all_rules())
+    return all_rules()[key]
+
+
+def place(module: str) -> str:
+    return f"module {module}" if module else "the root module"
+
+
+def diagnose(evidence: Evidence) -> list[Finding]:
+    """The costliest first. Time and memory rank alike, each as a share of its total."""
+    return sorted(_findings(evidence), key=lambda finding: -finding.evidence["cost"]["share"])
+
+
+def _findings(evidence: Evidence) -> Iterator[Finding]:
+    peak = evidence.memory.peak if evidence.memory else 0
+    for rule in all_rules().values():
+        for symptom in rule.check(evidence):
+            fixes = [fix for fix in symptom.fixes if fix.keys() <= all_knobs().keys()]
+            knobs, remedy = _remedy(evidence, fixes, for_memory=symptom.size > 0)
+            cost = {
+                "seconds": symptom.share * evidence.before.seconds,
+                "bytes": symptom.size,
+                "share": max(symptom.share, symptom.size / peak if peak else 0),
+            }
+            message = " ".join(filter(None, [f"{symptom.message}.", symptom.advice, remedy]))
+            details = symptom.evidence | {"cost": cost, "proposed": fixes}
+            yield Finding(rule.name, symptom.module, knobs, message, details)
+
+
+def _remedy(evidence: Evidence, fixes: list[Knobs], for_memory: bool) -> tuple[Knobs, str]:
+    """Only what the recipe holds is called a fix, for nothing else has passed the gate."""
+    if not fixes:
+        return {}, ""
+    names = {name for fix in fixes for name in fix if for_memory}
+    taken = {
+        name: value
+        for name, value in evidence.recipe.items()
+        if name in names or any(fix.get(name) == value for fix in fixes)
+    }
+    if taken:
+        return taken, f"Fix: {format_knobs(taken)}, in the recipe."
+    tried = [trial for trial in map(evidence.trial, fixes) if trial]
+    for trial in tried:
+        if trial.lost_share or (for_memory and trial.saved > 16 * MIB):
+            return trial.change, f"{format_knobs(trial.change)} helps, but is not in the recipe."
+    untried = [fix for fix in fixes if not evidence.trial(fix)]
+    if tried:
+        return (untried or fixes)[0], f"{format_knobs(tried[0].change)} gave no gain here."
+    return fixes[0], f"Try {format_knobs(fixes[0])}."

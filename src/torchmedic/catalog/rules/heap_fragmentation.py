@@ -1,0 +1,40 @@
+"""The allocator holds much more freed memory than any request needs.
+
+glibc returns memory only from the top of a heap, so one small, live block pins all the free space
+below it. It looks like a leak from outside, and no tensor accounts for it.
+
+Evidence: resident memory after the requests, less what glibc counts as live, in a fresh process.
+It fires where that is 32 MiB more than twice the largest request's activations. Where kernel
+caches are the cause, shape-churn is reported in its place.
+
+Cost: the bytes held free.
+
+Fix: another `allocator`. With many calling threads, also MALLOC_ARENA_MAX=1.
+"""
+
+from collections.abc import Iterator
+
+from torchmedic.catalog.rules import Rule, Symptom, shape_churn
+from torchmedic.catalog.rules._heap import LEAST_BYTES, working_set
+from torchmedic.core.evidence import Evidence
+from torchmedic.core.records import Knobs
+from torchmedic.core.units import format_size
+
+_FIXES: list[Knobs] = [{"allocator": name} for name in ("jemalloc", "tcmalloc", "mimalloc")]
+
+
+def check(evidence: Evidence) -> Iterator[Symptom]:
+    memory = evidence.memory
+    if not memory or memory.free is None or memory.free - working_set(memory) < LEAST_BYTES:
+        return
+    if any(symptom.size for symptom in shape_churn.check(evidence)):
+        return
+    message = (
+        f"after {memory.requests} requests the allocator holds {format_size(memory.free)} free, "
+        f"where one request's activations take {format_size(memory.activations)}"
+    )
+    details = {"free": memory.free, "growth": memory.growth, "activations": memory.activations}
+    yield Symptom(None, message, details, size=memory.free, fixes=_FIXES)
+
+
+RULE = Rule("heap-fragmentation", __doc__, check)

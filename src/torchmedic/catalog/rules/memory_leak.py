@@ -1,0 +1,37 @@
+"""The model keeps tensors from every request, so memory grows without end.
+
+The usual holders are a list of outputs kept for debugging, a forward hook that appends, and a
+state that is concatenated and never reset.
+
+Evidence: the tensors made during a request that are still alive once its output is dropped. The
+same request is repeated, so a cache by shape does not count, and it fires only if the total still
+rises in the second half of the repeats. A bounded history that is longer than the repeats looks
+the same, so the finding gives their number.
+
+Cost: the bytes kept for each request.
+
+Fix: no knob helps. Clear or bound the holder, which is named if it is a module's attribute.
+"""
+
+from collections.abc import Iterator
+
+from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.core.evidence import Evidence
+from torchmedic.core.units import format_size
+
+
+def check(evidence: Evidence) -> Iterator[Symptom]:
+    if not (kept := evidence.before.kept):
+        return
+    size, where = format_size(kept["per_request"]), place(kept["module"])
+    if kept["attribute"]:
+        message = f"{where} keeps {size} more in .{kept['attribute']} with each request"
+    else:
+        message = f"{size} made in {where} stays alive after each request"
+    message += f", and still did after {kept['calls']}"
+    total = evidence.memory.kept if evidence.memory else kept["per_request"] * kept["calls"]
+    advice = "Clear or bound what holds it."
+    yield Symptom(kept["module"], message, kept, size=total, advice=advice)
+
+
+RULE = Rule("memory-leak", __doc__, check)

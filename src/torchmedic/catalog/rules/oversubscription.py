@@ -1,0 +1,51 @@
+"""The workers together have more threads than there are cores to run them.
+
+torch sizes its thread pool for the whole machine, in every process, and takes no notice of a
+container's CPU quota. Its idle threads spin, so each operator waits for a thread that another
+worker's spinning keeps off its core.
+
+Evidence: --workers times the thread count, against the least of the cores, the affinity mask and
+the cgroup quota.
+
+Cost: the same workers, really run at once, with their share of the cores each.
+
+Fix: `threads`, set to the usable cores over the workers. `--goal throughput` finds the best split.
+"""
+
+import math
+from collections.abc import Iterator
+
+from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.core.evidence import Evidence
+from torchmedic.core.records import Knobs
+
+# Of equal limits, the first is named.
+_LIMITS = {"cores": "the machine has", "affinity": "the affinity mask has"}
+_LIMITS["cpu_quota"] = "the cgroup quota allows"
+
+
+def check(evidence: Evidence) -> Iterator[Symptom]:
+    workers, threads = evidence.workers, evidence.before.threads
+    limits = {name: evidence.machine[name] for name in _LIMITS if evidence.machine.get(name)}
+    tightest = min(limits, key=lambda name: limits[name], default=None)
+    if tightest is None or workers * threads <= math.ceil(limits[tightest]):
+        return
+    cores = max(1, math.floor(limits[tightest]))
+    fair: Knobs = {"threads": max(1, cores // workers)}
+    message = f"{threads} threads" if threads > 1 else "1 thread"
+    message = f"{workers} workers of {message}" if workers > 1 else message
+    message += f" compete, and {_LIMITS[tightest]} {limits[tightest]:g} "
+    message += "core" if limits[tightest] == 1 else "cores"
+    # A lone worker's races say nothing of several.
+    alike = (t for t in evidence.trials if t.new.params.get("workers", 1) == workers)
+    trial = next((trial for trial in alike if trial.change == fair), None)
+    if trial:
+        message += f"; threads={fair['threads']} is {trial.timing.speedup:.1f}x as fast"
+    details = limits | {"workers": workers, "threads": threads}
+    details["fair"] = vars(trial.timing) if trial else None
+    fixes = [fair] if fair["threads"] != threads else []
+    advice = f"Run at most {cores}." if workers > cores else ""
+    yield Symptom(None, message, details, trial.lost_share if trial else 0, 0, fixes, advice)
+
+
+RULE = Rule("oversubscription", __doc__, check)

@@ -1,0 +1,53 @@
+"""Each new input shape builds new oneDNN kernels, which cost time and pin the heap.
+
+oneDNN and ideep each keep up to 1024 kernels, one for each layer and shape. These small,
+long-lived blocks land between large, short-lived activations, so freed memory can be neither
+reused nor returned. torch.profiler shows none of it.
+
+Evidence: the kernels built for a new shape, from oneDNN's log, and the growth of a fresh process
+over the requests. It fires where building takes 5% of the time, or where the process holds 32 MiB
+more than its largest request explains.
+
+Cost: that growth, and the time spent building.
+
+Fix: a small `cache`, often with another `allocator`; or `bucket`, which pads to a few shapes and
+needs --allow pad. `--goal memory` shows what each costs in latency.
+"""
+
+from collections.abc import Iterator
+
+from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.catalog.rules._heap import LEAST_BYTES, unexplained
+from torchmedic.core.evidence import Evidence
+from torchmedic.core.records import Knobs
+from torchmedic.core.units import format_size, format_time
+
+_LEAST_SHARE = 0.05
+_FIXES: list[Knobs] = [{"cache": 16}, {"cache": 128}, {"bucket": "pow2"}]
+
+
+def check(evidence: Evidence) -> Iterator[Symptom]:
+    churn, memory = evidence.before.churn, evidence.memory
+    if not churn or not churn["kernels"]:
+        return
+    # Only a request of a new size builds anything.
+    sizes, requests = (memory.sizes, memory.requests) if memory else (1, 1)
+    share = churn["share"] * sizes / max(1, requests)
+    grows = memory is not None and sizes > 8 and unexplained(memory) >= LEAST_BYTES
+    if memory and not grows and share < _LEAST_SHARE:
+        return
+    message = (
+        f"each new shape builds {churn['kernels']:.0f} kernels in {format_time(churn['seconds'])}"
+        f" ({share:.0%} of the time)"
+    )
+    details = churn | {"sizes": sizes, "requests": requests}
+    if memory and grows:
+        message += f"; {requests} requests of {sizes} sizes grow memory by "
+        message += format_size(memory.growth)
+        if memory.caches is not None:
+            message += f", of which {format_size(memory.caches + memory.kept)} is live"
+        details |= {"growth": memory.growth, "live": memory.caches, "free": memory.free}
+    yield Symptom(None, message, details, share, memory.growth if memory and grows else 0, _FIXES)
+
+
+RULE = Rule("shape-churn", __doc__, check)

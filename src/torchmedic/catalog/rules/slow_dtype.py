@@ -1,0 +1,40 @@
+"""The model's float type is one that this CPU has no fast kernels for.
+
+float16 and bfloat16 are fast only with hardware support. Elsewhere torch converts each element
+inside a plain loop, so a model that was halved for a GPU can be many times slower than in float32.
+
+Evidence: whether oneDNN supports the type here, and the kernel of the slowest layer. It fires
+where float32 is measurably faster or, short of a race, where a 16-bit type lacks support.
+
+Cost: a race against the same model in float32.
+
+Fix: dtype=float32, which keeps the types of the inputs and the outputs and doubles the weights'
+memory. From float64 it loses precision, and needs --allow lossy.
+"""
+
+from collections.abc import Iterator
+
+from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.core.evidence import Evidence
+from torchmedic.core.records import Knobs
+
+_FLOAT32: Knobs = {"dtype": "float32"}
+
+
+def check(evidence: Evidence) -> Iterator[Symptom]:
+    seen, trial = evidence.before, evidence.trial(_FLOAT32)
+    layers = [layer for layer in seen.layers if layer.gflops]
+    lacking = not seen.native and seen.dtype != "float64"
+    if seen.dtype == "float32" or not layers or not (trial.lost_share if trial else lacking):
+        return
+    worst = max(layers, key=lambda layer: layer.seconds)
+    message = f"{seen.dtype} is slow here" if seen.native else f"oneDNN lacks {seen.dtype} here"
+    message += f": {place(worst.module)} runs on {worst.kernel}"
+    if trial:
+        message += f", and float32 is {trial.timing.speedup:.1f}x as fast"
+    details = {"dtype": seen.dtype, "native": seen.native, "kernel": worst.kernel}
+    details["float32"] = vars(trial.timing) if trial else None
+    yield Symptom(worst.module, message, details, trial.lost_share if trial else 0, 0, [_FLOAT32])
+
+
+RULE = Rule("slow-dtype", __doc__, check)

@@ -1,0 +1,137 @@
+"""What the rules judge. All of it is read from a run, so a saved run gives the same findings."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchmedic.core.observation import Observation
+from torchmedic.core.records import Comparison, Knobs, Result, Run
+from torchmedic.core.units import MIB
+
+# A shorter curve has no last quarter to speak of.
+_LEAST_CURVE = 20
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Two results of one race, of which `new` has `change` on top of `old`."""
+
+    change: Knobs
+    old: Result
+    new: Result
+    timing: Comparison
+
+    @property
+    def lost_share(self) -> float:
+        """The part of the time that the change measurably takes away."""
+        return 1 - 1 / self.timing.speedup if self.timing.verdict == "faster" else 0.0
+
+    @property
+    def saved(self) -> float:
+        """Only a replay in fresh processes, which has a curve, speaks for memory."""
+        if "rss" not in self.new.samples:
+            return 0.0
+        return (self.old.value("rss_growth") or 0) - (self.new.value("rss_growth") or 0)
+
+
+def trials(run: Run) -> list[Trial]:
+    found = []
+    for timing in run.comparisons:
+        old, new = run.result(timing.baseline), run.result(timing.candidate)
+        if new.knobs.keys() < old.knobs.keys():
+            old, new, timing = new, old, timing.reversed()
+        change = {name: value for name, value in new.knobs.items() if old.knobs.get(name) != value}
+        if change and old.params == new.params:
+            found.append(Trial(change, old, new, timing))
+    return found
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where one process's memory is, in bytes, after a replay of `requests`.
+
+    `caches` and `free` are None under an allocator that does not tell live memory from free.
+    """
+
+    requests: int = 0
+    growth: float = 0
+    peak: float = 0
+    weights: int = 0
+    activations: int = 0
+    activation_module: str = ""
+    kept: float = 0
+    caches: float | None = None
+    free: float | None = None
+    levels_off: bool | None = None
+    # How many sizes the requests had, and the largest over the size that was observed.
+    sizes: int = 1
+    largest: float = 1.0
+
+
+def levels_off(curve: list[int], initial: float) -> bool | None:
+    """Whether the last quarter of the requests adds next to nothing to the highest mark."""
+    if len(curve) < _LEAST_CURVE:
+        return None
+    marks = list(itertools.accumulate(curve, max))
+    late = marks[-1] - marks[len(marks) * 3 // 4]
+    return late <= max(2 * MIB, 0.05 * (marks[-1] - initial))
+
+
+def split_memory(replay: Result, seen: Observation) -> Memory:
+    """Totals come from the replay, which nothing watched; `seen` only names their parts."""
+    initial, requests = replay.value("rss_initial") or 0, int(replay.value("requests") or 0)
+    held = max(0.0, (replay.value("rss_end") or 0) - initial)
+    live = replay.value("live_growth")
+    # The heap counts bytes that were never touched, and so are not resident.
+    live = None if live is None else min(max(live, 0.0), held)
+    kept = min(seen.kept["per_request"] * requests, live or held) if seen.kept else 0
+    sizes = replay.samples.get("elements") or [seen.elements]
+    return Memory(
+        requests=requests,
+        growth=replay.value("rss_growth") or 0,
+        peak=replay.value("rss_peak") or 0,
+        weights=seen.weight_bytes,
+        activations=seen.activation_bytes,
+        activation_module=seen.activation_module,
+        kept=kept,
+        caches=None if live is None else max(0.0, live - kept),
+        free=None if live is None else held - live,
+        levels_off=levels_off(replay.samples.get("rss", []), initial),
+        sizes=len(set(sizes)),
+        largest=max(sizes) / max(1, seen.elements),
+    )
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Before the search it has neither `after`, `memory`, `trials` nor a `recipe`."""
+
+    before: Observation = field(default_factory=Observation)
+    after: Observation | None = None
+    memory: Memory | None = None
+    trials: list[Trial] = field(default_factory=list)
+    recipe: Knobs = field(default_factory=dict)
+    machine: dict[str, Any] = field(default_factory=dict)
+    workers: int = 1
+
+    @classmethod
+    def of(cls, run: Run) -> "Evidence":
+        summary = run.summary
+        sides = {
+            side: Observation.from_data(data | {"layers": summary["layers"][side]})
+            for side, data in summary.get("observed", {}).items()
+        }
+        memory = summary.get("memory", {}).get("before")
+        return cls(
+            sides.get("before") or Observation(threads=summary["threads"]),
+            sides.get("after"),
+            Memory(**memory) if memory else None,
+            trials(run),
+            run.recipe["knobs"] if run.recipe else {},
+            run.machine,
+            summary.get("workers") or 1,
+        )
+
+    def trial(self, change: Knobs) -> Trial | None:
+        """The first race of just this change, which is the nearest to the model as it is."""
+        return next((trial for trial in self.trials if trial.change == change), None)

@@ -99,13 +99,19 @@ def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
         where = running_module(error, state)
         cause = f"{f'{where} raised ' if where else ''}{summarise(error)}"
         given = " ".join(f"--input {text}" for text in state.workload.inputs)
+        if state.workload.data:
+            raise TorchmedicError(
+                f"--data {state.workload.data} does not fit the model at {shapes}: {cause}",
+                "add --input SHAPE:DTYPE to cast the tensors, or to cut them into batches",
+            ) from error
         if not given:
             raise TorchmedicError(
                 f"the model fails on its own input ({shapes}): {cause}",
                 "mend the target, or give shapes with --input",
             ) from error
+        at = f" at {shapes}" if ".." in given or state.workload.replay else ""
         raise TorchmedicError(
-            f"{given} does not fit the model{f' at {shapes}' if '..' in given else ''}: {cause}",
+            f"{'--shapes' if state.workload.replay else given} does not fit the model{at}: {cause}",
             "give each argument with all its dimensions, the batch too, and :int64 for indices",
         ) from error
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from torchmedic.core.records import Run
+from torchmedic.core.workload import TARGET_FORMS
 
 _Measure = Callable[..., Run]
 _Command = Callable[..., None]
@@ -20,10 +21,7 @@ def flag(name: str, metavar: str, help: str) -> Any:
 
 Target = Annotated[
     str,
-    typer.Argument(
-        metavar="TARGET",
-        help="file.py:name, package.module:name, torchvision:NAME, timm:NAME, hf:NAME or demo.",
-    ),
+    typer.Argument(metavar="TARGET", help=f"{TARGET_FORMS}."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -35,6 +33,9 @@ Tolerance = Annotated[
 
 # Each is a key of `engine.settings.Options`, with its type and its flag.
 _SHARED: dict[str, tuple[type, Any]] = {
+    "shapes": (Path, flag("--shapes", "FILE", "Replay a log of shapes, one request a line.")),
+    "data": (Path, flag("--data", "FILE", "Real inputs: .npy, .npz, .pt or .safetensors.")),
+    "weights": (Path, flag("--weights", "FILE", "A state dict to load into the target.")),
     "json": (Path, flag("--json", "FILE", "Save the run, raw samples included.")),
     "html": (Path, flag("--html", "FILE", "Save a report with plots, as one offline page.")),
     "threads": (int, flag("--threads", "N", "Fix the thread count on every side.")),

@@ -1,7 +1,9 @@
 """Reading the files that users write, and writing ours so that nothing is lost."""
 
 import codecs
+import math
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -12,24 +14,42 @@ from torchmedic.core.units import MIB, format_size
 MAX_TEXT_BYTES = 256 * MIB
 
 
-def existing_file(path: Path, what: str) -> Path:
-    if not path.is_file():
-        problem = "is not a file" if path.exists() else "does not exist"
-        raise TorchmedicError(f"{what} '{path}' {problem}", f"paths are read from {Path.cwd()}")
+def existing_file(path: Path, what: str, limit: float = math.inf) -> Path:
+    """A regular file that can be read, of at most `limit` bytes."""
+    try:
+        if not path.is_file():
+            problem = "is not a file" if path.exists() else "does not exist"
+            raise TorchmedicError(f"{what} '{path}' {problem}", f"paths are read from {Path.cwd()}")
+        path.open("rb").close()
+    except OSError as error:
+        raise TorchmedicError(f"cannot read {what} '{path}': {error.strerror}") from None
+    if (size := path.stat().st_size) > limit:
+        raise TorchmedicError(
+            f"{what} '{path}' holds {format_size(size)}; the limit is {format_size(limit)}",
+            "give a smaller file",
+        )
     return path
 
 
-def read_text(path: Path, what: str) -> str:
-    """A text file in UTF-8, or in UTF-16 with a byte-order mark."""
-    size = existing_file(path, what).stat().st_size
-    if size > MAX_TEXT_BYTES:
-        raise TorchmedicError(
-            f"{what} '{path}' holds {format_size(size)}; the limit is {format_size(MAX_TEXT_BYTES)}"
-        )
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return raw.decode("utf-32")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    if raw[:4].count(0) == 2:  # UTF-16 with no mark, which starts with two ASCII letters.
+        return raw.decode("utf-16-le" if raw[0] else "utf-16-be")
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        return raw.decode("utf-8-sig")
+    except UnicodeError:
+        return raw.decode("cp1252")  # As Excel and older Notepads save it.
+
+
+def read_text(path: Path, what: str) -> str:
+    """A text file in UTF-8, UTF-16 or Windows-1252, with any line ends."""
+    try:
+        text = _decode(existing_file(path, what, MAX_TEXT_BYTES).read_bytes())
+        if re.search(r"[\0-\x08]", text[:4096]):
+            raise UnicodeError
     except OSError as error:
         raise TorchmedicError(f"cannot read {what} '{path}': {error.strerror}") from None
     except UnicodeError:

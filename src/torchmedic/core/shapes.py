@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,10 +22,16 @@ ITEM_BYTES = {
     "int8": 1,
     "uint8": 1,
     "bool": 1,
+    "complex64": 8,
+    "complex128": 16,
 }
 _ALIASES = {"double": "float64", "float": "float32", "half": "float16", "long": "int64"}
 _ALIASES |= {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int": "int32"}
+_TYPOGRAPHY = str.maketrans(
+    "×\u2715\u201c\u201d\u2018\u2019", "xx\"\"''", "\u200b\u200e\u200f\u2060\ufeff"
+)
 MAX_TENSOR_BYTES = 64 * GIB
+MAX_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class InputSpec:
     @property
     def varying(self) -> bool:
         return any(low != high for low, high in self.dims)
+
+    @property
+    def largest(self) -> tuple[int, ...]:
+        return tuple(high for _, high in self.dims)
 
     def admits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.dims) and all(
@@ -56,47 +67,70 @@ def envelope(shapes: Sequence[Sequence[int]]) -> tuple[Range, ...]:
     return tuple((min(sizes), max(sizes)) for sizes in zip(*shapes, strict=True))
 
 
+def plain(text: str) -> str:
+    """Without what word processors put in: wide digits, odd spaces, curly quotes, a times sign."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+
+
 def parse_dims(text: str) -> tuple[Range, ...]:
     """Read `1x3x224x224`, `1,3,224,224`, `(1, 3)` or `torch.Size([1, 3])`; else ValueError."""
-    body = re.sub(r"\s*\.\.\s*", "..", text.strip().lower()).removeprefix("torch.size")
+    body = " ".join(plain(text).lower().split())
+    body = re.sub(r" ?\.\. ?", "..", body).removeprefix("torch.size")
     while body[:1] + body[-1:] in ("()", "[]"):
         body = body[1:-1].strip().removesuffix(",")
         if not body:
             return ()
+    pieces = re.split(r"( ?[x*,;|] ?| )", body.strip())
     dims = []
-    for part in re.split(r"\s*[x×*,;]\s*|\s+", body):
-        match = re.fullmatch(r"([0-9]{1,18})(?:\.\.([0-9]{1,18}))?", part)
+    for part in pieces[::2]:
+        match = re.fullmatch(r"(\d{1,18})(?:\.0|\.\.(\d{1,18}))?", part, re.ASCII)
         if not match:
-            raise ValueError(f"{part!r} is not a size" if part else "a size is missing")
+            raise ValueError(f"{part!r:.40} is not a size" if part else "a size is missing")
         low, high = int(match[1]), int(match[2] or match[1])
         if low < 1:
             raise ValueError("a size must be at least 1")
+        if part.startswith("0"):  # Most likely the end of 1,024.
+            raise ValueError(f"{part!r} starts with a zero; sizes take no thousands separator")
         if low > high:
             raise ValueError(f"the range {part} has its minimum above its maximum")
         dims.append((low, high))
+    if len({separator.strip() for separator in pieces[1::2]}) > 1:
+        raise ValueError("it mixes separators, so it is unclear which numbers are one shape")
+    if len(dims) > MAX_RANK:
+        raise ValueError(f"it has {len(dims)} dimensions; the limit is {MAX_RANK}")
     return tuple(dims)
 
 
-def parse_input(text: str, flag: str = "--input") -> InputSpec:
-    name, _, rest = text.rpartition("=")
+def check_size(spec: InputSpec) -> InputSpec:
+    size = math.prod(spec.largest) * ITEM_BYTES[spec.dtype or "float32"]
+    if size > MAX_TENSOR_BYTES:
+        amount = format_size(size) if size < 2**60 else "over an EiB"
+        raise ValueError(
+            f"that is a tensor of {amount}; the limit is {format_size(MAX_TENSOR_BYTES)}"
+        )
+    return spec
+
+
+def parse_spec(text: str) -> InputSpec:
+    """Read `[NAME=]SHAPE[:DTYPE]`; else ValueError."""
+    name, _, rest = plain(text).rpartition("=")
     shape, colon, dtype = rest.partition(":")
     name, dtype = name.strip(), dtype.strip().lower().removeprefix("torch.")
     dtype = _ALIASES.get(dtype, dtype)
-    try:
-        if name and not name.isidentifier():
-            raise ValueError(f"{name!r} is not an argument name")
-        dims = parse_dims(shape)
-    except ValueError as error:
-        raise TorchmedicError(
-            f"{flag} {text!r}: {error}",
-            "write it like 1x3x224x224, 1x3x200..1200x320 or input_ids=1x8..512:int64",
-        ) from None
+    if name and not name.isidentifier():
+        raise ValueError(f"{name!r:.40} is not an argument name")
+    dims = parse_dims(shape)
     if colon and dtype not in ITEM_BYTES:
-        raise unknown(f"dtype in {flag} {text}:", dtype, ITEM_BYTES)
-    size = math.prod(high for _, high in dims) * ITEM_BYTES.get(dtype, 4)
-    if size > MAX_TENSOR_BYTES:
-        raise TorchmedicError(
-            f"{flag} {text!r} is a tensor of {format_size(size)}; "
-            f"the limit is {format_size(MAX_TENSOR_BYTES)}"
-        )
-    return InputSpec(dims, name or None, dtype or None)
+        error = unknown("dtype", dtype, ITEM_BYTES)
+        raise ValueError(f"{error.message} ({error.hint})")
+    return check_size(InputSpec(dims, name or None, dtype or None))
+
+
+def parse_input(text: str, flag: str = "--input") -> InputSpec:
+    try:
+        return parse_spec(text)
+    except ValueError as error:
+        hint = "write it like 1x3x224x224, 1x3x200..1200x320 or input_ids=1x8..512:int64"
+        if re.search(r"\.(np[yz]|pth?|safetensors|txt|[ct]sv|jsonl?|log)$", text):
+            hint = "a file of tensors goes to --data, and a log of shapes to --shapes"
+        raise TorchmedicError(f"{flag} {text!r:.200}: {error}", hint) from None

@@ -2,9 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-TARGET_FORMS = "file.py:name, package.module:name, torchvision:NAME, timm:NAME, hf:NAME or demo"
+TARGET_FORMS = (
+    "file.py:name, package.module:name, model.pt2, a TorchScript file, "
+    "torchvision:NAME, timm:NAME, hf:NAME or demo"
+)
+SAVED_MODELS = (".pt2", ".pt", ".pth", ".ts", ".torchscript", ".ckpt", ".safetensors", ".bin")
+
+
+def target_file(target: str) -> Path | None:
+    """The Python file or the saved model that a target names, whether or not it exists."""
+    source = target.rpartition(":")[0]
+    if source.endswith(".py"):
+        return Path(source)
+    if target.partition(":")[0] in ("torchvision", "timm", "hf"):
+        return None
+    is_path = not source and ("/" in target or "." in target)
+    named = target.endswith(".py") or (
+        target.endswith(SAVED_MODELS) and ":" not in Path(target).name
+    )
+    return Path(target) if named or (is_path and Path(target).exists()) else None
 
 
 @dataclass(frozen=True)
@@ -14,6 +33,8 @@ class Workload:
     `inputs` are `--input` texts. `log` replaces their ranges with listed requests, each of which
     has one shape per input. `params` are keyword arguments of the target's function. With `raw`, a
     layout is set as users set it, on the model and its input, and the output is left as it comes.
+
+    `data` and `weights` are the files of those flags. `replay` is a log that `core.replay` packed.
     """
 
     target: str
@@ -25,6 +46,9 @@ class Workload:
     raw: bool = False
     # Whether a request is a forward and a backward pass in training mode.
     train: bool = False
+    data: str = ""
+    weights: str = ""
+    replay: str = ""
 
     @property
     def name(self) -> str:

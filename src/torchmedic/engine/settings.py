@@ -11,9 +11,13 @@ from torchmedic.core.files import check_writable
 from torchmedic.core.machine import available_memory
 from torchmedic.core.records import Knobs
 from torchmedic.core.units import parse_size, parse_time
+from torchmedic.core.workload import SAVED_MODELS
 
 PathLike = str | os.PathLike[str]
 MAX_REQUESTS = 1_000_000
+# A target may import or load any such file, which only a worker would find out.
+_NEVER_REPORTS = (".py", ".npy", ".npz", *SAVED_MODELS)
+_REPORTS = ("--json", "--html")
 
 
 class Options(TypedDict, total=False):
@@ -27,6 +31,9 @@ class Options(TypedDict, total=False):
     timeout: str | float | None
     kill_memory: str | int | None
     requests: int
+    data: PathLike | None
+    shapes: PathLike | None
+    weights: PathLike | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,13 @@ class Settings:
     timeout: float = 600.0
     kill_memory: int | None = None
     requests: int = 300
+    data: Path | None = None
+    shapes: Path | None = None
+    weights: Path | None = None
+
+    @property
+    def input_files(self) -> tuple[str, ...]:
+        return tuple(str(path) for path in (self.data, self.shapes, self.weights) if path)
 
     @property
     def outputs(self) -> dict[str, Path | None]:
@@ -61,7 +75,16 @@ def check_outputs(outputs: dict[str, Path | None], inputs: tuple[str, ...] = ())
                 raise TorchmedicError(
                     f"{flag} '{path}' would overwrite {taken[path.resolve()]}", "give another name"
                 )
+            if flag in _REPORTS and path.exists() and path.resolve().suffix in _NEVER_REPORTS:
+                raise TorchmedicError(
+                    f"{flag} '{path}' would overwrite what may be a model or its code",
+                    "give another name",
+                )
             taken[path.resolve()] = f"the file of {flag}"
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def parse_settings(
@@ -75,6 +98,9 @@ def parse_settings(
     timeout: str | float | None = None,
     kill_memory: str | int | None = None,
     requests: int = 300,
+    data: PathLike | None = None,
+    shapes: PathLike | None = None,
+    weights: PathLike | None = None,
 ) -> Settings:
     if not 0 <= seed < 2**32:
         raise TorchmedicError(f"--seed {seed} is out of range", "give 0 to 4294967295")
@@ -85,14 +111,17 @@ def parse_settings(
     patience = 600.0 if seconds is None else max(15.0, seconds / 3)
     most = int(0.8 * available_memory())
     settings = Settings(
-        json=None if json is None else Path(json),
-        html=None if html is None else Path(html),
+        json=_path(json),
+        html=_path(html),
         threads=None if threads is None else int(get_knob("threads").parse(threads)),
         seed=seed,
         budget=seconds,
         timeout=patience if timeout is None else parse_time(timeout, "--timeout"),
         kill_memory=most if kill_memory is None else parse_size(kill_memory, "--kill-memory"),
         requests=requests,
+        data=_path(data),
+        shapes=_path(shapes),
+        weights=_path(weights),
     )
-    check_outputs(settings.outputs)
+    check_outputs(settings.outputs, settings.input_files)
     return settings

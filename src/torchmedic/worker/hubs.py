@@ -23,6 +23,9 @@ class Target:
     log: Sequence[Sequence[Sequence[int]]] = ()
     remark: str | None = None
 
+    def add_remark(self, text: str) -> None:
+        self.remark = f"{self.remark} {text}" if self.remark else text
+
 
 def _library(name: str, extra: str) -> Any:
     try:
@@ -44,38 +47,42 @@ def _fetching(target: str) -> Iterator[None]:
         ) from error
 
 
-def _torchvision(name: str) -> Target:
+def _torchvision(name: str, pretrained: bool) -> Target:
     zoo = _library("torchvision", "vision").models
     if name.lower() not in zoo.list_models():
         raise unknown("torchvision model", name, zoo.list_models())
     takes = inspect.signature(zoo.get_model_builder(name)).parameters
     options = {"weights_backbone": None} if "weights_backbone" in takes else {}
     model = zoo.get_model(name, weights=None, **options)
-    crop = getattr(next(iter(zoo.get_model_weights(name))).transforms(), "crop_size", None) or [224]
+    transforms = [weights.transforms() for weights in zoo.get_model_weights(name)]
+    crop = (transforms and getattr(transforms[0], "crop_size", None)) or [224]
+    images = 2 if ".optical_flow." in type(model).__module__ else 1
     frames = "16x" if ".video." in type(model).__module__ else ""
     return Target(
         model,
-        inputs=[f"1x3x{frames}{crop[0]}x{crop[-1]}"],
+        inputs=[f"1x3x{frames}{crop[0]}x{crop[-1]}"] * images,
         remark=f"torchvision:{name} has seeded random weights.",
     )
 
 
-def _timm(name: str) -> Target:
+def _timm(name: str, pretrained: bool) -> Target:
     timm = _library("timm", "vision")
     if ":" not in name and not timm.is_model(name):
         raise unknown("timm model", name, timm.list_models())
     with _fetching(f"timm:{name}"):
-        model = timm.create_model(name, pretrained=True)
+        model = timm.create_model(name, pretrained=pretrained)
     size = model.pretrained_cfg.get("input_size", (3, 224, 224))
     return Target(model, inputs=["x".join(map(str, (1, *size)))])
 
 
-def _hugging_face(name: str) -> Target:
+def _hugging_face(name: str, pretrained: bool) -> Target:
     transformers = _library("transformers", "hf")
     with _fetching(f"hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as = (config.architectures or ["AutoModel"])[0]
-        model = getattr(transformers, saved_as, transformers.AutoModel).from_pretrained(name)
+        model = getattr(transformers, saved_as, transformers.AutoModel).from_pretrained(
+            name, trust_remote_code=False
+        )
     return Target(
         model,
         inputs=_hugging_face_inputs(model),
@@ -86,28 +93,36 @@ def _hugging_face(name: str) -> Target:
 def _hugging_face_inputs(model: Any) -> list[str]:
     config, main = model.config, model.main_input_name
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-    side = getattr(vision, "image_size", 224)
+    side = getattr(vision, "image_size", None) or 224
     height, width = (side, side) if isinstance(side, int) else side
-    tokens = min(128, getattr(config, "max_position_embeddings", 128))
+    clip = f"{vision.num_frames}x" if getattr(vision, "num_frames", None) else ""
+    positions = getattr(getattr(config, "text_config", config), "max_position_embeddings", None)
+    # RoBERTa and its kin keep two positions for themselves.
+    tokens = min(128, positions - 2) if positions and positions > 2 else 128
     frames = 2 * getattr(config, "max_source_positions", 1500)
     shapes = {
         "input_ids": f"1x{tokens}:int64",
-        "pixel_values": f"1x{getattr(vision, 'num_channels', 3)}x{height}x{width}",
+        "pixel_values": f"1x{clip}{getattr(vision, 'num_channels', 3)}x{height}x{width}",
         "input_values": "1x16000",
         "input_features": f"1x{getattr(config, 'num_mel_bins', 80)}x{frames}",
     }
     if main not in shapes:
         return []
-    inputs = [f"{main}={shapes[main]}"]
+    two_towers = hasattr(model, "text_model") and hasattr(model, "vision_model")
+    names = ["input_ids", "pixel_values"] if two_towers else [main]
+    inputs = [f"{name}={shapes[name]}" for name in names]
     takes = inspect.signature(model.forward).parameters
-    if main == "input_ids" and "attention_mask" in takes:
-        inputs.append(f"attention_mask={shapes[main]}")
-    if "decoder_input_ids" in takes:
+    if "input_ids" in names and "attention_mask" in takes:
+        inputs.append(f"attention_mask={shapes['input_ids']}")
+    # These heads derive the decoder's input from the encoder's, and need both equally long.
+    derived = type(model).__name__.endswith(("SequenceClassification", "QuestionAnswering"))
+    if "decoder_input_ids" in takes and not derived:
         inputs.append("decoder_input_ids=1x16:int64")
     return inputs
 
 
-LOADERS: dict[str, Callable[[str], Target]] = {
+# Each takes a name, and whether pretrained weights are of any use.
+LOADERS: dict[str, Callable[[str, bool], Target]] = {
     "torchvision": _torchvision,
     "timm": _timm,
     "hf": _hugging_face,

@@ -1,7 +1,7 @@
 """The requests of a workload. Request `i` is the same in every worker, and is made on demand."""
 
+import difflib
 import inspect
-import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.core.replay import Listed, Packed, Shapes, pick
 from torchmedic.core.shapes import InputSpec, Range, envelope, parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
 from torchmedic.worker.hubs import Target
 
-Shapes = Sequence[Sequence[int]]
 # The mean and the spread of each kind of probe. A constant would make a norm divide 0 by 0.
 PROBES = {"random": (0.0, 1.0), "flat": (1.0, 0.01), "offset": (4.0, 1.0)}
 
@@ -32,10 +32,6 @@ class Call(NamedTuple):
     def copy(self) -> "Call":
         copied: Call = map_tensors(lambda tensor: tensor.detach().clone(), self)
         return copied
-
-
-def _elements(shapes: Shapes) -> int:
-    return sum(math.prod(shape) for shape in shapes)
 
 
 def _floats(shape: Sequence[int], dtype: torch.dtype, kind: str, seed: int) -> Tensor:
@@ -66,8 +62,7 @@ class Requests:
 
 def _pick(ordered: Sequence[Any], size: str) -> Any:
     """One of `ordered`, which runs from the smallest request to the largest."""
-    place = {"small": 0, "odd": len(ordered) // 4, "typical": len(ordered) // 2, "large": -1}
-    return ordered[place[size]]
+    return ordered[pick(len(ordered), size)]
 
 
 class Given(Requests):
@@ -85,7 +80,7 @@ class Given(Requests):
             flat = [(name, tensor) for name, value in named for tensor in tensors(value)]
             for place, (name, tensor) in enumerate(flat):
                 key = place, name, tensor.dim(), dtype_name(tensor.dtype)
-                shapes.setdefault(key, []).append(tensor.shape)
+                shapes.setdefault(key, []).append([max(1, size) for size in tensor.shape])
         self.specs = [InputSpec(envelope(seen), key[1], key[3]) for key, seen in shapes.items()]
 
     def get(self, index: int) -> Call:
@@ -107,25 +102,26 @@ class Drawn(Requests):
     """Seeded values, in shapes that are drawn from ranges or replayed from a log."""
 
     def __init__(
-        self, specs: list[InputSpec], log: Sequence[Shapes], model: nn.Module, seed: int
+        self, specs: list[InputSpec], log: Listed | Packed | None, model: nn.Module, seed: int
     ) -> None:
         self.specs, self.log, self.seed = specs, log, seed
         self.repeats = not self.varying
-        parameters = iter(_parameters(model))
-        self._names = [(spec.name or next(parameters, "")).lower() for spec in specs]
+        positional = iter(parameters(model))
+        self._names = [(spec.name or next(positional, "")).lower() for spec in specs]
+        self._end = _end_token(model)
         self._vocabulary = _vocabulary(model)
 
     def get(self, index: int) -> Call:
         draws = random.Random(f"{self.seed} {index if self.varying else 0}")
         if self.log:
-            return self._make(self.log[index % len(self.log)], "random", draws)
+            return self._make(self.log.request(index), "random", draws)
         ranges = sorted({dim for spec in self.specs for dim in spec.dims})
         return self._make(self._shapes({r: draws.randint(*r) for r in ranges}), "random", draws)
 
     def probe(self, kind: str, size: str) -> Call:
         shapes: Shapes
         if self.log:
-            shapes = _pick(sorted(self.log, key=_elements), size)
+            shapes = self.log.probe(size)
         else:
             ranges = {dim for spec in self.specs for dim in spec.dims}
             points = {(a, b): [a, min((a + 1) | 1, b), (a + b) // 2, b] for a, b in ranges}
@@ -136,6 +132,7 @@ class Drawn(Requests):
         return [[sizes[dim] for dim in spec.dims] for spec in self.specs]
 
     def _make(self, shapes: Shapes, kind: str, draws: random.Random) -> Call:
+        shapes = [*shapes, *(spec.largest for spec in self.specs[len(shapes) :])]
         values = [
             (spec.name, self._tensor(name, shape, getattr(torch, str(spec.dtype)), kind, draws))
             for spec, name, shape in zip(self.specs, self._names, shapes, strict=True)
@@ -147,7 +144,7 @@ class Drawn(Requests):
         self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: str, draws: random.Random
     ) -> Tensor:
         seed = draws.getrandbits(62)
-        if dtype.is_floating_point:
+        if dtype.is_floating_point or dtype.is_complex:
             return _floats(shape, dtype, kind, seed)
         if "mask" in name:
             # Most masks mark what to keep; torch.nn's mark what to leave out.
@@ -161,13 +158,27 @@ class Drawn(Requests):
             return torch.arange(shape[-1], dtype=dtype).expand(*shape).contiguous()
         limit = 2 if dtype == torch.bool else min(self._vocabulary, torch.iinfo(dtype).max)
         generator = torch.Generator().manual_seed(seed)
-        return torch.randint(limit, tuple(shape), generator=generator).to(dtype)
+        ids = torch.randint(limit, tuple(shape), generator=generator).to(dtype)
+        if name == "input_ids" and self._end is not None and shape:
+            ids[ids == self._end] = (self._end + 1) % limit
+            ids[..., -1] = self._end
+        return ids
 
 
-def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+def parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """The arguments of `forward`, as far as they can be told."""
+    if schema := getattr(model.forward, "schema", None):  # TorchScript
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        return {
+            a.name: inspect.Parameter(
+                a.name, kind, default=None if a.has_default_value() else empty
+            )
+            for a in schema.arguments[1:]
+            if a.name.isidentifier()
+        }
     try:
         return inspect.signature(model.forward).parameters
-    except ValueError:  # TorchScript
+    except ValueError:
         return {}
 
 
@@ -175,44 +186,76 @@ def _vocabulary(model: Any) -> int:
     """A bound on integer inputs that every embedding table can take."""
     if size := getattr(getattr(model, "config", None), "vocab_size", None):
         return int(size)
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    return min((table.num_embeddings for table in tables), default=255)
+    sizes = [
+        getattr(module, "num_embeddings", None) or len(module.weight)
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        or getattr(module, "original_name", None) in ("Embedding", "EmbeddingBag")
+    ]
+    if isinstance(model, torch.fx.GraphModule):
+        lookups = [n for n in model.graph.nodes if str(n.target).startswith("aten.embedding")]
+        sizes += [len(n.args[0].meta["val"]) for n in lookups if "val" in n.args[0].meta]
+    return int(min(sizes, default=255))
 
 
-def as_calls(examples: Any) -> list[Call]:
+def _end_token(model: Any) -> int | None:
+    """An encoder-decoder classifier reads its answer at the one end token of each text."""
+    config = getattr(model, "config", None)
+    token = getattr(config, "eos_token_id", None)
+    return (
+        token if isinstance(token, int) and getattr(config, "is_encoder_decoder", False) else None
+    )
+
+
+def as_calls(examples: Any, source: str = "the target's inputs") -> list[Call]:
     """A tensor, a tuple of arguments or a dict of keyword arguments; or a list of those."""
     calls = []
     for example in examples if isinstance(examples, list) else [examples]:
-        if isinstance(example, Mapping):
+        if isinstance(example, Call):
+            calls.append(example)
+        elif isinstance(example, Mapping):
             calls.append(Call((), dict(example)))
         elif isinstance(example, Tensor | tuple):
             calls.append(Call(tuple(example) if isinstance(example, tuple) else (example,), {}))
     if not calls or (isinstance(examples, list) and len(calls) < len(examples)):
         raise TorchmedicError(
-            f"the target's inputs cannot be used: {examples!r:.80}",
+            f"{source} cannot be used: {examples!r:.80}",
             "give a tensor, a tuple of arguments, a dict of keyword arguments, or a list of those",
         )
     return calls
 
 
 def make_requests(workload: Workload, target: Target) -> Requests:
+    drawn = workload.inputs and not workload.data
     given = None if target.examples is None else Given(as_calls(target.examples), workload.seed)
-    if given and not workload.inputs:
+    if given and not drawn:
         return given
     defaults = given.specs if given else [parse_input(text) for text in target.inputs]
     specs = [parse_input(text) for text in workload.inputs] or defaults
     if not specs:
         raise TorchmedicError(
             f"the target {workload.name!r} comes with no inputs",
-            "give their shapes, such as --input 1x3x224x224",
+            "give their shapes, such as --input 1x3x224x224, or give --data or --shapes",
         )
-    parameters = _parameters(target.model)
-    any_keyword = not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    listed = workload.log if workload.inputs else target.log
+    log: Listed | Packed | None = Listed(listed) if listed else None
+    if workload.replay:
+        log = Packed(workload.replay, [len(spec.dims) for spec in specs])
+    takes = parameters(target.model)
+    any_keyword = not takes or any(p.kind is p.VAR_KEYWORD for p in takes.values())
     own = dtype_name(float_dtype(target.model) or torch.float32)
     for index, spec in enumerate(specs):
-        if spec.name and spec.name not in parameters and not any_keyword:
-            raise unknown("argument in --input:", spec.name, parameters)
+        if spec.name and spec.name not in takes:
+            # A model that takes any keyword would swallow a mistyped one.
+            mistyped = difflib.get_close_matches(spec.name, takes, cutoff=0.9)
+            if mistyped or not any_keyword:
+                source = "--shapes" if workload.replay else "--input"
+                raise unknown(f"argument in {source}:", spec.name, takes)
         alike = [d for d in defaults if d.name == spec.name] if spec.name else defaults[index:]
-        specs[index] = replace(spec, dtype=spec.dtype or (alike and alike[0].dtype) or own)
-    log = workload.log if workload.inputs else target.log
+        name = spec.name or "".join(list(takes)[index : index + 1])
+        usual = "int64" if name.endswith("_ids") else own
+        specs[index] = replace(spec, dtype=spec.dtype or (alike and alike[0].dtype) or usual)
+    # Giving the encoder's input leaves the decoder its default.
+    named = {spec.name for spec in specs} | set(list(takes)[: sum(not s.name for s in specs)])
+    specs += [d for d in defaults if d.name == "decoder_input_ids" and d.name not in named]
     return Drawn(specs, log, target.model, workload.seed)

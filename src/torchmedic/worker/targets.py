@@ -5,6 +5,8 @@ import importlib.util
 import inspect
 import random
 import sys
+from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,10 +16,14 @@ import torch
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.workload import TARGET_FORMS, Workload
+from torchmedic.core.shapes import parse_input
+from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
 from torchmedic.worker import hubs, models
+from torchmedic.worker.checkpoint import load_weights
+from torchmedic.worker.data import load_data
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.hubs import Target
+from torchmedic.worker.saved import load_saved
 
 
 def load_target(workload: Workload) -> Target:
@@ -25,31 +31,57 @@ def load_target(workload: Workload) -> Target:
     random.seed(workload.seed)
     np.random.seed(workload.seed)
     torch.manual_seed(workload.seed)
-    text = workload.target
+    target = _named(workload)
+    if workload.weights:
+        if target.remark and "random weights" in target.remark:
+            target.remark = None
+        target.add_remark(load_weights(target.model, Path(workload.weights)))
+    if workload.data:
+        specs = [parse_input(text) for text in workload.inputs]
+        target.examples, remark = load_data(Path(workload.data), target.model, specs)
+        target.add_remark(remark)
+    return target
+
+
+def _named(workload: Workload) -> Target:
+    text, file = workload.target, target_file(workload.target)
     prefix, _, rest = text.partition(":")
     if text in models.BUILT_IN:
         return models.BUILT_IN[text]()
     if rest and prefix in hubs.LOADERS:
-        return hubs.LOADERS[prefix](rest)
+        return hubs.LOADERS[prefix](rest, not workload.weights)
+    if file and file.suffix != ".py":
+        return load_saved(file)
     source, _, name = text.rpartition(":")
     if not (source and name):
         raise TorchmedicError(f"{text!r} is not a target", f"give {TARGET_FORMS}")
     return _build(text, _find(_import(source), source, name), workload.params)
 
 
+def _import_file(path: Path) -> ModuleType:
+    """It may import its neighbours, as under `python file.py`, and its package, as under -m."""
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
+    root = packages[-1].parent if packages else path.parent
+    sys.path[:0] = dict.fromkeys([str(path.parent), str(root), str(Path.cwd())])
+    parts = [*(folder.name for folder in reversed(packages)), path.stem]
+    if packages and all(map(str.isidentifier, parts)) and parts[0] not in sys.modules:
+        sys.path.insert(0, str(root))  # Ahead of a neighbour that is named like the package.
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    name = path.stem.replace(".", "_")
+    name = f"_{name}_target" if name in sys.modules else name
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _import(source: str) -> ModuleType:
     try:
-        if not source.endswith(".py"):
-            sys.path.insert(0, str(Path.cwd()))
-            return importlib.import_module(source)
-        path = Path(source).resolve()
-        sys.path.insert(0, str(path.parent))  # As under `python file.py`: it may import neighbours.
-        name = f"_{path.stem}_target" if path.stem in sys.modules else path.stem
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
+        if source.endswith(".py"):
+            return _import_file(Path(source).resolve())
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(source)
     except (Exception, SystemExit) as error:
         absent = isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(
             f"{error.name}."
@@ -66,7 +98,7 @@ def _find(module: ModuleType, source: str, name: str) -> Any:
         if not hasattr(found, part):
             own = [
                 key
-                for key, value in vars(found).items()
+                for key, value in getattr(found, "__dict__", {}).items()
                 if isinstance(value, nn.Module)
                 or getattr(value, "__module__", "") == module.__name__
             ]
@@ -89,8 +121,13 @@ def _build(text: str, found: Any, params: dict[str, Any]) -> Target:
         except TorchmedicError:
             raise
         except (Exception, SystemExit) as error:
-            raise TorchmedicError(f"building {text!r} failed: {summarise(error)}") from error
+            raise TorchmedicError(
+                f"building {text!r} failed: {summarise(error)}",
+                f"it must run with no arguments from {Path.cwd()}",
+            ) from error
     model, inputs = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
+    if isinstance(model, Mapping):
+        wanted += "; a state dict goes to --weights"
     if not isinstance(model, nn.Module):
         raise TorchmedicError(f"the target {text!r} gave a {type(model).__name__}", wanted)
     return Target(model, examples=inputs)

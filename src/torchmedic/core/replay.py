@@ -1,0 +1,78 @@
+"""A shape log packed for workers, which read one request at a time and hold none."""
+
+import functools
+import hashlib
+import math
+import os
+import struct
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from torchmedic.core.shapes import Range, envelope
+
+Shapes = Sequence[Sequence[int]]
+SIZES = ("small", "odd", "typical", "large")
+
+
+def pick(length: int, size: str) -> int:
+    """The place of one of `SIZES` among requests that run from the smallest to the largest."""
+    return [0, length // 4, length // 2, length - 1][SIZES.index(size)]
+
+
+def elements(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for shape in shapes)
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    """Removed when this process exits."""
+    return tempfile.TemporaryDirectory(prefix="torchmedic-")
+
+
+def pack(requests: Iterable[tuple[tuple[int, ...], ...]]) -> tuple[str, list[tuple[Range, ...]]]:
+    """Write one record for each of `SIZES`, then the requests. Gives the file and their ranges."""
+    seen: dict[Shapes, Shapes] = {}
+    log = [seen.setdefault(shapes, shapes) for shapes in requests]
+    ordered = sorted(log, key={shapes: elements(shapes) for shapes in seen}.__getitem__)
+    record = struct.Struct(f"<{sum(map(len, log[0]))}q")
+    packed = {shapes: record.pack(*(n for shape in shapes for n in shape)) for shapes in seen}
+    probes = [ordered[pick(len(log), size)] for size in SIZES]
+    data = b"".join(map(packed.__getitem__, probes + log))
+    path = Path(_folder().name, f"{hashlib.sha256(data).hexdigest()[:16]}.shapes")
+    path.write_bytes(data)
+    return str(path), [envelope(shapes) for shapes in zip(*seen, strict=True)]
+
+
+class Packed:
+    """Read with pread, since the pages of a mapped file would count as the model's growth."""
+
+    def __init__(self, path: str, ranks: Sequence[int]) -> None:
+        self.path, self.ranks = path, ranks
+        self._record = struct.Struct(f"<{sum(ranks)}q")
+        self._length = Path(path).stat().st_size // self._record.size - len(SIZES)
+
+    def request(self, index: int) -> Shapes:
+        return self._read(len(SIZES) + index % self._length)
+
+    def probe(self, size: str) -> Shapes:
+        return self._read(SIZES.index(size))
+
+    def _read(self, place: int) -> Shapes:
+        with Path(self.path).open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), self._record.size, place * self._record.size)
+        sizes = iter(self._record.unpack(data))
+        return [[next(sizes) for _ in range(rank)] for rank in self.ranks]
+
+
+class Listed:
+    """A short log that a study or a built-in target holds in memory."""
+
+    def __init__(self, log: Sequence[Shapes]) -> None:
+        self.log, self._ordered = log, sorted(log, key=elements)
+
+    def request(self, index: int) -> Shapes:
+        return self.log[index % len(self.log)]
+
+    def probe(self, size: str) -> Shapes:
+        return self._ordered[pick(len(self.log), size)]

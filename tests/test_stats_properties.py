@@ -1,0 +1,75 @@
+import math
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import ttest_1samp
+
+from torchmedic.core import stats
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+times = st.floats(1e-6, 1e3)
+pairs = st.lists(st.tuples(times, times), min_size=2, max_size=12)
+
+
+def interval(pairs):
+    comparison = stats.compare("a", "b", pairs)
+    return [comparison.low, comparison.speedup, comparison.high]
+
+
+@seeded
+@given(pairs)
+def test_the_interval_holds_the_ratio_of_totals(pairs):
+    low, speedup, high = interval(pairs)
+    assert speedup == pytest.approx(sum(a for a, _ in pairs) / sum(b for _, b in pairs))
+    assert 0 < low <= speedup <= high < math.inf
+
+
+@seeded
+@given(pairs)
+def test_swapping_the_sides_inverts_the_interval(pairs):
+    swapped = interval([(b, a) for a, b in pairs])
+    assert interval(pairs) == pytest.approx([1 / x for x in reversed(swapped)], rel=1e-6)
+
+
+@seeded
+@given(pairs, st.sampled_from([0.5, 2, 1024]), st.randoms(use_true_random=False))
+def test_the_order_of_pairs_is_irrelevant_and_a_factor_carries_over(pairs, factor, shuffler):
+    changed = [(a * factor, b) for a, b in shuffler.sample(pairs, len(pairs))]
+    assert interval(changed) == pytest.approx([factor * x for x in interval(pairs)], rel=1e-6)
+
+
+@seeded
+@given(st.lists(times, min_size=2, max_size=12))
+def test_equal_sides_are_the_same(values):
+    assert stats.compare("a", "b", [(t, t) for t in values]).verdict == "same"
+
+
+@seeded
+@given(st.floats(0.5, 2), st.floats(0, 0.5))
+def test_a_verdict_needs_the_whole_interval(low, width):
+    high = low + width
+    holds = {"faster": low > 1.02, "slower": high < 0.98, "same": low >= 0.98 and high <= 1.02}
+    assert stats.verdict(low, high) == next((v for v in holds if holds[v]), "inconclusive")
+
+
+@seeded
+@given(st.lists(times, min_size=1, max_size=40), st.integers(1, 99))
+def test_percentiles_agree_with_numpy(values, percent):
+    assert stats.percentile(values, percent) == pytest.approx(np.percentile(values, percent))
+
+
+def test_five_noisy_launches_give_scipys_interval_and_cover_the_truth_95_times_in_100():
+    noise, covered = random.Random(0), 0
+    for trial in range(2000):
+        launches = [
+            (1.5 * noise.lognormvariate(0, 0.03), noise.lognormvariate(0, 0.03)) for _ in range(5)
+        ]
+        low, _, high = interval(launches)
+        covered += low <= 1.5 <= high
+        if trial < 20:
+            logs = ttest_1samp([math.log(a / b) for a, b in launches], 0).confidence_interval()
+            assert (low, high) == pytest.approx(tuple(np.exp(logs)), rel=5e-3)
+    assert 0.935 < covered / 2000 < 0.965

@@ -9,10 +9,12 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
 from torchmedic.core.workload import Workload
 from torchmedic.engine.probes import Probe
-from torchmedic.engine.process import Failure
+from torchmedic.engine.process import Failure, Process
 from torchmedic.engine.session import Session
 
-_REPAIRS = 5
+_REPAIRS = 8
+# Gradients cost several forward passes, so only the first probes get them.
+_GRADIENT_PROBES = 2
 
 
 @dataclass
@@ -31,8 +33,20 @@ class Judgement:
         return describe_fault(self.faults[0]) if self.faults else self.result.reason or ""
 
 
+def _where(fault: dict[str, Any]) -> str:
+    return f"module {fault['module']} ({fault['type']})" if fault["module"] else "the model"
+
+
+def _describe_variation(fault: dict[str, Any]) -> str:
+    return f"{_where(fault)} differs by {fault['varies']:.2g} between two calls on {fault['probe']}"
+
+
 def describe_fault(fault: dict[str, Any]) -> str:
-    where = f"module {fault['module']} ({fault['type']})" if fault["module"] else "the model"
+    where = _where(fault)
+    if not fault.get("wrong", True):
+        return _describe_variation(fault)
+    if fault.get("gradient"):
+        where = f"the gradient of the {fault['gradient']} of {where}"
     if fault["problem"]:
         return f"{where} differs: {fault['problem']}"
     return (
@@ -48,63 +62,112 @@ class Gate:
     facts: Facts
     probes: Sequence[Probe]
     tolerance: float = 2e-2
+    # Also check input and parameter gradients, wherever the variant has a backward pass.
+    grad: bool = False
+    # Name the kernel of each wrong layer, and report a lossy variant that misses the tolerance.
+    thorough: bool = False
 
     def is_lossy(self, knobs: Knobs) -> bool:
         needs = {get_knob(name).permission(value, self.facts) for name, value in knobs.items()}
         return bool(needs & {"lossy", "pad"})
 
+    def has_backward(self, knobs: Knobs) -> bool:
+        """Our rewrites are for inference. A raw workload has only torch's own switches."""
+        switches = {"layout", "onednn", "fastpath", "denormals", "dtype"}
+        return active(knobs, process=False).keys() <= (switches if self.workload.raw else set())
+
     def judge(self, variant: Variant, probes: Sequence[Probe] | None = None) -> Judgement:
-        """Record a result, with the worst whole-model error as its metric."""
-        session, knobs = self.session, variant.knobs
-        judgement = Judgement(variant, session.add_result(self.workload, knobs, "gate"))
-        tolerance = self.tolerance if self.is_lossy(knobs) else None
-        seen = judgement.result.details["probes"] = []
+        """Record a result with the metrics `error`, `rms` and perhaps `gradient_error`.
+
+        Its details hold `strides` and perhaps `gradient_strides`: for each tensor's name, its
+        `shape`, `strides` and `layout`.
+        """
+        session, probes = self.session, probes or self.probes
+        judgement = Judgement(variant, session.add_result(self.workload, variant.knobs, "gate"))
         try:
-            with session.worker(knobs) as process:
+            if not probes:
+                raise Failure("skipped", "no probe has a reference to compare with")
+            with session.worker(variant.knobs) as process:
                 session.call(process, "variant.build", workload=vars(self.workload))
                 session.call(process, "variant.rewrite", **vars(variant))
-                for probe in probes or self.probes:
-                    request = vars(probe) | {"first": not seen}
-                    report = session.call(
-                        process, "gate.verify", probe=request, tolerance=tolerance
-                    )
-                    seen.append(
-                        {"probe": probe.name, "allowed": report["allowed"]} | report["whole"]
-                    )
-                    known = {fault["module"] for fault in judgement.faults}
-                    for fault in report["faults"]:
-                        if fault["module"] not in known:
-                            known.add(fault["module"])
-                            judgement.faults.append(fault | {"probe": probe.name})
+                unjudged = self._outputs(process, judgement, probes)
+                if self.grad and self.has_backward(variant.knobs):
+                    self._gradients(process, judgement, probes[:_GRADIENT_PROBES])
+            if unjudged and not judgement.faults:
+                raise Failure("skipped", f"no layer is wrong alone, but {unjudged}")
         except Failure as failure:
             session.finish(judgement.result, failure)
             return judgement
-        worst = max(seen, key=lambda whole: whole["error"])
-        judgement.result.metrics = {name: Metric(worst[name], "") for name in ("error", "rms")}
         judgement.result.details["passed"] = not judgement.faults
         session.finish(judgement.result)
         return judgement
+
+    def _ask(self, process: Process, op: str, judgement: Judgement, probe: Probe) -> Any:
+        details = judgement.result.details
+        details["probe"] = {"kind": probe.kind, "size": probe.size}
+        report = self.session.call(
+            process,
+            op,
+            probe=vars(probe) | {"first": "probes" not in details},
+            tolerance=self.tolerance if self.is_lossy(judgement.variant.knobs) else None,
+            thorough=self.thorough,
+        )
+        for fault in report["faults"]:
+            if all(fault["module"] != known["module"] for known in judgement.faults):
+                judgement.faults.append(fault | {"probe": probe.name} | details["probe"])
+        del details["probe"]
+        return report
+
+    def _outputs(self, process: Process, judgement: Judgement, probes: Sequence[Probe]) -> str:
+        """Returns why the outputs could not be judged, if so."""
+        result, unjudged = judgement.result, ""
+        for probe in probes:
+            report = self._ask(process, "gate.verify", judgement, probe)
+            seen = result.details.setdefault("probes", [])
+            seen.append({"probe": probe.name, "allowed": report["allowed"]} | report["whole"])
+            seen[-1]["repeatable"] = report.get("repeatable")
+            result.details.setdefault("strides", report.get("strides", {}))
+            worst = max(seen, key=lambda whole: whole["error"])
+            result.metrics |= {name: Metric(worst[name], "") for name in ("error", "rms")}
+            unjudged = unjudged or report.get("unjudged", "")
+        return unjudged
+
+    def _gradients(self, process: Process, judgement: Judgement, probes: Sequence[Probe]) -> None:
+        result = judgement.result
+        for probe in probes:
+            report = self._ask(process, "gate.gradients", judgement, probe)
+            result.details.setdefault("gradient_strides", report["strides"])
+            if report["error"] is not None:
+                worst = max(report["error"], result.value("gradient_error") or 0)
+                result.metrics["gradient_error"] = Metric(worst, "")
 
     def report(self, judgement: Judgement) -> None:
         """Add a finding for each wrong layer or crash that the run does not know of yet."""
         result, findings = judgement.result, self.session.run.findings
         knobs = judgement.variant.without(*self.session.settings.fixed_knobs).knobs
         under = f"under {format_knobs(knobs)}" if knobs else "as it is"
-        new = [
-            Finding(
-                "wrong-result", fault["module"], knobs, f"{under}, {describe_fault(fault)}", fault
-            )
-            for fault in ([] if self.is_lossy(knobs) else judgement.faults)
-        ]
+
+        def add(rule: str, module: str | None, text: str, evidence: dict[str, Any]) -> None:
+            known = next((f for f in findings if (f.rule, f.module) == (rule, module)), None)
+            if known is None:
+                evidence = evidence | {"result": result.id, "also": []}
+                findings.append(Finding(rule, module, knobs, f"{under}, {text}", evidence))
+            elif knobs not in (known.knobs, *known.evidence.setdefault("also", [])):
+                known.evidence["also"].append(knobs)
+
+        for fault in judgement.faults if self.thorough or not self.is_lossy(knobs) else []:
+            if fault.get("wrong", True):
+                add("wrong-result", fault["module"], describe_fault(fault), fault)
+            if fault.get("varies"):
+                add("nondeterministic", fault["module"], _describe_variation(fault), fault)
         if result.status in ("crashed", "timeout"):
-            module = result.details.get("running")
-            message = (
-                f"{under}, the worker {result.reason}{f' in module {module}' if module else ''}"
-            )
-            evidence = {"result": result.id, "signal": result.details.get("signal")}
-            new.append(Finding("kernel-crash", module, knobs, message, evidence))
-        known = {(finding.rule, finding.module) for finding in findings}
-        findings += [finding for finding in new if (finding.rule, finding.module) not in known]
+            details = result.details
+            module, backward = details.get("running"), details.get("backward", False)
+            place = f" in module {module}" if module else ""
+            place += " during the backward pass" if backward else ""
+            evidence = {"signal": details.get("signal"), "hang": result.status == "timeout"}
+            evidence |= {"backward": backward} | details.get("probe", {})
+            add("kernel-crash", module, f"the worker {result.reason}{place}", evidence)
 
     def admit(self, variant: Variant, probes: Sequence[Probe] | None = None) -> Judgement:
         """Judge `variant`. While it fails, leave the layers at fault alone and judge it again.
@@ -132,11 +195,13 @@ class Gate:
 def _exceptions(judgement: Judgement) -> Layers:
     """The per-layer exceptions that may cure a failure. The root cannot be left alone."""
     details, layers = judgement.result.details, judgement.variant.layers
-    names = [fault["module"] for fault in judgement.faults] + [details.get("running")]
-    if judgement.result.status == "failed" and not details.get("running"):
-        # A module's own code raised, most likely at the layout that the last layer gave it.
-        before = details.get("finished")
-        if before and "output" not in layers.get(before, {}):
-            return {before: {"output": "contiguous"}}
+    names = [fault["module"] for fault in judgement.faults]
+    if judgement.result.status == "failed" and not details.get("in_layer"):
+        # A module's own code raised, most likely at the layout that a recent layer gave it.
+        for before in details.get("recent", []):
+            if before and "output" not in layers.get(before, {}):
+                return {before: {"output": "contiguous"}}
         names.append(details.get("module"))
+    elif judgement.result.status != "ok":
+        names.append(details.get("running"))
     return {name: {"rewrite": False} for name in names if name}

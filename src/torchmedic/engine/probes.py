@@ -1,5 +1,6 @@
 """Chooses the gate's probes, and has their references computed once."""
 
+import uuid
 from dataclasses import dataclass
 
 from torchmedic.core.facts import Facts
@@ -19,9 +20,11 @@ class Probe:
     float64: bool
     plain_error: float
     allowed: float
+    # What the plain path took, which is about what checking the layers takes.
     seconds: float
     # Whether its layers are checked even if the whole output is right.
     layers: bool
+    random: bool = False
 
     @property
     def name(self) -> str:
@@ -30,7 +33,7 @@ class Probe:
 
 
 def make_probes(session: Session, workload: Workload, facts: Facts, seconds: float) -> list[Probe]:
-    """Probes whose references take about `seconds` in all. None, if none can judge anything."""
+    """Probes whose references take about `seconds` in all. Empty, if none can judge anything."""
     session.progress.stage("computing references")
     knobs, start = session.settings.fixed_knobs, session.clock()
     probes: list[Probe] = []
@@ -63,7 +66,7 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
         unfolded = 8 * facts.largest_unfolded * share
         float64 = cost <= left / min(2, len(wanted) - number) and not facts.random
         float64 &= unfolded + 4 * facts.rss < (session.settings.kill_memory or float("inf")) / 2
-        path = str(session.folder / f"{len(session.run.results)}-{kind}-{size}.pt")
+        path = str(session.folder / f"{uuid.uuid4().hex}.pt")
         try:
             found = session.call(
                 worker(), "gate.reference", kind=kind, size=size, float64=float64, path=path
@@ -72,7 +75,7 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
             left_out.append(f"{kind} input ({size}), where the plain path fails ({failure.reason})")
             continue
         if found.pop("useful"):
-            layers = not probes or found["seconds"] <= seconds / 4
+            layers = not probes or found["seconds"] <= seconds / 6
             probes.append(Probe(kind, size, path, layers=layers, **found))
         else:
             left_out.append(
@@ -81,7 +84,8 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
     if process:
         process.close()
     if stand_ins := [probe.name for probe in probes if not probe.float64]:
-        why = "The model draws random numbers" if facts.random else "float64 did not run or fit"
+        random = any(probe.random for probe in probes)
+        why = "The model draws random numbers" if random else "float64 did not run or fit"
         session.run.notes.append(
             f"{why}, so the plain path is the reference for {', '.join(stand_ins)}."
         )

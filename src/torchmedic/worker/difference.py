@@ -69,6 +69,30 @@ def flatten(output: Any) -> Flat:
     return [(path, simple(leaf)) for path, leaf in leaves(output)]
 
 
+def snapshot(output: Flat) -> Flat:
+    """A copy that a later call cannot write to."""
+    return [(path, v.clone() if isinstance(v, Tensor) else v) for path, v in output]
+
+
+def agrees(got: Flat, plain: Flat, dtype: torch.dtype) -> bool:
+    """Whether `got` is so near the plain path that it would pass whatever float64 says.
+
+    With a gap of at most 15/16 of the floor, the gap plus the plain path's error is within the
+    floor or within 16 times that error. This spares nearly every layer its float64 run.
+    """
+    limit = floor(dtype) * (PLAIN_MULTIPLE - 1) / PLAIN_MULTIPLE
+    if len(got) == len(plain) == 1 and got[0][0] == plain[0][0]:
+        ours, theirs = got[0][1], plain[0][1]
+        floats = all(isinstance(t, Tensor) and t.is_floating_point() for t in (ours, theirs))
+        if floats and ours.shape == theirs.shape and ours.numel():
+            gap, scale = (
+                float(torch.stack(t.aminmax()).abs().max()) for t in (theirs - ours, theirs)
+            )
+            if gap <= limit * scale < math.inf:
+                return True
+    return difference(got, plain).error <= limit
+
+
 def _real(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 

@@ -1,7 +1,7 @@
 """The two yardsticks: the model in float64, and the plain path in the model's own precision."""
 
-import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchmedic.rewrite.denormals import denormal_mode
-from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.rewrite.nested import map_tensors
 from torchmedic.rewrite.plan import Origin
 from torchmedic.rewrite.structure import clone, float_dtype
 from torchmedic.rewrite.switches import fastpath_off, onednn_off
-from torchmedic.worker.difference import Flat, dense, difference, flatten
+from torchmedic.worker.difference import Flat, dense, difference, flatten, snapshot
+from torchmedic.worker.repeatable import Generators, buffers_kept, copy_call
 from torchmedic.worker.requests import Call
 
 
@@ -30,19 +31,17 @@ def plain_kernels() -> Iterator[None]:
         yield
 
 
-def _plain_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+def plain_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous copy, in `dtype` if it holds floats."""
+    if tensor.is_complex():
+        dtype = dtype.to_complex()
+    elif not tensor.is_floating_point():
+        dtype = tensor.dtype
     if tensor.is_mkldnn:
         tensor = dense(tensor)
-    if tensor.layout != torch.strided:
+    if tensor.layout != torch.strided or tensor.is_nested:
         return tensor.to(dtype, copy=True)
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def plain_call(call: Call, dtype: torch.dtype) -> Call:
-    """A contiguous copy in `dtype`. Containers are copied too: a layer may write to a cache."""
-    memo = {id(tensor): _plain_tensor(tensor, dtype) for tensor in tensors(call)}
-    return copy.deepcopy(call, memo)
 
 
 class Yardsticks:
@@ -53,45 +52,82 @@ class Yardsticks:
         self.dtype = float_dtype(model) or dtype or torch.float32
         self.narrow = torch.finfo(self.dtype).bits < 32
         # Copied now: later the model may be tapped, and a copy would carry the taps along.
-        self.exact, self.plain = self._copy(torch.float64), self._plain()
-        self._twins: dict[tuple[Origin, str], nn.Module] = {}
+        with torch.inference_mode(False):
+            self._untouched = clone(model)
+        self._twins: dict[tuple[Origin, bool], nn.Module] = {}
+
+    def compute_dtype(self, exact: bool) -> torch.dtype:
+        return torch.float64 if exact else torch.float32 if self.narrow else self.dtype
 
     def _copy(self, dtype: torch.dtype) -> nn.Module:
         def convert(tensor: Tensor) -> Tensor:
-            if tensor.is_floating_point():
-                tensor = tensor.to(dtype)
-            return tensor.contiguous() if tensor.layout == torch.strided else tensor
+            dense = tensor.layout == torch.strided and not tensor.is_quantized
+            usual = dense and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
+            # Strides count, not is_contiguous(): torch takes the layout from those of size 1 too.
+            return tensor if usual and tensor.dtype == dtype else plain_tensor(tensor, dtype)
 
         with torch.inference_mode(False), denormal_mode(flush=False):
-            model: nn.Module = clone(self.model)._apply(convert)
+            model: nn.Module = clone(self._untouched)._apply(convert)
         return model
 
-    def _plain(self) -> nn.Module:
-        model = self._copy(torch.float32 if self.narrow else self.dtype)
+    @functools.cached_property
+    def exact(self) -> nn.Module:
+        return self._copy(torch.float64)
 
-        def rounded(tensor: Tensor) -> Tensor:
-            return tensor.to(self.dtype).float() if tensor.dtype == torch.float32 else tensor
-
+    @functools.cached_property
+    def plain(self) -> nn.Module:
+        model = self._copy(self.compute_dtype(False))
         for module in model.modules() if self.narrow else ():
             if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_hook(lambda m, args, output: map_tensors(rounded, output))
+                module.register_forward_hook(lambda m, args, out: map_tensors(self._rounded, out))
         return model
 
-    def _run(self, path: str, origin: Origin, call: Call) -> Any:
-        if (origin, path) not in self._twins:
-            self._twins[origin, path] = origin.twin(getattr(self, path))
-        own = torch.float32 if self.narrow else self.dtype
-        with plain_kernels(), torch.random.fork_rng(devices=[]):
-            converted = plain_call(call, torch.float64 if path == "exact" else own)
-            return converted.to(self._twins[origin, path])
+    def twin(self, origin: Origin, exact: bool) -> nn.Module:
+        if (origin, exact) not in self._twins:
+            self._twins[origin, exact] = origin.twin(self.exact if exact else self.plain)
+        return self._twins[origin, exact]
+
+    def run(self, origin: Origin, call: Call, exact: bool, hooks: bool = True) -> tuple[Flat, bool]:
+        """The output, and whether it drew random numbers. It leaves no trace in any state.
+
+        A tap sits inside a module's hooks, so what it sees is compared with `hooks` off.
+        """
+        twin, dtype, generators = self.twin(origin, exact), self.compute_dtype(exact), Generators()
+        try:
+            with plain_kernels(), buffers_kept(twin):
+                converted = copy_call(call, lambda tensor: plain_tensor(tensor, dtype))
+                output = flatten(converted.to(twin if hooks else without_hooks(twin)))
+                if any(True for _ in twin.buffers()):  # It may be a buffer that is now reset.
+                    output = snapshot(output)
+            if self.narrow and not exact:
+                output = map_tensors(self._rounded, output)
+            return output, generators.drawn()
+        finally:
+            generators.restore()
+
+    def _rounded(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype).float() if tensor.dtype == torch.float32 else tensor
+
+    def refine(
+        self, origin: Origin, call: Call, plain: Flat, hooks: bool = True
+    ) -> tuple[Flat, float | None]:
+        """The float64 output and the error of `plain`; `plain` and None if float64 cannot run."""
+        try:
+            exact, _ = self.run(origin, call, True, hooks)
+        except Exception:  # The model names a float type of its own, or lacks a kernel.
+            return plain, None
+        return exact, difference(plain, exact).error
 
     def expect(self, origin: Origin, call: Call, float64: bool) -> tuple[Flat, float | None]:
         """The reference output and the plain path's error; None if the plain path stands in."""
-        plain = flatten(self._run("plain", origin, call))
-        if float64:
-            try:
-                exact = flatten(self._run("exact", origin, call))
-            except Exception:  # The model names a float type of its own, or lacks a kernel.
-                return plain, None
-            return exact, difference(plain, exact).error
-        return plain, None
+        plain, random = self.run(origin, call, False)
+        # float64 would draw other numbers.
+        return self.refine(origin, call, plain) if float64 and not random else (plain, None)
+
+
+def without_hooks(module: nn.Module) -> Callable[..., Any]:
+    """The module's forward function, with the weights that weight_norm or pruning would set."""
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__module__.startswith("torch.nn.utils."):
+            hook(module, ())
+    return module.forward

@@ -1,0 +1,48 @@
+"""Names the kernels that a call ran on."""
+
+import ctypes
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+import torch
+
+_MOST = 3
+
+
+@contextmanager
+def _output_to(file: IO[bytes]) -> Iterator[None]:
+    """oneDNN prints through C's stdout."""
+    flush, saved = ctypes.CDLL(None).fflush, os.dup(1)
+    flush(None)
+    os.dup2(file.fileno(), 1)
+    try:
+        yield
+    finally:
+        flush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextmanager
+def watch_kernels() -> Iterator[list[str]]:
+    """On exit, the list holds oneDNN's kernels or, if none ran, the operators that took longest."""
+    names: list[str] = []
+    with tempfile.TemporaryFile() as log:
+        with ExitStack() as stack:
+            if torch.backends.mkldnn.is_available():
+                stack.enter_context(_output_to(log))
+                stack.enter_context(torch.backends.mkldnn.verbose(1))
+            profile = stack.enter_context(torch.autograd.profiler.profile())
+            yield names
+        log.seek(0)
+        lines = log.read().decode(errors="replace").splitlines()
+    runs = [line.partition(",exec,cpu,")[2].split(",") for line in lines if ",exec,cpu," in line]
+    found = [f"oneDNN {run[0]} {run[1]}" for run in runs if run[0] != "reorder"]
+    events = [event for event in profile.function_events if "::" in event.name]
+    # A fused path is the outermost operator; a conv's backend is the innermost that does the work.
+    fused = [event.name for event in events if event.name.endswith(("_layer_fwd", "_attention"))]
+    longest = sorted(events, key=lambda event: -event.self_cpu_time_total)[:1]
+    names += list(dict.fromkeys(fused[:1] or found or [event.name for event in longest]))[:_MOST]

@@ -1,7 +1,7 @@
 """A model on its way through the knobs' rewrites."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +43,9 @@ class Plan:
         self.knobs = variant.knobs
         self.layers = variant.layers
         self.wrappers: list[Callable[[nn.Module], nn.Module]] = []
+        # The verified input shapes, and the wrapper that must see each call before any other.
+        self.inputs: Sequence[str] = ()
+        self.outermost: Callable[[nn.Module], nn.Module] | None = None
         self.contexts: list[Callable[[], AbstractContextManager[Any]]] = []
         self.origins = {module: Origin(name) for name, module in self.root.named_modules()}
         self._traces: list[Trace] | None = None
@@ -87,7 +90,7 @@ class Plan:
         model = self.root
         for wrap in self.wrappers:
             model = wrap(model)
-        return model
+        return self.outermost(model) if self.outermost else model
 
     def _fixed_names(self) -> set[str]:
         """Modules that something else depends on: tied, shared, or inside a torch layer."""

@@ -20,9 +20,10 @@ from torchmedic.rewrite.structure import dtype_name, float_dtype
 _FOR_INFERENCE = "a model from torchmedic.apply() is for inference"
 
 
-def make_plan(model: nn.Module, variant: Variant) -> Plan:
+def make_plan(model: nn.Module, variant: Variant, inputs: Sequence[str] = ()) -> Plan:
     """Run the rewrite of each knob in `variant` on a copy of `model`."""
     plan = Plan(model, variant)
+    plan.inputs = inputs
     layout.add_exceptions(plan)
     for name, value in active(variant.knobs, process=False).items():
         try:

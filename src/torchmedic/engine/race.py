@@ -39,6 +39,8 @@ class Schedule:
     screen: bool = False
     # Whether peak memory must include the largest request, even if none was drawn.
     largest: bool = False
+    # A worker module that answers every operation in place of the usual ones, which need torch.
+    driver: str | None = None
 
 
 @dataclass
@@ -121,7 +123,10 @@ class _Race:
 
     def _call(self, entry: _Entry, op: str, **args: Any) -> Any:
         assert entry.process
-        return self.session.call(entry.process, op, **args)
+        return self.session.call(entry.process, self._op(op), **args)
+
+    def _op(self, op: str) -> str:
+        return f"{self.schedule.driver}.{op.partition('.')[2]}" if self.schedule.driver else op
 
     def _launch(self) -> None:
         """Nothing is timed yet, so the workers load side by side."""
@@ -135,7 +140,8 @@ class _Race:
             with self._attempt(entry):
                 entry.process = self.session.start(entry.variant.knobs, self.schedule.fresh)
                 load = vars(entry.variant) | {"inputs": self.facts.inputs}
-                entry.process.send("variant.load", (), workload=vars(self.workload), **load)
+                op = self._op("variant.load")
+                entry.process.send(op, (), workload=vars(self.workload), **load)
         for entry in self._running():
             with self._attempt(entry):
                 assert entry.process

@@ -37,10 +37,14 @@ def _cpuinfo() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
+def cpu_flags() -> list[str]:
+    info = _cpuinfo()
+    return (info.get("flags") or info.get("Features", "")).split()
+
+
 def cpu_name() -> str:
     """The model with its vector features, since virtual machines give many CPUs one name."""
-    info = _cpuinfo()
-    flags = (info.get("flags") or info.get("Features", "")).split()
+    info, flags = _cpuinfo(), cpu_flags()
     name = info.get("model name") or f"{platform.machine()} {info.get('CPU part', '')}".strip()
     features = [feature for feature in _FEATURES if feature in flags]
     return f"{name} ({', '.join(features)})" if features else name

@@ -39,7 +39,7 @@ def rewrite(state: State, knobs: Knobs, layers: Layers, inputs: Sequence[str] = 
         state.model = raw.Raw(plan)
         state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
     elif active(knobs, process=False):
-        plan = make_plan(state.original, variant)
+        plan = make_plan(state.original, variant, [str(spec) for spec in state.requests.specs])
         state.model = Tuned(state.original, plan, inputs)
     else:
         return

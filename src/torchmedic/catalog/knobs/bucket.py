@@ -1,0 +1,56 @@
+"""Pad each varying dimension with zeros up to one of a few sizes, and crop the outputs back.
+
+Fewer shapes mean fewer kernels to build and keep. pow2 pads to a power of two, multiple:N to a
+multiple of N, and edges:a/b/c to the next of those sizes. tiered:MIN pads in steps that widen from
+MIN/4 to twice MIN. The model sees the padding, so this needs --allow pad and is judged against
+--tolerance.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.knobs import Knob, count
+from torchmedic.core.shapes import parse_input
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Bucket(Knob):
+    name = "bucket"
+    default = "off"
+    choices = ("off", "pow2")
+    forms = ("multiple:N", "tiered:MIN", "edges:a/b/c")
+    order = 5
+    promise = 3
+
+    def parse_other(self, text: str) -> Value | None:
+        kind, _, rest = (part.strip() for part in text.partition(":"))
+        sizes = [count(part.strip()) or 0 for part in rest.split("/")]
+        if all(sizes) and (kind == "edges" or (kind in ("multiple", "tiered") and not sizes[1:])):
+            return f"{kind}:{'/'.join(map(str, sorted(set(sizes))))}"
+        return None
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        from torchmedic.rewrite.bucket import pad_inputs
+
+        pad_inputs(plan, str(value))
+
+    def propose(self, facts: Facts) -> list[Value]:
+        dims = [dim for text in facts.inputs for dim in parse_input(text).dims if dim[0] < dim[1]]
+        if not dims:
+            return []
+        low, high = max(dims, key=lambda dim: dim[1] - dim[0])
+        # At most about 16 sizes, in steps that suit the strides of most models.
+        step = 1 << ((high - low) // 16).bit_length()
+        fine = f"tiered:{low}" if low >= 32 and high > 16 * low else f"multiple:{step}"
+        return [fine, "pow2"] if high > 2 * low else [fine]
+
+    def permission(self, value: Value, facts: Facts) -> str | None:
+        return None if value == self.default else "pad"
+
+
+KNOB = Bucket()

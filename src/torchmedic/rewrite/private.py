@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchmedic.core.errors import Unavailable
 
@@ -69,3 +70,31 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, post: PostOp) -> Any:
 def pack_blocked_conv(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -> Any:
     reorder: Any = torch._C._nn.mkldnn_reorder_conv2d_weight
     return reorder(weight.contiguous().to_mkldnn(), *geometry, shape)
+
+
+class OperatorWatch(TorchDispatchMode):
+    """A subclass sees each operator in `__torch_dispatch__`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operator imports torch._dynamo, which takes seconds.
+
+
+def conv_backend(name: str, args: Sequence[Any]) -> str:
+    """torch's own name, such as `slow2d`, for the kernel that the operator `name` takes."""
+    select: Any = getattr(torch._C, "_select_conv_backend", None)
+    if name.startswith("conv_transpose"):
+        order = [None, [1], [0], [0], 1, [1]]
+        bias, stride, padding, extra, groups, dilation = [*args[2:], *order[len(args) - 2 :]]
+        args = [*args[:2], bias, stride, padding, dilation, True, extra, groups]
+    elif name in ("conv1d", "conv2d", "conv3d"):
+        bias, stride, padding, dilation, groups = [
+            *args[2:],
+            *[None, [1], [0], [1], 1][len(args) - 2 :],
+        ]
+        padding = [0] if isinstance(padding, str) else padding
+        args = [*args[:2], bias, stride, padding, dilation, False, [0], groups]
+    try:
+        return str(select(*args[:9]).name).lower()
+    except (TypeError, RuntimeError):
+        return name

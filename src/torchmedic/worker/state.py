@@ -29,6 +29,8 @@ class State:
         self.origins: dict[nn.Module, Origin] = {}
         # Facts about the target that the report should pass on.
         self.remarks: list[str] = []
+        # The modules that the target handed over in training mode.
+        self.in_training: list[str] = []
         self.yardsticks: Yardsticks | None = None
         self.memory: dict[str, int] = {}
 

@@ -25,6 +25,7 @@ def build(state: State, workload: dict[str, Any]) -> None:
         raise TorchmedicError(f"the model has weights on {elsewhere.pop()}", "build it on the CPU")
     state.remarks = [target.remark] if target.remark else []
     state.requests = make_requests(state.workload, target)
+    state.in_training = [name for name, module in target.model.named_modules() if module.training]
     state.model = state.original = set_eval(target.model)
     state.prepare = lambda call: call
     state.origins = {module: Origin(name) for name, module in state.model.named_modules()}

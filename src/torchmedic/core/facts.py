@@ -20,6 +20,8 @@ class Facts:
     # How many modules of each class ran, and the bytes of the largest input that one of them got.
     kinds: dict[str, int] = field(default_factory=dict)
     largest_input: int = 0
+    # The third dimension of the first input in that request.
+    typical_rows: int = 0
     # The most elements that one conv needs as a matrix, as the reference computes it.
     largest_unfolded: int = 0
     random: bool = False

@@ -45,5 +45,4 @@ def apply(model: nn.Module, recipe: str | os.PathLike[str] = "torchmedic.toml") 
         doubts.append(f"{error.message} (start with: torchmedic run {recipe} -- COMMAND)")
     if doubts:
         warnings.warn(f"torchmedic: recipe '{recipe}': {'; '.join(doubts)}", stacklevel=2)
-    inputs = verified.get("inputs", ())
-    return Tuned(model, make_plan(model, loaded.variant, inputs), inputs)
+    return Tuned(model, make_plan(model, loaded.variant, verified.get("inputs", ())))

@@ -17,17 +17,17 @@ from torchmedic.rewrite.layers import CONVS, Absorbed, Conv, Layer, lower
 from torchmedic.rewrite.plan import Origin, Plan
 from torchmedic.rewrite.trace import Trace, has_hooks, subgraph
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 # Layers whose output is a new tensor, and which neither change their input nor keep it.
-_PURE = (*CONVS, *_NORMS, nn.Linear, nn.MaxPool2d, nn.AvgPool2d)
+_PURE = (*CONVS, *NORMS, nn.Linear, nn.MaxPool2d, nn.AvgPool2d)
 ADDS = (operator.add, operator.iadd, torch.add)
 
 
 def fuse(plan: Plan) -> None:
     groups = 0
     for trace in plan.traces:
-        _drop_no_ops(plan, trace)
+        drop_no_ops(plan, trace)
         uses = Counter(
             str(node.target).rpartition(".")[0] if node.op == "get_attr" else node.target
             for node in trace.graph.nodes
@@ -50,7 +50,7 @@ def plain_target(plan: Plan, trace: Trace, node: fx.Node) -> Any:
     return None if node.op in ("placeholder", "output", "get_attr") else target
 
 
-def _drop_no_ops(plan: Plan, trace: Trace) -> None:
+def drop_no_ops(plan: Plan, trace: Trace) -> None:
     """Remove what does nothing in eval mode, and rank checks on the output of a batched conv."""
     for node in list(trace.graph.nodes):
         target = plain_target(plan, trace, node)
@@ -77,7 +77,7 @@ def _follower(node: fx.Node) -> fx.Node | None:
 def _norm_terms(plan: Plan, trace: Trace, node: fx.Node) -> tuple[Tensor, Tensor] | None:
     """The scale and shift of a batch norm that uses its running statistics."""
     norm = plain_target(plan, trace, node)
-    if type(norm) in _NORMS:
+    if type(norm) in NORMS:
         terms = [norm.running_mean, norm.running_var, norm.weight, norm.bias]
         eps = norm.eps
     elif norm is F.batch_norm:

@@ -35,8 +35,12 @@ class Layer(nn.Module):
         self.prepacked = False
 
     @property
-    def weight(self) -> Tensor:
+    def unpacked(self) -> Tensor:
         return self.stored.to_dense() if self.stored.is_mkldnn else self.stored
+
+    @property
+    def weight(self) -> Tensor:
+        return self.unpacked
 
     def fold(self, scale: Tensor, shift: Tensor, rank: int) -> None:
         """Absorb `y * scale + shift`, given per output channel in float64."""
@@ -50,7 +54,7 @@ class Layer(nn.Module):
         """Pack for the hinted shape or, with no hint, for the first shape that comes."""
         self.prepacked = True
         if self.shape is not None:
-            self.stored = self.pack(self.weight, self.shape)
+            self.stored = self.pack(self.unpacked, self.shape)
 
     def forward(self, input: Tensor, residual: Any = None) -> Tensor:
         if self.required_rank not in (None, input.dim()):
@@ -83,7 +87,7 @@ class Layer(nn.Module):
 
     # Packed tensors can be neither copied nor pickled, and they fit only the CPU that made them.
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"stored": self.weight}
+        return vars(self) | {"stored": self.unpacked}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -221,5 +225,5 @@ def lower(plan: Plan, name: str) -> Layer | None:
     if weight.is_sparse or weight.is_sparse_csr or weight.numel() == 0:
         return None
     onednn = private.supports(weight.dtype) and plan.knobs.get("onednn") != "off"
-    kernel = plan.hint(name, "kernel", "onednn") if onednn else "torch"
+    kernel = "onednn" if onednn and plan.hint(name, "kernel") != "torch" else "torch"
     return kind(source, plan.hint(name, "shape"), kernel)

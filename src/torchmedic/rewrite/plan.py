@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from torchmedic.core.errors import unknown
 from torchmedic.core.records import Variant
+from torchmedic.core.shapes import parse_input
 from torchmedic.rewrite.structure import clone, set_eval
 from torchmedic.rewrite.trace import Trace, has_hooks, is_builtin, trace_largest
 
@@ -35,16 +36,16 @@ class Plan:
     """Rewrites change `root`, a copy of the user's model, and the traces of its parts.
 
     `wrappers` go around the finished model, innermost first, and `contexts` are entered around
-    each call.
+    each call. `inputs` are the shapes that were, or are being, verified.
     """
 
-    def __init__(self, model: nn.Module, variant: Variant) -> None:
+    def __init__(self, model: nn.Module, variant: Variant, inputs: Sequence[str] = ()) -> None:
         self.root = set_eval(clone(model))
         self.knobs = variant.knobs
         self.layers = variant.layers
+        self.inputs = [parse_input(text) for text in inputs]
         self.wrappers: list[Callable[[nn.Module], nn.Module]] = []
-        # The verified input shapes, and the wrapper that must see each call before any other.
-        self.inputs: Sequence[str] = ()
+        # The wrapper that must see each call before any other.
         self.outermost: Callable[[nn.Module], nn.Module] | None = None
         self.contexts: list[Callable[[], AbstractContextManager[Any]]] = []
         self.origins = {module: Origin(name) for name, module in self.root.named_modules()}

@@ -17,5 +17,5 @@ def prepack(plan: Plan) -> None:
         raise Unavailable("the model has no conv or linear layer that oneDNN can pack here")
     for layer in layers:
         # The blocked layout packs its convs in a format of its own.
-        if plan.knobs.get("layout") != "blocked" or isinstance(layer, Linear):
+        if not layer.prepacked and (plan.knobs.get("layout") != "blocked" or type(layer) is Linear):
             layer.prepack()

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Variant
-from torchmedic.core.shapes import parse_input
 from torchmedic.rewrite import layout
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Plan
@@ -22,8 +21,7 @@ _FOR_INFERENCE = "a model from torchmedic.apply() is for inference"
 
 def make_plan(model: nn.Module, variant: Variant, inputs: Sequence[str] = ()) -> Plan:
     """Run the rewrite of each knob in `variant` on a copy of `model`."""
-    plan = Plan(model, variant)
-    plan.inputs = inputs
+    plan = Plan(model, variant, inputs)
     layout.add_exceptions(plan)
     for name, value in active(variant.knobs, process=False).items():
         try:
@@ -41,14 +39,14 @@ def usual_order(output: Tensor, channels_last: bool) -> list[int]:
 
 
 class Tuned(nn.Module):
-    """Takes and gives what `original` does. `inputs` are the shapes that were verified."""
+    """Takes and gives what `original` does."""
 
-    def __init__(self, original: nn.Module, plan: Plan, inputs: Sequence[str] = ()) -> None:
+    def __init__(self, original: nn.Module, plan: Plan) -> None:
         super().__init__()
         self._model = plan.finish()
         self._dtype = float_dtype(original)
         self._contexts = plan.contexts
-        self._verified = [parse_input(text) for text in inputs]
+        self._verified = plan.inputs
         self._last_checked: list[Any] = []
         self._rewritten = bool(active(plan.knobs, process=False))
         self._output_order = plan.hint("", "output_order", [])
@@ -59,18 +57,32 @@ class Tuned(nn.Module):
             module.training = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = [tensor for value in (*args, *kwargs.values()) for tensor in tensors(value)]
-        if any(tensor.requires_grad for tensor in given):
-            raise RuntimeError(f"an input requires gradients, and {_FOR_INFERENCE}; detach it")
-        if self._verified:
-            self._check_inputs(given)
-        with ExitStack() as stack:
-            if torch.is_grad_enabled():
-                stack.enter_context(torch.no_grad())
-            for context in self._contexts:
-                stack.enter_context(context())
-            output = self._model(*args, **kwargs)
-        return self._restore_layout(output, given) if self._rewritten else output
+        # This runs on every call of models that may take microseconds, so it stays lean.
+        given, forms = [], []
+        for value in (*args, *kwargs.values()):
+            given += tensors(value)
+        for tensor in given:
+            if tensor.requires_grad:
+                raise RuntimeError(f"an input requires gradients, and {_FOR_INFERENCE}; detach it")
+            forms.append(((), None) if tensor.is_nested else (tensor.shape, tensor.dtype))
+        if self._verified and forms != self._last_checked:
+            self._check_inputs(forms)
+        model = self._modules["_model"]
+        assert model is not None
+        if self._contexts or torch.is_grad_enabled():
+            with torch.no_grad(), ExitStack() as stack:
+                for context in self._contexts:
+                    stack.enter_context(context())
+                output = model(*args, **kwargs)
+        else:
+            output = model(*args, **kwargs)
+        # Below four dimensions, the usual order is the contiguous one whatever the input.
+        usual = isinstance(output, Tensor) and output.dim() < 4 and not self._output_order
+        if not self._rewritten or (
+            usual and output.layout == torch.strided and output.is_contiguous()
+        ):
+            return output
+        return self._restore_layout(output, given)
 
     def _restore_layout(self, output: Any, given: list[Tensor]) -> Any:
         channels_last = self._channels_last or any(map(layout.is_channels_last, given))
@@ -84,10 +96,7 @@ class Tuned(nn.Module):
 
         return map_tensors(restore, output)
 
-    def _check_inputs(self, given: list[Tensor]) -> None:
-        forms = [(tensor.shape, tensor.dtype) for tensor in given if not tensor.is_nested]
-        if forms == self._last_checked:
-            return
+    def _check_inputs(self, forms: list[Any]) -> None:
         self._last_checked = forms
         if len(forms) != len(self._verified) or not all(
             any(s.admits(shape) and s.dtype in (None, dtype_name(dtype)) for s in self._verified)

@@ -60,13 +60,15 @@ def largest(state: State) -> None:
         _time(state, state.prepare(state.requests.probe("random", "large")))
 
 
-def block(state: State, start: int, count: int, replay: bool) -> dict[str, list[Any]]:
-    """Time requests `start` to `start + count`. A replay has no untimed call, and adds curves."""
+def block(
+    state: State, start: int, count: int, replay: bool, lead: bool = True
+) -> dict[str, list[Any]]:
+    """Time `count` requests from `start`, after an untimed call if `lead`. A replay adds curves."""
     samples: dict[str, list[Any]] = {"latency": []}
     with torch.inference_mode():
-        if not replay and state.requests.varying:
+        if lead and state.requests.varying:
             _time(state, _primer(state))
-        untimed = not (replay or state.requests.varying)
+        untimed = lead and not state.requests.varying
         for call in _calls(state, start - untimed, count + untimed):
             samples["latency"].append(_time(state, call))
             if replay or state.requests.varying:

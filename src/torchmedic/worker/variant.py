@@ -1,7 +1,6 @@
 """Build a workload's model under a variant's knobs."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from torchmedic.catalog.knobs import active, require_in_effect
@@ -31,7 +30,7 @@ def build(state: State, workload: dict[str, Any]) -> None:
     state.origins = {module: Origin(name) for name, module in state.model.named_modules()}
 
 
-def rewrite(state: State, knobs: Knobs, layers: Layers, inputs: Sequence[str] = ()) -> None:
+def rewrite(state: State, knobs: Knobs, layers: Layers) -> None:
     """Hold the variant beside the original."""
     require_in_effect(knobs)
     variant = Variant(knobs, layers)
@@ -41,19 +40,17 @@ def rewrite(state: State, knobs: Knobs, layers: Layers, inputs: Sequence[str] = 
         state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
     elif active(knobs, process=False):
         plan = make_plan(state.original, variant, [str(spec) for spec in state.requests.specs])
-        state.model = Tuned(state.original, plan, inputs)
+        state.model = Tuned(state.original, plan)
     else:
         return
     state.origins = plan.origins
 
 
-def load(
-    state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers, inputs: Sequence[str] = ()
-) -> dict[str, float]:
+def load(state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers) -> dict[str, float]:
     """Hold nothing but the variant, ready to be measured."""
     build(state, workload)
     start = time.perf_counter()
-    rewrite(state, knobs, layers, inputs)
+    rewrite(state, knobs, layers)
     setup = time.perf_counter() - start
     del state.original
     memory.begin(state)

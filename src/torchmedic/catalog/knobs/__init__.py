@@ -66,6 +66,10 @@ class Knob:
         """The values that are worth the doctor's time on this model."""
         return []
 
+    def setup_time(self, value: Value) -> float:
+        """Roughly the seconds that `rewrite` takes, where a search must plan for that."""
+        return 0
+
     def permission(self, value: Value, facts: Facts) -> str | None:
         """The word after `--allow` without which the doctor may not pick `value`."""
         return None

@@ -1,0 +1,43 @@
+"""Run the model in torch.compile (frozen), ONNX Runtime or OpenVINO, behind the same interface.
+
+The runtime is built for the verified input shapes when the recipe is applied, which takes from
+seconds to minutes. Other calls run in eager torch, so the model's own weights are kept too.
+"""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.knobs import Knob
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Runtime(Knob):
+    name = "runtime"
+    default = "eager"
+    choices = ("eager", "inductor", "onnxruntime", "openvino")
+    order = 70
+    promise = 9
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        from torchmedic.rewrite.runtimes import use_runtime
+
+        use_runtime(plan, str(value))
+
+    def propose(self, facts: Facts) -> list[Value]:
+        exported = ("openvino", "onnxruntime") if find_spec("onnx") else ()
+        return [*filter(find_spec, exported), "inductor"]
+
+    def permission(self, value: Value, facts: Facts) -> str | None:
+        return None if value == self.default else "runtime"
+
+    def setup_time(self, value: Value) -> float:
+        return {"eager": 0, "inductor": 60}.get(str(value), 4)
+
+
+KNOB = Runtime()

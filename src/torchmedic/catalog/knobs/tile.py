@@ -1,0 +1,48 @@
+"""Compute chains of convs, norms, activations and pools in strips of this many input rows.
+
+The maps within a chain then exist only a strip at a time. That bounds peak memory, keeps them in
+the CPU's cache, and turns many shapes into a few. Strips overlap by exactly the rows they need.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.knobs import Knob, count
+from torchmedic.core.shapes import parse_input
+from torchmedic.core.units import MIB
+
+if TYPE_CHECKING:
+    from torchmedic.core.facts import Facts
+    from torchmedic.core.records import Value
+    from torchmedic.rewrite.plan import Plan
+
+
+class Tile(Knob):
+    name = "tile"
+    default = "off"
+    choices = ("off",)
+    forms = ("a row count",)
+    order = 60
+    promise = 6
+
+    def parse_other(self, text: str) -> Value | None:
+        return count(text)
+
+    def rewrite(self, plan: Plan, value: Value) -> None:
+        from torchmedic.rewrite.tile import tile
+
+        tile(plan, int(value))
+
+    def propose(self, facts: Facts) -> list[Value]:
+        """Strips that would fit the second and the third level of cache."""
+        dims = parse_input(facts.inputs[0]).dims if facts.inputs else ()
+        if len(dims) < 3 or not facts.largest_input or not facts.has("Conv1d", "Conv2d", "Conv3d"):
+            return []
+        row_bytes = facts.largest_input / (facts.typical_rows or dims[2][1])
+        rows = [2 ** round(math.log2(size / row_bytes)) for size in (8 * MIB, MIB)]
+        return [n for n in rows if 8 <= n <= dims[2][1] / 3 and dims[2][1] * row_bytes > 8 * MIB]
+
+
+KNOB = Tile()

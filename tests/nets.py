@@ -1,0 +1,67 @@
+"""Small models for the tests of rewrites."""
+
+import torch
+from torch import nn
+
+from torchmedic.core.records import Variant
+from torchmedic.rewrite.nested import tensors
+from torchmedic.rewrite.tuned import Tuned, make_plan
+
+FAST = {"layout": "channels_last", "prepack": "on", "fuse": "on"}
+
+
+def randomised(model):
+    """With default statistics, a fold that dropped the mean or the bias would look right."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats:
+            module.running_mean.normal_(0, 0.5)
+            module.running_var.uniform_(0.5, 2)
+            if module.affine:
+                nn.init.uniform_(module.weight, 0.5, 1.5)
+                nn.init.normal_(module.bias, 0, 0.5)
+    return model.eval()
+
+
+def tuned(model, knobs, layers=None, inputs=()):
+    return Tuned(model, make_plan(model, Variant(knobs, layers or {}), inputs))
+
+
+def assert_same(model, fast, *inputs):
+    with torch.no_grad():
+        expected, got = (tensors(m(*(x.clone() for x in inputs))) for m in (model, fast))
+    assert len(got) == len(expected) > 0
+    for ours, theirs in zip(got, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        assert ours.is_contiguous() == theirs.is_contiguous()
+        assert (ours - theirs).abs().max() <= 2e-5 * theirs.abs().max()
+
+
+def count(model, kind):
+    return sum(isinstance(module, kind) for module in model.modules())
+
+
+class Block(nn.Module):
+    def __init__(self, channels=8, stride=1):
+        super().__init__()
+        self.conv1 = nn.Conv2d(channels, channels, 3, stride, 1)
+        self.bn1 = nn.BatchNorm2d(channels)
+        self.conv2 = nn.Conv2d(channels, channels, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(channels)
+        self.relu = nn.ReLU(inplace=True)
+        self.shortcut = nn.Conv2d(channels, channels, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        out += self.shortcut(x)
+        return self.relu(out)
+
+
+def residual_net(channels=8):
+    torch.manual_seed(0)
+    stem = (
+        nn.Conv2d(3, channels, 5, 2, 2),
+        nn.BatchNorm2d(channels),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+    )
+    return randomised(nn.Sequential(*stem, Block(channels), Block(channels, 2), Block(channels)))

@@ -37,6 +37,9 @@ class FakeLauncher:
     def prepare(self, variants):
         pass
 
+    def settle(self, timeout):
+        pass
+
     def start(self, knobs, fresh, timeout):
         self.now += 1.5 if fresh else 0.1
         self.workers.append(FakeWorker(self, knobs, fresh))

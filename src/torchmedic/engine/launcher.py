@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from torchmedic.catalog.knobs import environment
@@ -15,7 +16,7 @@ from torchmedic.engine.process import Failure, Process
 
 _BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
 # An idle fork server holds torch's few hundred MiB.
-_IDLE_SERVERS = 6
+_IDLE_SERVERS = 8
 
 _Key = tuple[str, tuple[tuple[str, str], ...]]
 
@@ -53,14 +54,23 @@ class Launcher:
             except Failure:
                 continue  # `start` raises it again, for the trial that it belongs to.
 
+    def settle(self, timeout: float) -> None:
+        """Wait for every import, none of which may run beside a timed block."""
+        for server in list(self._importing):
+            with suppress(Failure):
+                self._await(server, timeout)
+
+    def _await(self, server: Process, timeout: float) -> None:
+        for _ in range(self._importing.pop(server, 0)):
+            server.receive(timeout)
+
     def start(self, knobs: Knobs, fresh: bool, timeout: float) -> Process:
         """Forks share an address layout and mapped pages, so reported figures need `fresh`."""
         key = self._key(knobs)
         if fresh or sys.platform != "linux":
             return self._spawn(key)
         server = self._server(key)
-        for _ in range(self._importing.pop(server, 0)):
-            server.receive(timeout)
+        self._await(server, timeout)
         process = self._new()
         server.send("loop.fork", [process.their_end.fileno(), process.log.fileno()])
         pid = server.receive(timeout)
@@ -68,8 +78,7 @@ class Launcher:
         def reap() -> int:
             try:
                 server.send("loop.reap", pid=pid)
-                for _ in range(self._importing.pop(server, 0)):
-                    server.receive(timeout)
+                self._await(server, timeout)
                 return int(server.receive(10))
             except Failure:
                 return -signal.SIGKILL

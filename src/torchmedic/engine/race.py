@@ -1,6 +1,7 @@
 """The one trial loop: variants in workers of their own, timed in short, shuffled blocks."""
 
 import itertools
+import math
 import random
 import statistics
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,10 @@ from torchmedic.engine.session import Session
 # Short enough that both sides of a round meet the same noise, and long enough to dwarf a switch.
 BLOCK_SECONDS = 0.015
 MIN_ROUNDS = 3
+# A call this long sweeps the CPU's caches by itself, so an untimed one before it buys nothing.
+LONG_CALL = 0.05
+# A screen goes on for up to this many times its seconds while a likely winner is undecided.
+PATIENCE = 2.5
 # Per-call samples of one fixed shape are thinned to this many in the run file.
 KEPT_SAMPLES = 2000
 
@@ -83,6 +88,7 @@ class _Race:
         self.replay = schedule.requests is not None
         self.shuffler = random.Random(f"{session.settings.seed} {self.entries[0].result.id}")
         self.next_request = 0
+        self.lead = not self.replay and facts.latency < LONG_CALL
 
     def run(self) -> list[Result]:
         for launch in range(self.schedule.launches):
@@ -139,9 +145,9 @@ class _Race:
             entry.readings.append({})
             with self._attempt(entry):
                 entry.process = self.session.start(entry.variant.knobs, self.schedule.fresh)
-                load = vars(entry.variant) | {"inputs": self.facts.inputs}
-                op = self._op("variant.load")
-                entry.process.send(op, (), workload=vars(self.workload), **load)
+                load = {"workload": vars(self.workload), **vars(entry.variant)}
+                entry.process.send(self._op("variant.load"), (), **load)
+        self.session.launcher.settle(self.session.patience)
         for entry in self._running():
             with self._attempt(entry):
                 assert entry.process
@@ -167,13 +173,13 @@ class _Race:
                 return
             slowest = max(sum(entry.blocks[-1]) for entry in self._running()) / served
             # A block's untimed call costs as much as a timed one, unless it is a small primer.
-            least = 1 if self.replay or self.facts.varying else 2
+            least = 2 if self.lead and not self.facts.varying else 1
             count = min(max(least, round(BLOCK_SECONDS / slowest)), 1000)
             count = min(count, (self.schedule.requests or served + count) - served)
 
     def _block(self, entry: _Entry, count: int) -> None:
         arguments = {"start": self.next_request, "count": count, "replay": self.replay}
-        samples = self._call(entry, "timing.block", **arguments)
+        samples = self._call(entry, "timing.block", lead=self.lead, **arguments)
         entry.blocks[-1].append(sum(samples["latency"]))
         for name, values in samples.items():
             entry.samples.setdefault(name, []).extend(values)
@@ -182,20 +188,26 @@ class _Race:
         running = self._running()
         if not running or served == self.schedule.requests:
             return True
-        if self.schedule.screen and len(running) < min(2, len(self.entries)):
-            return True
-        if self.schedule.screen and not (self.facts.varying or self.replay) and rounds >= 8:
-            comparisons = filter(None, map(self._compare, running[1:]))
-            if all(comparison.verdict != "inconclusive" for comparison in comparisons):
+        seconds = self.schedule.seconds
+        if self.schedule.screen:
+            timings = [timing for entry in running if (timing := self._compare(entry))]
+            if not timings and len(self.entries) > 1:
                 return True
+            undecided = [timing for timing in timings if timing.verdict == "inconclusive"]
+            if not (undecided or self.facts.varying or self.replay) and rounds >= 8:
+                return True
+            if any(abs(math.log(timing.speedup)) > 2 * stats.MARGIN for timing in undecided):
+                seconds *= PATIENCE
         out_of_time = self.session.left + self._slack() < spent / rounds
-        return out_of_time or (spent >= self.schedule.seconds and rounds >= MIN_ROUNDS)
+        return out_of_time or (spent >= seconds and rounds >= MIN_ROUNDS)
 
     def _drop_hopeless(self, rounds: int) -> None:
-        limit = 1 / 1.3 if rounds >= MIN_ROUNDS else 1 / 4
+        """Growth is comparable only over the same requests, so where it counts, more may stay."""
+        lenient = self.replay or self.facts.varying or rounds < 8
+        limit = 1 / 4 if rounds < MIN_ROUNDS else 1 / 1.3 if lenient else 1 - stats.MARGIN
         for entry in self._running():
-            comparison = self._compare(entry)
-            if comparison and (comparison.high or comparison.speedup) < limit:
+            timing = self._compare(entry)
+            if timing and (timing.high or timing.speedup) < limit:
                 self._retire(entry)
 
     def _retire(self, entry: _Entry) -> None:

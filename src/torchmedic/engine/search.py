@@ -1,25 +1,29 @@
 """The doctor's search: likely winners first, each on top of the best so far."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torchmedic.catalog.knobs import active, all_knobs, get_knob
+from torchmedic.catalog.knobs import active
 from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_knobs
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal, saving
-from torchmedic.engine.race import MIN_ROUNDS, Schedule, race
+from torchmedic.engine.moves import Moves, moved, setup_time
+from torchmedic.engine.process import Failure
+from torchmedic.engine.race import LONG_CALL, MIN_ROUNDS, PATIENCE, Schedule, race
 
-# These knobs pay mostly together, so they are tried as whole combinations.
-_OPENINGS: list[Knobs] = [
-    {"layout": "channels_last", "prepack": "on", "fuse": "on"},
-    {"layout": "channels_last"},
-    {"prepack": "on", "fuse": "on"},
-    {"layout": "blocked", "fuse": "on"},
-    {"onednn": "off"},
-]
-_KERNEL_KNOBS = {name for opening in _OPENINGS for name in opening}
 _BATCH = 5
+# After the search, a winner is set up for the last gate, the memory pass and five launch pairs.
+_LATER_SETUPS = 7
+
+_Candidate = tuple[Knobs, Variant]
+
+
+def _hopeful(timing: Comparison, least: float) -> Comparison:
+    """`timing`, called faster on weaker evidence. It only steers: the confirmation decides."""
+    likely = timing.speedup > 1.03 and (timing.low or 0) > least
+    return replace(timing, verdict="faster") if likely else timing
 
 
 class Search:
@@ -29,7 +33,8 @@ class Search:
         self, gate: Gate, goal: Goal, start: Variant, allow: Collection[str], deadline: float
     ) -> None:
         self.gate, self.session, self.facts = gate, gate.session, gate.facts
-        self.goal, self.allow, self.deadline = goal, allow, deadline
+        self.goal, self.deadline = goal, deadline
+        self.moves = Moves(self.facts, start.knobs, allow)
         self.start = self.best = start
         # The speed-up of `best` so far: only an estimate, and never reported.
         self.speedup = 1.0
@@ -40,80 +45,74 @@ class Search:
         # Each variant that was once the best, latest first: fall-backs for the last gate.
         self.earlier: list[Variant] = []
         self._admitted = [start]
-        self._overhead = self.session.launch_time
+        # The seconds that one more worker adds to a race, apart from its blocks.
+        self._overhead = min(self.session.launch_time / 2, self.facts.build_time + 1)
 
     def run(self, hints: Sequence[Knobs] = ()) -> Variant:
         """`hints` are changes that a diagnosis suggests, which go first."""
-        proposals = self._proposals()
-        allowed = [change for change in proposals if not self._needs(change)]
-        # Which kernels there are depends on the dtype, so that is settled first.
-        widen = [
-            change for change in allowed if "dtype" in change and not self.gate.is_lossy(change)
-        ]
-        self._try_all(widen)
-        self._open([change for change in allowed if change.keys() & _KERNEL_KNOBS])
-        rest = [change for change in allowed if not change.keys() & _KERNEL_KNOBS]
-        hinted = [change for change in hints if not self._needs(change)]
-        self._try_all([change for change in (*hinted, *rest) if change not in widen])
+        rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.rest]
+        if not self.goal.weighs_memory:
+            # Their imports use a spare core while the gate runs.
+            self.session.launcher.prepare([self.start.plus(c).knobs for c in rest[:_BATCH]])
+        self._try_all(self.moves.first)
+        self._open()
+        self._try_all([change for change in rest if change not in self.moves.first])
         self._prune()
-        self._price([change for change in proposals if self._needs(change)])
+        self._price()
+        self.rejected[:] = [
+            r for r in self.rejected if not r["knobs"].items() <= self.best.knobs.items()
+        ]
         return self.best
 
-    def _proposals(self) -> list[Knobs]:
-        knobs = sorted(all_knobs().values(), key=lambda knob: -knob.promise)
-        free = [knob for knob in knobs if knob.in_recipes and knob.name not in self.start.knobs]
-        return [{knob.name: value} for knob in free for value in knob.propose(self.facts)]
-
-    def _needs(self, change: Knobs) -> set[str]:
-        """The permissions that `change` needs and the user has not given."""
-        needs = {get_knob(name).permission(value, self.facts) for name, value in change.items()}
-        return {need for need in needs if need and need not in self.allow}
-
     def _left(self) -> float:
-        return self.deadline - self.session.clock()
+        return self.deadline - self.session.clock() - _LATER_SETUPS * setup_time(self.best.knobs)
 
-    def _least(self, count: int) -> float:
-        """The shortest useful timing of `count` variants."""
-        return count * MIN_ROUNDS * 2.5 * self.facts.latency / self.speedup
-
-    def _race(self, variants: list[Variant]) -> list[tuple[Result, Result, Comparison | None]]:
-        """Each of `variants` against the best so far."""
-        session, count = self.session, len(variants) + 1
-        seconds = min((session.settings.budget or 180) / 120 * count, self._left() / 3)
-        schedule = Schedule("search", seconds, screen=True)
-        if self.goal.weighs_memory:
-            # A fork's resident memory is not a real process's, and growth needs many requests.
-            requests, capped = session.settings.requests, self.goal.max_memory is not None
-            schedule = replace(schedule, fresh=True, requests=requests, largest=capped)
-        start = session.clock()
-        old, *new = race(session, self.gate.workload, self.facts, [self.best, *variants], schedule)
-        timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (old, *new))
-        self._overhead = min(self._overhead, (session.clock() - start - timed) / count)
-        return [(old, result, session.run.comparison(result.id)) for result in new]
+    def _cost(self) -> float:
+        """The least time that one worker in a race takes."""
+        calls = 1 + MIN_ROUNDS * (1 if self.facts.latency > LONG_CALL else 3)
+        timing = max(0.5, calls * self.facts.latency / self.speedup)
+        return self._overhead + setup_time(self.best.knobs) + timing
 
     def _affordable(self, reserve: float = 0) -> int:
         """How many candidates one more race has the time and the memory for."""
-        each = self._overhead + self._least(1) + 0.3
         room = (self.session.settings.kill_memory or 2**62) // max(1, self.facts.rss)
-        return min(_BATCH, max(1, room - 1), int((self._left() - reserve) / each) - 1)
-
-    def _pruning_time(self) -> float:
-        chosen = len(self._chosen())
-        return (chosen + 1) * (self._overhead + self._least(1) + 0.5) if chosen > 1 else 0
+        return min(_BATCH, max(1, room - 1), int((self._left() - reserve) / self._cost()) - 1)
 
     def _chosen(self) -> Knobs:
         return self.best.without(*self.start.knobs).knobs
 
-    def _reject(self, knobs: Knobs, reason: str) -> None:
-        if all(knobs != entry["knobs"] for entry in self.rejected):
-            self.rejected.append({"knobs": knobs, "reason": reason})
+    def _pruning_time(self) -> float:
+        chosen = len(self._chosen())
+        return (chosen + 1) * self._cost() if chosen > 1 else 0
 
-    def _admit(self, variant: Variant, change: Knobs) -> Variant | None:
+    def _race(
+        self, variants: list[Variant], share: float = 0.4
+    ) -> list[tuple[Result, Result, Comparison | None]]:
+        """Each of `variants` against the best so far, in at most `share` of the time left."""
+        session, count = self.session, len(variants) + 1
+        seconds = min((session.settings.budget or 0) / 180 * count, share * self._left() / PATIENCE)
+        schedule = Schedule("search", seconds, screen=True)
+        if self.goal.weighs_memory:
+            # A fork's resident memory is not a real process's, and growth needs many requests.
+            requests, capped = session.settings.requests, self.goal.max_memory is not None
+            schedule = Schedule("search", PATIENCE * seconds, 1, True, requests, True, capped)
+        start = session.clock()
+        old, *new = race(session, self.gate.workload, self.facts, [self.best, *variants], schedule)
+        if schedule.fresh:
+            timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (old, *new))
+            self._overhead = (session.clock() - start - timed) / count
+        return [(old, result, session.run.comparison(result.id)) for result in new]
+
+    def _reject(self, change: Knobs, reason: str) -> None:
+        if all(active(change) != entry["knobs"] for entry in self.rejected):
+            self.rejected.append({"knobs": active(change), "reason": reason})
+
+    def _admit(self, change: Knobs, variant: Variant) -> Variant | None:
         """`variant` as the gate lets it pass on the first probes, or None."""
         rewrites = active(variant.knobs, process=False), variant.layers
         if any(rewrites == (active(v.knobs, process=False), v.layers) for v in self._admitted):
             return variant
-        self.session.progress.stage(f"checking {format_knobs(change)}")
+        self.session.progress.stage(f"checking {format_knobs(active(change))}")
         judgement = self.gate.admit(variant, self.gate.probes[:2])
         if not judgement.passed:
             self._reject(change, judgement.reason)
@@ -121,75 +120,93 @@ class Search:
         self._admitted.append(judgement.variant)
         return judgement.variant
 
-    def _open(self, proposed: list[Knobs]) -> None:
-        """The leading combinations meet the gate before the clock, so their faults are named."""
-        candidates: list[tuple[Knobs, Variant]] = []
-        patience = self.session.clock() + self._left() / 8
-        for number, opening in enumerate(_OPENINGS):
-            change = {name: value for name, value in opening.items() if {name: value} in proposed}
-            if next(iter(opening)) not in change:
+    def _with_best_kernels(self, variant: Variant) -> Variant:
+        self.session.progress.stage("choosing a kernel for each layer")
+        with suppress(Failure), self.session.worker(variant.knobs) as process:
+            self.session.call(process, "variant.build", workload=vars(self.gate.workload))
+            seconds = self._left() / 10
+            hints = self.session.call(process, "kernel_choice.choose", seconds=seconds, **vars(variant))
+            grows = any(hint["kernel"].startswith("winograd") for hint in hints.values())
+            return variant.with_layers(hints).plus({"winograd": "on"} if grows else {})
+        return variant
+
+    def _open(self) -> None:
+        """The leading combinations meet the gate before the clock, so that faults are named."""
+        candidates: list[_Candidate] = []
+        patience = self.session.clock() + self._left() / 5
+        for change in self.moves.leading:
+            variant = moved(self.best, change)
+            if (_LATER_SETUPS + 3) * setup_time(change) > max(0, self._left()):
+                self.untried.append(active(change))
                 continue
-            variant: Variant | None = self.best.plus(change)
-            if variant and (number == 0 or self.session.clock() < patience):
-                variant = self._admit(variant, change)
-            if variant and all(variant != other for _, other in candidates):
-                candidates.append((variant.without(*self.best.knobs).knobs, variant))
+            tries = [variant]
+            if change["prepack"] == "on" and self._affordable() > 1:
+                tuned = self._with_best_kernels(variant)
+                # Winograd's weights are larger, so where memory counts it must earn its place.
+                tries = [tuned, variant] if self.goal.weighs_memory else [tuned]
+            for tried in tries:
+                early = not candidates or (
+                    self.session.clock() < patience and not setup_time(change)
+                )
+                admitted = self._admit(change, tried) if early else tried
+                if admitted and all(admitted != other for _, other in candidates):
+                    own = {
+                        name: admitted.knobs.get(name, "off")
+                        for name in ("prepack", "fuse", "winograd")
+                    }
+                    candidates.append((change | own, admitted))
         # Even a search that is short of time tries its likeliest winner.
         count = max(1, self._affordable())
-        self.untried += [change for change, _ in candidates[count:]]
-        self._round(candidates[:count], lambda change: None)
+        self.untried += [active(change) for change, _ in candidates[count:]]
+        self._round(candidates[:count])
 
     def _try_all(self, changes: list[Knobs]) -> None:
         pending = [change for i, change in enumerate(changes) if change not in changes[:i]]
-        while pending := [c for c in pending if self.best.plus(c) != self.best]:
+        while pending := [change for change in pending if moved(self.best, change) != self.best]:
             count = self._affordable(self._pruning_time())
             if count < 1:
                 break
-            batch, pending[:count] = pending[:count], []
-            self._round([(c, self.best.plus(c)) for c in batch], lambda c: pending.insert(0, c))
-        self.untried += pending
+            pending[:count] = self._round([(c, moved(self.best, c)) for c in pending[:count]])
+        self.untried += map(active, pending)
 
-    def _round(
-        self, candidates: list[tuple[Knobs, Variant]], again: Callable[[Knobs], None]
-    ) -> None:
-        """Adopt the best candidate that passes the gate. Other winners may add to it: `again`."""
+    def _round(self, candidates: list[_Candidate]) -> list[Knobs]:
+        """Adopt the best candidate that passes the gate. Returns the winners that may add to it."""
         if not candidates:
-            return
-        names = ", ".join(format_knobs(change) for change, _ in candidates)
+            return []
+        names = ", ".join(format_knobs(active(change)) for change, _ in candidates)
         self.session.progress.stage(f"trying {names}")
-        winners, retry = [], []
+        winners, retry, again = [], [], []
         outcomes = self._race([variant for _, variant in candidates])
         for (change, variant), (old, new, timing) in zip(candidates, outcomes, strict=True):
-            if timing and (gain := self.goal.gain(old, new, timing, self.speedup)) > 0:
+            if timing is None:
+                raised = new.status != "ok" and active(change, process=False)
+                repaired = self._admit(change, variant) if raised else None
+                if repaired and repaired != variant and repaired.knobs != self.best.knobs:
+                    retry.append((change, repaired))
+                else:
+                    self._reject(change, new.reason or f"the best so far {old.reason}")
+            elif (gain := self.goal.gain(old, new, _hopeful(timing, 0.95), self.speedup)) > 0:
                 winners.append((gain, timing.speedup, change, variant))
-            elif timing:
-                self._reject(change, self._why_not(new, timing))
-            elif new.status == "ok" or not active(change, process=False):
-                self._reject(change, new.reason or f"the best so far {old.reason}")
-            elif (repaired := self._admit(variant, change)) and repaired not in (
-                variant,
-                self.best,
-            ):
-                retry.append((change, repaired))
             else:
-                self._reject(change, new.reason or "")
+                self._reject(change, self._why_not(new, timing))
         adopted: Knobs = {}
         for _, speedup, change, variant in sorted(winners, key=lambda winner: -winner[0]):
-            if not adopted:
-                admitted = self._admit(variant, change)
-                if admitted == variant:
-                    self.earlier.insert(0, self.best)
-                    self.best, self.speedup, adopted = variant, self.speedup * speedup, change
-                elif admitted:
-                    retry.append((change, admitted))
-            elif change.keys() & adopted.keys() or change.keys() & _KERNEL_KNOBS:
-                self._reject(change, f"{format_knobs(adopted)} gave more")
-            else:
-                again(change)
+            if change.keys() & adopted.keys():
+                self._reject(change, f"{format_knobs(active(adopted))} gave more")
+            elif adopted:
+                again.append(change)
+            elif (admitted := self._admit(change, variant)) == variant:
+                self.earlier.insert(0, self.best)
+                self.best, self.speedup, adopted = variant, self.speedup * speedup, change
+            elif admitted:
+                retry.append((change, admitted))
         if retry and self._affordable() >= 1:
-            self._round([(c, v.plus(adopted | c)) for c, v in retry], again)
-        else:
-            self.untried += [change for change, _ in retry]
+            # A repaired variant keeps what was adopted meanwhile, unless it is a rival to that.
+            return again + self._round(
+                [(c, v if c.keys() & adopted.keys() else moved(v, adopted)) for c, v in retry]
+            )
+        self.untried += [active(change) for change, _ in retry]
+        return again
 
     def _why_not(self, result: Result, timing: Comparison) -> str:
         if not self.goal.fits(result):
@@ -201,36 +218,36 @@ class Search:
 
     def _prune(self) -> None:
         """Take each knob out in turn, to see what it gives. One that gives nothing stays out."""
-        while len(chosen := self._chosen()) > 1 and self._left() > -self._pruning_time() / 2:
+        doubted = list(self._chosen())
+        while len(self._chosen()) > 1 and doubted and self._left() > -self._pruning_time() / 2:
             self.session.progress.stage("measuring what each knob gives")
-            outcomes = self._race([self.best.without(name) for name in chosen])
-            self.contributions, idle = [], []
-            for name, (full, rest, timing) in zip(chosen, outcomes, strict=True):
-                if timing is None:  # The others cannot do without it.
-                    continue
-                timing = timing.reversed()
-                entry = {"knob": name, "saved": saving(rest, full)} | vars(timing)
-                self.contributions.append(entry)
-                if self.goal.gain(rest, full, timing, self.speedup / timing.speedup) <= 0:
-                    idle.append((timing.speedup, name))
+            outcomes = self._race([self.best.without(name) for name in doubted], share=0.7)
+            idle = []
+            for name, (full, rest, timing) in zip(doubted, outcomes, strict=True):
+                if timing:  # Without one, the others cannot do without this knob.
+                    timing = timing.reversed()
+                    entry = {"knob": name, "saved": saving(rest, full)} | vars(timing)
+                    self.contributions = [e for e in self.contributions if e["knob"] != name]
+                    self.contributions.append(entry)
+                    headroom = self.speedup / timing.speedup
+                    if self.goal.gain(rest, full, _hopeful(timing, 1), headroom) <= 0:
+                        idle.append((timing.speedup, name))
             if not idle:
                 return
             # Only one at a time: two knobs that cure the same ill each look idle.
             speedup, name = min(idle)
-            self._reject({name: chosen[name]}, "adds nothing measurable to the rest")
+            self._reject({name: self.best.knobs[name]}, "adds nothing measurable to the rest")
             self.best, self.speedup = self.best.without(name), self.speedup / speedup
             self.contributions = [entry for entry in self.contributions if entry["knob"] != name]
-            if len(idle) == 1:
-                return
+            doubted = [other for _, other in idle if other != name]
 
-    def _price(self, changes: list[Knobs]) -> None:
+    def _price(self) -> None:
         """Time what the user has not allowed, so that the report can say what it would give."""
-        changes = changes[: max(0, self._affordable(self._left() / 2))]
-        if not changes:
-            return
-        self.session.progress.stage("timing what is not allowed")
-        outcomes = self._race([self.best.plus(change) for change in changes])
-        for change, (old, new, timing) in zip(changes, outcomes, strict=True):
-            if timing and self.goal.gain(old, new, timing, self.speedup) > 0:
-                entry = {"knobs": change, "allow": sorted(self._needs(change))}
-                self.forbidden_gains.append(entry | {"saved": saving(old, new)} | vars(timing))
+        cheap = [change for change in self.moves.forbidden if 5 * setup_time(change) < self._left()]
+        if changes := cheap[: max(0, self._affordable(self._left() / 2))]:
+            self.session.progress.stage("timing what is not allowed")
+            outcomes = self._race([moved(self.best, change) for change in changes])
+            for change, (old, new, timing) in zip(changes, outcomes, strict=True):
+                if timing and self.goal.gain(old, new, timing, self.speedup) > 0:
+                    entry = {"knobs": active(change), "allow": sorted(self.moves.needs(change))}
+                    self.forbidden_gains.append(entry | {"saved": saving(old, new)} | vars(timing))

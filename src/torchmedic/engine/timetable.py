@@ -8,7 +8,7 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.records import Result, Variant
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal
-from torchmedic.engine.race import MIN_ROUNDS, Schedule, race
+from torchmedic.engine.race import LONG_CALL, MIN_ROUNDS, Schedule, race
 from torchmedic.engine.session import Session
 
 DEFAULT_BUDGET = 180.0
@@ -34,7 +34,7 @@ def _too_small(budget: float, needed: float) -> TorchmedicError:
 
 def make_timetable(session: Session, facts: Facts, goal: Goal) -> Timetable:
     budget, launch = session.settings.budget or DEFAULT_BUDGET, 1.1 * session.launch_time
-    shortest = 2 * MIN_ROUNDS * (1.5 if facts.varying else 3) * facts.latency
+    shortest = 2 * MIN_ROUNDS * (1 if facts.latency > LONG_CALL else 3) * facts.latency
     # A first look, the gate, one race of the search, three launch pairs and the memory pass.
     needed = 1.15 * (session.elapsed + 4 * launch + 5 * shortest + 25 * facts.latency + 3)
     if needed > 1.15 * budget:

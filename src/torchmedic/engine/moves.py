@@ -1,0 +1,67 @@
+"""The changes that the doctor's search may make, in the order of their promise."""
+
+from collections.abc import Collection
+
+from torchmedic.catalog.knobs import all_knobs, get_knob
+from torchmedic.core.facts import Facts
+from torchmedic.core.records import Knobs, Variant
+
+# These choose the kernels, and pay mostly together, so they are tried as whole combinations.
+_KERNEL_KNOBS = ("layout", "prepack", "fuse", "winograd", "onednn", "runtime")
+_LEADING: list[Knobs] = [
+    {"layout": "channels_last", "prepack": "on", "fuse": "on"},
+    {"layout": "channels_last"},
+]
+_OTHERS: list[Knobs] = [
+    {"prepack": "on", "fuse": "on"},
+    {"layout": "blocked", "fuse": "on"},
+    {"onednn": "off"},
+]
+
+
+def instead(combination: Knobs) -> Knobs:
+    """The change that sets `combination` and clears every other choice of kernels."""
+    cleared = {name: get_knob(name).default or "" for name in _KERNEL_KNOBS}
+    return cleared | ({"tile": "off"} if "runtime" in combination else {}) | combination
+
+
+def moved(variant: Variant, change: Knobs) -> Variant:
+    defaults = [name for name, value in change.items() if value == get_knob(name).default]
+    return variant.plus(change).without(*defaults)
+
+
+def setup_time(knobs: Knobs) -> float:
+    return sum(get_knob(name).setup_time(value) for name, value in knobs.items())
+
+
+class Moves:
+    """`first` decides which kernels exist; then come `leading` and `rest`."""
+
+    def __init__(self, facts: Facts, fixed: Knobs, allow: Collection[str]) -> None:
+        self.facts, self.allow = facts, allow
+        knobs = sorted(all_knobs().values(), key=lambda knob: -knob.promise)
+        free = [knob for knob in knobs if knob.in_recipes and knob.name not in fixed]
+        proposed = [{knob.name: value} for knob in free for value in knob.propose(facts)]
+
+        def suited(combinations: list[Knobs]) -> list[Knobs]:
+            parts = [{k: v for k, v in c.items() if {k: v} in proposed} for c in combinations]
+            return [instead(part) for part in parts if part]
+
+        singles = [instead(change) if "runtime" in change else change for change in proposed]
+        self.forbidden = [change for change in singles if self.needs(change)]
+        allowed = [change for change in singles if not self.needs(change)]
+        self.first = [c for c in allowed if "dtype" in c and not _permissions(c, facts)]
+        self.leading = suited(_LEADING) + [change for change in allowed if "runtime" in change]
+        rest = [c for c in allowed if c not in self.first and not c.keys() & set(_KERNEL_KNOBS)]
+        likely = [change for change in rest if get_knob(next(iter(change))).promise > 0]
+        others = [change for change in suited(_OTHERS) if change not in self.leading]
+        self.rest = likely + others + [change for change in rest if change not in likely]
+
+    def needs(self, change: Knobs) -> set[str]:
+        """The permissions that `change` needs and the user has not given."""
+        return _permissions(change, self.facts) - set(self.allow)
+
+
+def _permissions(change: Knobs, facts: Facts) -> set[str]:
+    needs = (get_knob(name).permission(value, facts) for name, value in change.items())
+    return set(filter(None, needs))

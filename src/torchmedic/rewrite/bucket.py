@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchmedic.core.buckets import padded_size
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.shapes import InputSpec, Range, parse_input
+from torchmedic.core.shapes import InputSpec, Range
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.switches import onednn_off
@@ -170,7 +170,7 @@ def _positional(model: nn.Module) -> list[str]:
 
 def pad_inputs(plan: Plan, scheme: str) -> None:
     """Runs before any other rewrite, while `plan.root` is still the user's model."""
-    specs = [parse_input(text) for text in plan.inputs]
+    specs = plan.inputs
     axes = {axis for spec in specs for axis in _axes(spec).values()}
     if not axes:
         raise Unavailable("no dimension of the inputs varies")

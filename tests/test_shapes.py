@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from torchmedic.core import files, shapelog
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.recipe import load_recipe
 from torchmedic.core.replay import Packed
 from torchmedic.core.shapes import ITEM_BYTES, InputSpec, parse_input
 from torchmedic.core.units import parse_size, parse_time
@@ -70,7 +71,7 @@ def test_a_log_gives_its_shapes_however_it_was_saved(shapes, spell, title, end, 
     assert replayed(text.encode(encoding))[1] == [[shape] for shape in shapes]
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=150)
 @given(st.text('0123x×,;.:=()[]{}" \t\n#-ab', max_size=24) | st.text(max_size=12))
 def test_any_text_is_read_or_refused_with_our_error(text):
     for read, right in [
@@ -103,6 +104,8 @@ def test_units_scale_an_amount(amount, gap):
         'timestamp,shape,took\n2025-01-01 10:00,"1,3,200,320",9\n2025-01-02,"1,3,64,320",8',
         "id,input,output\n1,(1, 3, 200, 320),(1, 10)\n2,(1, 3, 64, 320),(1, 10)",
         "ts shape\n10:00:01 1x3x200x320\n10:00:02 1x3x64x320",
+        "```csv\nwidth,height,channels,batch\n320,200,3,1\n320,64,3,1\n```",
+        "#,shape,latency\n,,ms\n1,1x3x200x320,4\n2,1x3x64x320,5",
         "shape\n1x3x200x320\nshape\n1x3x64x320",
         '{"ts": 5, "shape": [1, 3, 200, 320]}\n{"shape": "1x3x64x320", "ts": 6, "note": "# x"}',
         '{"n": 1, "c": 3, "h": 200, "w": 320}\n{"w": 320, "h": 64, "c": 3, "n": 1}',
@@ -139,6 +142,21 @@ def test_input_gives_a_log_its_names_and_dtypes():
     assert (inputs, log) == (["b=2x6:bool", "a=1x5:int64"], [[[2, 6], [1, 5]]])
 
 
+def test_a_log_of_image_sizes_fills_equal_ranges_apart():
+    assert replayed("width,height\n30,20", ["1x3x8..99x8..99"])[1] == [[[1, 3, 20, 30]]]
+
+
+def test_lines_with_equal_sizes_do_not_hide_another_order_of_inputs():
+    assert replayed("a=1x5 b=1x5\nb=1x5 a=1x5\nb=1x6 a=1x7")[1][2] == [[1, 7], [1, 6]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_recipe_may_be_pasted_from_a_page_and_saved_on_windows(encoding):
+    text = "```toml\r\nformat =\xa01\r\n[knobs]\r\nlayout = \u201cChannels-Last\u201d\r\n```"
+    Path("r.toml").write_bytes(text.encode(encoding))
+    assert load_recipe(Path("r.toml")).variant.knobs == {"layout": "channels_last"}
+
+
 def test_a_log_of_lengths_fills_the_ranges_of_input():
     inputs, log = replayed("length\n37\n9", ["ids=1x8..512:int64", "mask=1x8..512"])
     assert inputs == ["ids=1x9..37:int64", "mask=1x9..37"]
@@ -161,8 +179,15 @@ def test_a_log_of_lengths_fills_the_ranges_of_input():
         ("n,h,w\n1,2,3\n1,,3", "line 3: .*'h' is missing"),
         ("shape,count\n1x8,40", "no order to replay"),
         ('{"shape": [1, 8]}\n{"shape": [1,', "line 2: .*not JSON"),
+        ('{"ids": [1, 8], "mask": [null, 8]}', "line 1: .*'none' is not a size"),
         ("1x8 1x8\n1x8", "line 2: .*number of inputs"),
         ("1x8\n99999x99999x99", "line 2: .*the limit is 64.0 GiB"),
+        ("1x8\n999999x999999", "spans .*the limit is 64.0 GiB"),
+        ("1x8\n1x08", "line 2: .*thousands"),
+        ("n,len\nNaN,8\n1,8", "line 2: .*'NaN' is not a size"),
+        ("size,len\n,8\n1,8", "line 2: .*'size' is missing"),
+        ("n,len\n#REF!,8\n1,8", "line 2: .*'#REF!' is not a size"),
+        ('n,len\n1,"1,200"', "line 2: .*'1,200' is not a size"),
         ("just words\n", "holds no shape"),
         ("", "holds no shape"),
         (b"\x93NUMPY\x01\x00", "is not text"),

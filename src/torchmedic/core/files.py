@@ -5,10 +5,12 @@ import math
 import os
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.shapes import plain
 from torchmedic.core.units import MIB, format_size
 
 MAX_TEXT_BYTES = 256 * MIB
@@ -58,11 +60,15 @@ def read_text(path: Path, what: str) -> str:
 
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:
+    text = read_text(path, what)
+    with suppress(tomllib.TOMLDecodeError, RecursionError):
+        return tomllib.loads(text)
     try:
-        return tomllib.loads(read_text(path, what))
-    except tomllib.TOMLDecodeError as error:
+        # Text that was pasted from a page or a chat: its typography and its fence are not meant.
+        return tomllib.loads(re.sub(r"(?m)^```\w*$", "", plain(text)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise TorchmedicError(
-            f"{what} '{path}' is not valid TOML: {error}", 'text needs straight quotes: key = "on"'
+            f"{what} '{path}' is not valid TOML: {error}", 'text needs quotes: key = "on"'
         ) from None
 
 

@@ -6,10 +6,9 @@ import math
 import os
 import struct
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-from torchmedic.core.shapes import Range, envelope
+from typing import Any
 
 Shapes = Sequence[Sequence[int]]
 SIZES = ("small", "odd", "typical", "large")
@@ -30,18 +29,20 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="torchmedic-")
 
 
-def pack(requests: Iterable[tuple[tuple[int, ...], ...]]) -> tuple[str, list[tuple[Range, ...]]]:
-    """Write one record for each of `SIZES`, then the requests. Gives the file and their ranges."""
-    seen: dict[Shapes, Shapes] = {}
-    log = [seen.setdefault(shapes, shapes) for shapes in requests]
-    ordered = sorted(log, key={shapes: elements(shapes) for shapes in seen}.__getitem__)
-    record = struct.Struct(f"<{sum(map(len, log[0]))}q")
-    packed = {shapes: record.pack(*(n for shape in shapes for n in shape)) for shapes in seen}
-    probes = [ordered[pick(len(log), size)] for size in SIZES]
-    data = b"".join(map(packed.__getitem__, probes + log))
+def pack(columns: Sequence[Sequence[Any]]) -> str:
+    """Write one record for each of `SIZES`, then the requests, and give the file's path.
+
+    `columns` has a NumPy array for each dimension of each input, with its size in each request.
+    """
+    import numpy as np
+
+    table = np.stack([column for dims in columns for column in dims], axis=1).astype("<i8")
+    order = np.argsort(sum(math.prod(dims) for dims in columns), kind="stable")
+    probes = table[[order[pick(len(order), size)] for size in SIZES]]
+    data = probes.tobytes() + table.tobytes()
     path = Path(_folder().name, f"{hashlib.sha256(data).hexdigest()[:16]}.shapes")
     path.write_bytes(data)
-    return str(path), [envelope(shapes) for shapes in zip(*seen, strict=True)]
+    return str(path)
 
 
 class Packed:

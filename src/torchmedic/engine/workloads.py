@@ -1,15 +1,14 @@
 """The workload that a command line names."""
 
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
 from torchmedic.core.replay import pack
-from torchmedic.core.shapelog import Request, read_log
+from torchmedic.core.shapelog import read_log
 from torchmedic.core.shapes import InputSpec, check_size, parse_input
 from torchmedic.core.units import GIB
 from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
@@ -19,7 +18,8 @@ from torchmedic.engine.settings import Settings, check_outputs
 MAX_DATA_BYTES = 8 * GIB
 MAX_MODEL_BYTES = 256 * GIB
 
-_Shapes = tuple[tuple[int, ...], ...]
+# For each input and each of its dimensions, an array of its size in every request.
+_Columns = list[list[Any]]
 
 
 def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings) -> Workload:
@@ -81,47 +81,58 @@ def _checked_target(target: object) -> str:
 
 def _replay(path: Path, given: list[InputSpec]) -> tuple[str, list[InputSpec]]:
     """The packed log, and specs whose ranges hold it."""
-    requests = read_log(path)
-    first = next(requests)
-    specs, shapes_of = _match(path, first, given)
-    if not any(spec.dims for spec in specs):
-        raise TorchmedicError(f"--shapes '{path}' holds no size", "write lines like 1x3x224x224")
-    cached = functools.lru_cache(maxsize=2**16)(shapes_of)
-    file, ranges = pack(map(cached, itertools.chain([first], requests)))
-    return file, [replace(spec, dims=dims) for spec, dims in zip(specs, ranges, strict=True)]
+    import numpy as np
+
+    first, sizes = read_log(path)
+    table = np.asarray(sizes).reshape(-1, sum(len(spec.dims) for spec in first))
+    dims = iter(table.T)
+    logged = [[next(dims) for _ in spec.dims] for spec in first]
+    specs, columns = _whole_shapes(first, logged, given) or _ranges(path, first, logged, given)
+    specs = [
+        replace(spec, dims=tuple((int(column.min()), int(column.max())) for column in own))
+        for spec, own in zip(specs, columns, strict=True)
+    ]
+    for spec in specs:
+        try:
+            check_size(spec)
+        except ValueError as error:
+            raise TorchmedicError(f"--shapes '{path}' spans {spec}: {error}") from None
+    return pack(columns), specs
 
 
-def _match(
-    path: Path, first: Request, given: list[InputSpec]
-) -> tuple[list[InputSpec], Callable[[Request], _Shapes]]:
-    """A line holds each input's whole shape, or one size for each range of `--input`."""
-    specs = given or list(first)
-    names = [spec.name for spec in first]
+def _whole_shapes(
+    first: list[InputSpec], logged: _Columns, given: list[InputSpec]
+) -> tuple[list[InputSpec], _Columns] | None:
+    """Where a line holds each input's whole shape, `--input` adds only names and dtypes."""
+    specs, names = given or first, [spec.name for spec in first]
     places = [names.index(s.name) if s.name and s.name in names else i for i, s in enumerate(specs)]
-    if sorted(places) == list(range(len(first))) and all(
-        len(spec.dims) == len(first[place].dims) for spec, place in zip(specs, places, strict=True)
-    ):
-        logged = [first[place] for place in places]
-        merged = [
-            replace(spec, name=spec.name or other.name, dtype=spec.dtype or other.dtype)
-            for spec, other in zip(specs, logged, strict=True)
-        ]
-        return merged, lambda request: tuple(request[place].largest for place in places)
-    varying = [dim for spec in given for dim in spec.dims if dim[0] != dim[1]]
-    ranges = list(dict.fromkeys(varying))
-    if len(first) > 1 or len(first[0].dims) != len(ranges):
+    if sorted(places) != list(range(len(first))):
+        return None
+    pairs = [(spec, first[place]) for spec, place in zip(specs, places, strict=True)]
+    if any(len(a.dims) != len(b.dims) for a, b in pairs):
+        return None
+    merged = [replace(a, name=a.name or b.name, dtype=a.dtype or b.dtype) for a, b in pairs]
+    return merged, [logged[place] for place in places]
+
+
+def _ranges(
+    path: Path, first: list[InputSpec], logged: _Columns, given: list[InputSpec]
+) -> tuple[list[InputSpec], _Columns]:
+    """A line may hold just one size for each range of `--input`, or for each distinct one."""
+    import numpy as np
+
+    ranges = [dim for spec in given for dim in spec.dims if dim[0] != dim[1]]
+    distinct, sizes = list(dict.fromkeys(ranges)), logged[0]
+    if len(logged) > 1 or len(sizes) not in (len(ranges), len(distinct)):
         raise TorchmedicError(
             f"--shapes '{path}' starts with {' '.join(map(str, first))}, "
             f"which does not fit --input {' --input '.join(map(str, given))}",
-            "a line holds the whole shape of each input, or one size for each distinct range",
+            "a line holds the whole shape of each input, or one size for each range",
         )
-
-    def fill(request: Request) -> _Shapes:
-        sizes = dict(zip(ranges, request[0].dims, strict=True))
-        filled = [replace(spec, dims=tuple(sizes.get(d, d) for d in spec.dims)) for spec in given]
-        try:
-            return tuple(check_size(spec).largest for spec in filled)
-        except ValueError as error:
-            raise TorchmedicError(f"--shapes '{path}' holds {request[0]}: {error}") from None
-
-    return given, fill
+    varying = iter(
+        sizes if len(sizes) == len(ranges) else [sizes[distinct.index(r)] for r in ranges]
+    )
+    return given, [
+        [np.full_like(sizes[0], low) if low == high else next(varying) for low, high in spec.dims]
+        for spec in given
+    ]

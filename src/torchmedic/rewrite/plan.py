@@ -28,7 +28,8 @@ class Origin:
 
     def twin(self, model: nn.Module) -> nn.Module:
         if self.graph is None:
-            return model.get_submodule(self.name)
+            # TorchScript has no get_submodule, and is only ever checked whole.
+            return model.get_submodule(self.name) if self.name else model
         return fx.GraphModule(model.get_submodule(self.scope), self.graph)
 
 

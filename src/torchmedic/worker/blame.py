@@ -55,7 +55,7 @@ def _overwrite(output: Any, expected: Flat) -> Any:
 
 
 def new_fault(yardsticks: Yardsticks, name: str, found: Difference, allowed: float) -> Fault:
-    kind = type(yardsticks.model.get_submodule(name)).__name__
+    kind = type(dict(yardsticks.model.named_modules())[name]).__name__
     return {"module": name, "type": kind, "allowed": allowed} | asdict(found)
 
 

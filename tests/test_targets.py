@@ -13,7 +13,7 @@ from torch import nn
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.workloads import user_workload
-from torchmedic.worker import survey
+from torchmedic.worker import gate, survey
 from torchmedic.worker.state import State
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -36,6 +36,11 @@ def build():
 
 def with_inputs():
     return build(), [torch.ones(1, 3, 8, 8), torch.ones(1, 3, 9, 8)]
+
+def bounded():
+    model = nn.Identity()
+    model.forward = lambda x: x + torch.ones(8)[: x.shape[1]]
+    return model
 
 def broken():
     return 1 / 0
@@ -133,6 +138,8 @@ def test_a_saved_model_gives_the_originals_output(how):
         state = load("model.pt", "1x30:int64")
         assert torch.equal(state.model(example[0]), model(example[0]))
     assert state.requests.get(0).args[0].max() < 7
+    reference = gate.reference(state, "random", "small", True, "reference.pt")
+    assert reference["useful"] and reference["plain_error"] < 1e-5
 
 
 def trained():
@@ -262,6 +269,7 @@ def test_no_file_runs_pickled_code(flag):
         (["net.py:weights"], {}, "a state dict goes to --weights"),
         (["net.py:build"], {}, "comes with no inputs"),
         (["net.py:build", "1x5x8x8"], {}, "--input 1x5x8x8 does not fit the model: 0 raised"),
+        (["net.py:bounded", "1x2..9"], {}, "does not fit the model at 1x9"),
         (["net.py:Pair", "token_id=1x3"], {}, "did you mean 'token_ids'"),
         (["net.py:Pair", "gain=1", "gain=2"], {}, "names 'gain' twice"),
         (["net.py:build", "w.pt"], {}, "goes to --data"),

@@ -43,7 +43,8 @@ def _fetching(target: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise TorchmedicError(
-            f"cannot load {target!r}: {summarise(error)}", "check the name and the network"
+            f"cannot load {target!r}: {summarise(error)}",
+            "check the name and the network, and sign in to the hub if the model is private",
         ) from error
 
 

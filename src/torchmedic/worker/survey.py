@@ -158,6 +158,13 @@ def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, 
         preload=[name for name in sys.modules if name.partition(".")[0] in _PRELOAD],
         notes=state.remarks,
     )
+    if requests.varying:
+        # The top of a range may pass a limit of the model's. Where that is quick, find out now.
+        large = requests.probe(kind, "large")
+        sizes = [sum(tensor.numel() for tensor in tensors(each)) for each in (large, call)]
+        if latency * sizes[0] < sizes[1]:
+            with torch.inference_mode():
+                _try(state, large, lambda call: call.to(model))
     return asdict(facts)
 
 

@@ -1,0 +1,260 @@
+"""`check`: do layouts, backends and dtypes give the same outputs and gradients?"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.catalog.operators import all_operators, get_operator
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.facts import Facts
+from torchmedic.core.recipe import Recipe, load_recipe
+from torchmedic.core.records import Knobs, Run, Value, Variant
+from torchmedic.core.shapes import parse_input
+from torchmedic.core.workload import Workload
+from torchmedic.engine import sweep as sweeping
+from torchmedic.engine.gate import Gate, Judgement
+from torchmedic.engine.probes import make_probes
+from torchmedic.engine.repro import Reducer, check_folder
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings
+from torchmedic.engine.workloads import user_workload
+
+Vary = Sequence[str] | Mapping[str, Sequence[Value]]
+# A variant, and whether it is set as users set it rather than through our rewrites.
+Subject = tuple[Variant, bool]
+
+_KERNEL_KNOBS = {"layout", "prepack", "fuse", "onednn", "fastpath"}
+_LAST: Knobs = {"layout": "channels_last"}
+_SWEPT: list[Knobs] = [{}, _LAST, _LAST | {"onednn": "off"}]
+_MOST_VARIANTS = 256
+# Without a budget: the seconds for all references, and for shrinking one finding.
+_REFERENCES, _SHRINKING = 120.0, 30.0
+
+
+def check(
+    target: str,
+    inputs: Sequence[str] = (),
+    *,
+    vary: Vary = (),
+    grad: bool = False,
+    recipe: PathLike | None = None,
+    repro: PathLike | None = None,
+    sweep: bool = False,
+    tolerance: float = 2e-2,
+    **options: Unpack[Options],
+) -> Run:
+    """Compare variants of `target` with a float64 reference. What is wrong is in `findings`.
+
+    The arguments are the flags of `torchmedic check`.
+    """
+    settings = parse_settings(sweeping.DEFAULT_BUDGET if sweep else None, **options)
+    if not 0 < tolerance < 1:
+        raise TorchmedicError(f"--tolerance {tolerance} is out of range", "give between 0 and 1")
+    grid, folder = _grid(vary, settings), None if repro is None else Path(repro).expanduser()
+    if folder:
+        check_folder(folder)
+    check_outputs(settings.outputs, () if recipe is None else (str(recipe),))
+    loaded = None if recipe is None else load_recipe(Path(recipe))
+    if sweep and (inputs or loaded or settings.input_files):
+        raise TorchmedicError(
+            "--sweep draws its own shapes and values",
+            "leave out --input, --shapes, --data, --weights and --recipe",
+        )
+    workload = _workload(target, inputs, settings, sweep)
+    with Session("check", settings) as session:
+        session.run.summary |= {"target": workload.name, "grad": grad, "sweep": sweep}
+        session.run.summary["recipe"] = None if recipe is None else str(recipe)
+        patient = options.get("timeout") is not None
+        if sweep:
+            gate = Gate(session, workload, Facts(), [], tolerance, grad)
+            variants = [settings.fixed_knobs | knobs for knobs in _cross(_SWEPT, grid)]
+            sweeping.sweep(gate, variants, settings.timeout if patient else sweeping.HANG, folder)
+        else:
+            gate = prepare(session, workload, loaded, patient)
+            examine(replace(gate, tolerance=tolerance, grad=grad), grid, loaded, folder)
+        _require_a_verdict(session.run)
+    return session.run
+
+
+def failed(run: Run) -> bool:
+    """A recipe that no longer runs has failed its check too."""
+    broken = run.summary.get("recipe") and any(result.status != "ok" for result in run.results)
+    return bool(run.findings or broken)
+
+
+def _require_a_verdict(run: Run) -> None:
+    if not failed(run) and all(result.status != "ok" for result in run.results):
+        reason = run.results[0].reason or ""
+        hint = "give a larger --budget" if "budget" in reason else None
+        raise TorchmedicError(f"nothing could be checked: {reason}", hint)
+
+
+def _workload(target: str, inputs: Sequence[str], settings: Settings, sweep: bool) -> Workload:
+    if not (sweep or target in all_operators()):
+        return user_workload(target, inputs, settings)
+    operator, given = get_operator(target), user_workload("demo", inputs, settings)
+    if len(given.inputs) > 1 or settings.input_files or ".." in "".join(given.inputs):
+        raise TorchmedicError(
+            f"the operator {target} takes one --input of a fixed shape, and no files",
+            "--sweep tries many shapes",
+        )
+    shapes = [list(parse_input(text).largest) for text in given.inputs]
+    return operator.workload({"input": shapes[0]} if shapes else {}, settings.seed)
+
+
+def _grid(vary: Vary, settings: Settings) -> list[Knobs]:
+    """Every combination of the `--vary` values."""
+    pairs: list[tuple[str, Any]]
+    if isinstance(vary, Mapping):
+        pairs = list(vary.items())
+    else:
+        texts = [vary] if isinstance(vary, str) else vary
+        pairs = [(text.partition("=")[0], text.partition("=")[2]) for text in texts]
+    axes: dict[str, list[Value]] = {}
+    for name, given in pairs:
+        knob = get_knob(name.strip().lower())
+        words = str(given).split(",") if isinstance(given, str | int) else given
+        values = [knob.parse(word) for word in words if str(word).strip()]
+        if not values:
+            example = ",".join(knob.choices[:2] or ("1", "2"))
+            raise TorchmedicError(
+                f"--vary {name} has no values", f"write it like --vary {knob.name}={example}"
+            )
+        if knob.name in settings.fixed_knobs:
+            raise TorchmedicError(f"--{knob.name} fixes what --vary {name} varies", "give one")
+        axes[knob.name] = list(dict.fromkeys([*axes.get(knob.name, []), *values]))
+    if (count := math.prod(map(len, axes.values()))) > _MOST_VARIANTS:
+        raise TorchmedicError(
+            f"--vary gives {count} combinations; the limit is {_MOST_VARIANTS}", "give fewer values"
+        )
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _cross(usual: list[Knobs], grid: list[Knobs]) -> list[Knobs]:
+    """Kernel knobs in the grid replace the usual variants; other knobs multiply them."""
+    usual = [{}] if grid[0].keys() & _KERNEL_KNOBS else usual
+    crossed = [active(knobs | point) for point in grid for knobs in usual]
+    return [knobs for place, knobs in enumerate(crossed) if knobs not in crossed[:place]]
+
+
+def _usual(facts: Facts) -> list[Knobs]:
+    images = any(len(parse_input(text).dims) in (4, 5) for text in facts.inputs)
+    variants: list[Knobs] = [{}, {"onednn": "off"}]
+    if facts.has("TransformerEncoderLayer", "MultiheadAttention"):
+        variants.append({"fastpath": "off"})
+    if images or facts.has("Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d"):
+        variants += [_LAST, _LAST | {"onednn": "off"}]
+    if facts.has("Conv2d"):
+        variants.append({"layout": "blocked"})
+    both: Knobs = {"prepack": "on", "fuse": "on"}
+    convs = facts.has("Conv1d", "Conv2d", "Conv3d")
+    return [*variants, {"prepack": "on"}, {"fuse": "on"}, _LAST | both if convs else both]
+
+
+def _subjects(gate: Gate, grid: list[Knobs], recipe: Recipe | None) -> list[Subject]:
+    fixed, layers = gate.session.settings.fixed_knobs, gate.facts.layers
+    if recipe:
+        return [(recipe.variant.plus(fixed | point), False) for point in grid]
+    subjects: list[Subject] = []
+    raw = replace(gate, workload=replace(gate.workload, raw=True))
+    for knobs in [{}, *filter(None, _cross(_usual(gate.facts), grid))]:
+        by_hand = raw.has_backward(knobs)
+        subjects.append((Variant(fixed | knobs, {} if by_hand else layers), by_hand))
+        if by_hand and knobs.get("layout") == "blocked":  # Few models run on it without our help.
+            subjects.append((Variant(fixed | knobs, layers), False))
+    return subjects
+
+
+def prepare(session: Session, workload: Workload, recipe: Recipe | None, patient: bool) -> Gate:
+    """A gate with its references. A recipe supplies the inputs that the user did not name."""
+    verified = recipe.verified if recipe else {}
+    known = verified.get("inputs") if not (workload.inputs or workload.data) else None
+    facts = None
+    try:
+        facts = session.describe(workload)
+    except TorchmedicError:
+        if not known:
+            raise
+        session.run.results.clear()
+    if facts is None or (known and known != facts.inputs):
+        workload = replace(workload, inputs=known or ())
+        facts = session.describe(workload)
+    if verified.get("structure", facts.structure) != facts.structure:
+        raise TorchmedicError(
+            f"the recipe was verified on a model with other modules or parameter shapes than "
+            f"{workload.name}",
+            "name the model that it was written for, or run torchmedic doctor on this one",
+        )
+    session.run.summary |= {"inputs": facts.inputs, "threads": facts.threads}
+    budget = session.settings.budget
+    probes = make_probes(session, workload, facts, budget / 5 if budget else _REFERENCES)
+    if not probes:
+        hint = "give a larger --budget" if session.patience <= 0 else "try real inputs with --data"
+        raise TorchmedicError(f"{workload.name} has no reference. {session.run.notes[-1]}", hint)
+    if not patient:
+        # A hang should not cost ten minutes where the model takes milliseconds.
+        ample = 60 + 10 * facts.build_time + 200 * max(probe.seconds for probe in probes)
+        session.settings = replace(session.settings, timeout=min(session.settings.timeout, ample))
+    return Gate(session, workload, facts, probes, thorough=True)
+
+
+def examine(gate: Gate, grid: list[Knobs], recipe: Recipe | None, repro: Path | None) -> None:
+    session, subjects = gate.session, _subjects(gate, grid, recipe)
+    session.launcher.prepare([variant.knobs for variant, _ in subjects[:4]])
+    judged: dict[str, tuple[Workload, Judgement]] = {}
+    for number, (variant, raw) in enumerate(subjects):
+        session.progress.stage(f"checking variant {number + 1} of {len(subjects)}")
+        own = replace(gate, workload=replace(gate.workload, raw=raw))
+        judgement = own.judge(variant)
+        own.report(judgement)
+        result = judgement.result
+        result.details |= {"raw": raw, "faults": judgement.faults}
+        judged[result.id] = own.workload, judgement
+        rest = variant.without(result.details.get("knob", ""))
+        if (
+            not recipe
+            and len(active(rest.knobs, process=False)) > 1
+            and (rest, raw) not in subjects
+        ):
+            subjects.append((rest, raw))  # One knob had no effect, but the others may.
+    _name_the_path(session.run, [judgement for _, judgement in judged.values()])
+    if repro:
+        _write_scripts(session, judged, repro)
+
+
+def _write_scripts(
+    session: Session, judged: dict[str, tuple[Workload, Judgement]], folder: Path
+) -> None:
+    scripts: dict[str | None, str] = {}
+    for finding in session.run.findings:
+        if finding.rule == "nondeterministic" and finding.module in scripts:
+            finding.evidence["repro"] = scripts[finding.module]
+            continue
+        session.progress.stage(f"reducing the {finding.rule} at {finding.module or 'the root'}")
+        workload, judgement = judged[finding.evidence["result"]]
+        reducer = Reducer(session, workload, judgement.variant, finding, session.settings.timeout)
+        reducer.reduce(session.clock() + min(_SHRINKING, session.left / 3))
+        reducer.write(folder)
+        if "repro" in finding.evidence:
+            scripts[finding.module] = finding.evidence["repro"]
+
+
+def _name_the_path(run: Run, judgements: list[Judgement]) -> None:
+    """Where one switch alone cures a wrong result, the fault is in what it turns off."""
+    paths = {"fastpath": "torch's transformer fast path", "onednn": "oneDNN"}
+    sound = [
+        (j.variant.knobs, {fault["module"] for fault in j.faults})
+        for j in judgements
+        if j.result.status == "ok"
+    ]
+    for finding in run.findings:
+        knobs = run.result(finding.evidence["result"]).knobs
+        for knob, path in paths.items():
+            off = knobs | {knob: "off"}
+            if any(off == other and finding.module not in wrong for other, wrong in sound):
+                finding.message += f"; the fault is in {path}, and {knob}=off cures it"
+                break

@@ -1,0 +1,155 @@
+"""The report of `check`: each variant's verdict, and each finding with its evidence."""
+
+from typing import Any
+
+from torchmedic.core.records import Finding, Result, Run, Variant, format_knobs
+from torchmedic.report import phrases
+from torchmedic.report.view import Block, Table, Text, View
+
+_MOST_FINDINGS = 8
+# Words in an exception, and what usually cures it.
+_CURES = {
+    "mkldnn": "few operators take oneDNN tensors; layout=blocked in a recipe converts around them",
+    "view size is not compatible": "use .reshape(...) in place of .view(...)",
+    "contiguous": "call .contiguous() on the tensor first",
+    "not implemented for": "this operator lacks the type, so keep its layer in float32",
+    "same dtype": "create that tensor in the input's dtype",
+    "should be the same": "create that tensor in the input's dtype",
+    "expected scalar type": "create that tensor in the input's dtype",
+}
+
+
+def view(run: Run) -> View:
+    summary = run.summary
+    title = f"check {summary.get('target', '')}"
+    if "inputs" in summary:
+        inputs = " ".join(text.removesuffix(":float32") for text in summary["inputs"])
+        title += f", {inputs}, {phrases.count(summary['threads'], 'thread')}"
+    blocks: list[Block] = [_sweep(run) if summary.get("sweep") else _variants(run)]
+    blocks += [_finding(finding) for finding in run.findings[:_MOST_FINDINGS]]
+    more = len(run.findings) - _MOST_FINDINGS
+    notes = [f"--json FILE saves {more} more findings."] if more > 0 else []
+    blocks += [_not_judged(run), Text("", notes + run.notes)]
+    return View(title, _conclusion(run), blocks)
+
+
+def _conclusion(run: Run) -> str:
+    judged = [result for result in run.results if result.status == "ok"]
+    text = "" if run.complete else "The run ended early. "
+    if run.findings:
+        rules = [finding.rule for finding in run.findings]
+        counts = ", ".join(f"{rules.count(rule)} {rule}" for rule in dict.fromkeys(rules))
+        return f"{text}{phrases.count(len(rules), 'finding')}: {counts}."
+    if run.summary.get("recipe"):
+        holds = judged and len(judged) == len(run.results)
+        verdict = "still gives right results" if holds else "could not be verified"
+        return f"{text}The recipe {run.summary['recipe']} {verdict}."
+    what = phrases.count(len(judged), "variant")
+    if run.summary.get("sweep"):
+        most = max((result.value("configurations") or 0 for result in judged), default=0)
+        what = f"{phrases.count(most, 'configuration')} under {what}"
+    rest = len(run.results) - len(judged)
+    return f"{text}Nothing is wrong in {what}{f'; {rest} more could not run' if rest else ''}."
+
+
+def _label(run: Run, result: Result) -> str:
+    fixed = ["threads"] if run.options.get("threads") else []
+    label = format_knobs(Variant(result.knobs).without(*fixed).knobs)
+    by_hand = result.details.get("raw") and "layout" in result.knobs
+    return f"{label}, set by hand" if by_hand else label
+
+
+def _verdict(result: Result) -> str:
+    if faults := result.details.get("faults"):
+        wrong = any(fault.get("wrong", True) for fault in faults)
+        return f"{'WRONG' if wrong else 'VARIES'} at {faults[0]['module'] or 'the root'}"
+    words = {"crashed": "CRASHED", "timeout": "HUNG", "failed": "raised", "skipped": "skipped"}
+    probes = result.details.get("probes", [])
+    amplified = any(float(probe["error"]) > probe["allowed"] for probe in probes)
+    return words.get(result.status, "right in each layer" if amplified else "right")
+
+
+def _strides(result: Result) -> str:
+    outputs = list(result.details.get("strides", {}).values())
+    if not outputs:
+        return "-"
+    first, more = outputs[0], f" and {len(outputs) - 1} more" if outputs[1:] else ""
+    numbers = f" {tuple(first['strides'])}" if first["strides"] else ""
+    return f"{first['layout']}{numbers}{more}"
+
+
+def _variants(run: Run) -> Table:
+    metrics = {"error": "error", "rms": "RMS"}
+    metrics |= {"gradient_error": "gradients"} if run.summary.get("grad") else {}
+    rows = [
+        [
+            _label(run, result),
+            _verdict(result),
+            *(phrases.error(result.value(name)) for name in metrics),
+            _strides(result),
+        ]
+        for result in run.results
+    ]
+    return Table("", ["variant", "verdict", *metrics.values(), "output strides"], rows)
+
+
+def _sweep(run: Run) -> Table:
+    names = ["configurations", "wrong", "crashes", "exceptions"]
+    rows = [
+        [_label(run, result), *(f"{result.value(name) or 0:.0f}" for name in names)]
+        for result in run.results
+    ]
+    return Table("", ["variant", *names], rows)
+
+
+def _worst(evidence: dict[str, Any]) -> str:
+    got, expected = float(evidence["got"]), float(evidence["expected"])
+    output = f" of output{evidence['output']}" if evidence.get("output") else ""
+    call = f", in call {evidence['call']} of the module" if evidence.get("call", 1) > 1 else ""
+    return (
+        f"{evidence['count']} of {evidence['total']}; the worst, {evidence['index']}{output}, "
+        f"is {got:.6g} and should be {expected:.6g}{call}"
+    )
+
+
+def _finding(finding: Finding) -> Table:
+    evidence, rows = finding.evidence, [["what", finding.message]]
+    if finding.rule == "wrong-result" and evidence.get("got") is not None:
+        rows.append(["elements", _worst(evidence)])
+    params = " ".join(f"{k}={v}" for k, v in evidence.get("params", {}).items())
+    script = evidence.get("repro")
+    if script and "repro_outcome" in evidence:
+        script += f", which was run and {evidence['repro_outcome']}"
+    if evidence.get("repro_holds_data"):
+        script = f"{script}; random values hide the fault, so its .pt file HOLDS YOUR DATA"
+    for label, text in [
+        ("kernel", evidence.get("kernel")),
+        ("also under", "; ".join(map(format_knobs, evidence.get("also", [])))),
+        ("example", params),
+        ("smallest", evidence.get("smallest")),
+        ("script", script),
+        ("no script", evidence.get("no_repro")),
+    ]:
+        rows += [[label, text]] if text else []
+    return Table(finding.rule, [], rows)
+
+
+def _not_judged(run: Run) -> Text:
+    lines = []
+    for result in run.results:
+        details, label, reason = result.details, _label(run, result), result.reason or ""
+        if result.status == "skipped":
+            lines.append(f"{label}: {reason}")
+        elif result.status == "failed":
+            where = details.get("module") or details.get("running")
+            place = f" in module {where}" if where else ""
+            place += " during the backward pass" if details.get("backward") else ""
+            lines.append(f"{label}{place}: {reason}")
+            cures = (cure for words, cure in _CURES.items() if words in reason.lower())
+            cure = next(cures, details.get("hint"))
+            lines += [f"  at {details['line']}"] if details.get("line") else []
+            lines += [f"  cure: {cure}"] if cure else []
+        else:
+            raised = details.get("exceptions", {})
+            lines += [f"{label}, {n} times: {text}" for text, n in list(raised.items())[:2]]
+    return Text("Could not run, which is not a wrong result", lines)

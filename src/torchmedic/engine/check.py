@@ -12,7 +12,7 @@ from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.facts import Facts
 from torchmedic.core.recipe import Recipe, load_recipe
-from torchmedic.core.records import Knobs, Run, Value, Variant
+from torchmedic.core.records import Knobs, Run, Value, Variant, format_knobs
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.engine import sweep as sweeping
@@ -206,21 +206,22 @@ def examine(gate: Gate, grid: list[Knobs], recipe: Recipe | None, repro: Path | 
     session, subjects = gate.session, _subjects(gate, grid, recipe)
     session.launcher.prepare([variant.knobs for variant, _ in subjects[:4]])
     judged: dict[str, tuple[Workload, Judgement]] = {}
-    for number, (variant, raw) in enumerate(subjects):
-        session.progress.stage(f"checking variant {number + 1} of {len(subjects)}")
+    for variant, raw in subjects:
+        session.progress.stage(f"checking {format_knobs(variant.knobs)}")
         own = replace(gate, workload=replace(gate.workload, raw=raw))
         judgement = own.judge(variant)
         own.report(judgement)
         result = judgement.result
         result.details |= {"raw": raw, "faults": judgement.faults}
         judged[result.id] = own.workload, judgement
-        rest = variant.without(result.details.get("knob", ""))
-        if (
-            not recipe
-            and len(active(rest.knobs, process=False)) > 1
-            and (rest, raw) not in subjects
-        ):
-            subjects.append((rest, raw))  # One knob had no effect, but the others may.
+        idle = result.details.get("knob")
+        if idle and not recipe and idle not in grid[0]:
+            # Nobody asked for this knob, and it has nothing to act on. The others may.
+            session.run.results.remove(result)
+            del judged[result.id]
+            rest = variant.without(idle)
+            if len(active(rest.knobs, process=False)) > 1 and (rest, raw) not in subjects:
+                subjects.append((rest, raw))
     _name_the_path(session.run, [judgement for _, judgement in judged.values()])
     if repro:
         _write_scripts(session, judged, repro)

@@ -144,12 +144,9 @@ class Reducer:
         machine, knobs = self.session.run.machine, self.variant.knobs
         what = "crashes or hangs" if self.finding.rule == "kernel-crash" else "is wrong"
         title = f"{'The backward pass of ' if case['backward'] else ''}{describe(case)} {what}."
-        other = knobs.get("python", sys.executable) != sys.executable
-        versions = f"torch {machine['torch']}, Python {machine['python']}"
         origin = (
-            f"Found by torchmedic {machine['torchmedic']} with "
-            f"{'the torch of another interpreter' if other else versions} on {machine['system']}.\n"
-            f"CPU: {machine['cpu']}.\n"
+            f"Found by torchmedic {machine['torchmedic']} with {case['versions']}.\n"
+            f"CPU: {machine['cpu']}. System: {machine['system']}.\n"
         )
         if case["data"]:
             origin += (
@@ -161,7 +158,7 @@ class Reducer:
         isa = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
         settings = {k: v for k, v in machine["environment"].items() if k in isa}
         settings |= environment({k: v for k, v in knobs.items() if k == "isa"}, {})
-        return script(case, title, origin, settings, max(10, 2 * self.patience))
+        return script(case, title, origin, settings, min(_STARTUP, 2 * self.patience))
 
     def _confirm(self, text: str) -> str | None:
         """How the script fails, if it does. An exception in it is not the fault."""

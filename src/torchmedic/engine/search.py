@@ -125,7 +125,9 @@ class Search:
         with suppress(Failure), self.session.worker(variant.knobs) as process:
             self.session.call(process, "variant.build", workload=vars(self.gate.workload))
             seconds = self._left() / 10
-            hints = self.session.call(process, "kernel_choice.choose", seconds=seconds, **vars(variant))
+            hints = self.session.call(
+                process, "kernel_choice.choose", seconds=seconds, **vars(variant)
+            )
             grows = any(hint["kernel"].startswith("winograd") for hint in hints.values())
             return variant.with_layers(hints).plus({"winograd": "on"} if grows else {})
         return variant

@@ -41,7 +41,8 @@ def _moves(case: Case) -> Iterator[_Move]:
         counts = {len(equal), 1, 2, 3} if value > 1 else {1}
         for count in sorted(counts, reverse=True):
             for places in combinations(equal, count):
-                least = int(count > 1 or slots[places[0]][2])
+                holder, _, is_size = slots[places[0]]
+                least = int(count > 1 or is_size or holder is case.get("init"))
                 yield from (dict.fromkeys(places, lower) for lower in _lower(value, least))
     # A count of groups or heads divides some sizes, and so does a size per group.
     for place, value in enumerate(values):

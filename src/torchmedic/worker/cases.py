@@ -1,5 +1,6 @@
 """Finds the one operator behind a fault, and tries cases by running their own scripts."""
 
+import platform
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -125,6 +126,7 @@ class _Search(TorchFunctionMode):
             return
         case |= {"backward": self.backward, "data": True, "threads": torch.get_num_threads()}
         case["onednn"] = bool(torch.backends.mkldnn.enabled)
+        case["versions"] = f"torch {torch.__version__}, Python {platform.python_version()}"
         torch.save(found, Path(self.data).with_suffix(".pt"))
         self.state.note(case=case, testing=False)
         generators = Generators()

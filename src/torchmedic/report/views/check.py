@@ -119,7 +119,7 @@ def _finding(finding: Finding) -> Table:
     params = " ".join(f"{k}={v}" for k, v in evidence.get("params", {}).items())
     script = evidence.get("repro")
     if script and "repro_outcome" in evidence:
-        script += f", which was run and {evidence['repro_outcome']}"
+        script += f" (run once to confirm: it {evidence['repro_outcome']})"
     if evidence.get("repro_holds_data"):
         script = f"{script}; random values hide the fault, so its .pt file HOLDS YOUR DATA"
     for label, text in [
@@ -134,22 +134,25 @@ def _finding(finding: Finding) -> Table:
     return Table(finding.rule, [], rows)
 
 
-def _not_judged(run: Run) -> Text:
-    lines = []
+def _why_not(result: Result) -> tuple[str, ...]:
+    details, reason = result.details, result.reason or ""
+    if result.status == "skipped":
+        return (reason,)
+    if result.status != "failed":
+        raised = list(details.get("exceptions", {}).items())[:2]
+        return tuple(f"{phrases.count(times, 'time')}: {text}" for text, times in raised)
+    where = details.get("module") or details.get("running")
+    place = f"in module {where}: " if where else ""
+    place = f"in the backward pass, {place}" if details.get("backward") else place
+    cures = (cure for words, cure in _CURES.items() if words in reason.lower())
+    cure, line = next(cures, details.get("hint")), details.get("line")
+    return place + reason, *([f"at {line}"] if line else []), *([f"cure: {cure}"] if cure else [])
+
+
+def _not_judged(run: Run) -> Table:
+    labels: dict[tuple[str, ...], list[str]] = {}
     for result in run.results:
-        details, label, reason = result.details, _label(run, result), result.reason or ""
-        if result.status == "skipped":
-            lines.append(f"{label}: {reason}")
-        elif result.status == "failed":
-            where = details.get("module") or details.get("running")
-            place = f" in module {where}" if where else ""
-            place += " during the backward pass" if details.get("backward") else ""
-            lines.append(f"{label}{place}: {reason}")
-            cures = (cure for words, cure in _CURES.items() if words in reason.lower())
-            cure = next(cures, details.get("hint"))
-            lines += [f"  at {details['line']}"] if details.get("line") else []
-            lines += [f"  cure: {cure}"] if cure else []
-        else:
-            raised = details.get("exceptions", {})
-            lines += [f"{label}, {n} times: {text}" for text, n in list(raised.items())[:2]]
-    return Text("Could not run, which is not a wrong result", lines)
+        if lines := _why_not(result):
+            labels.setdefault(lines, []).append(_label(run, result))
+    rows = [["\n".join(names), "\n".join(lines)] for lines, names in labels.items()]
+    return Table("Could not run, which is not a wrong result", [], rows)

@@ -1,8 +1,9 @@
-"""The run file: a `Run` as strict JSON."""
+"""The run file: a `Run` as strict JSON, which run.schema.json describes."""
 
 import json
 import math
 from dataclasses import fields, is_dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,34 @@ from torchmedic.core.records import Comparison, Finding, Metric, Result, Run
 
 FORMAT = 1
 
+_Place = tuple[str | int, ...]
 
-def _strict(value: Any) -> Any:
-    """Plain data in which NaN and infinity, which JSON lacks, are spelled as strings."""
+
+def schema() -> dict[str, Any]:
+    return dict(json.loads(files(__package__).joinpath("run.schema.json").read_bytes()))
+
+
+def _strict(value: Any, place: _Place, spelled: list[_Place]) -> Any:
+    """Plain data in which NaN and infinity, which JSON lacks, are strings, listed in `spelled`."""
     if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
+        if math.isfinite(value):
+            return value
+        spelled.append(place)
+        return str(value)
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return [_strict(item, (*place, index), spelled) for index, item in enumerate(value)]
     if is_dataclass(value):
-        return {f.name: _strict(getattr(value, f.name)) for f in fields(value)}
+        value = {f.name: getattr(value, f.name) for f in fields(value)}
+    if isinstance(value, dict):
+        return {str(k): _strict(item, (*place, str(k)), spelled) for k, item in value.items()}
     return str(value) if isinstance(value, Path) else value
 
 
 def to_data(run: Run) -> dict[str, Any]:
-    return {"format": FORMAT} | dict(_strict(run))
+    spelled: list[_Place] = []
+    data = {"format": FORMAT} | dict(_strict(run, (), spelled))
+    # Without the list, a module named "inf" could not be told from the number.
+    return data | ({"non_finite": [list(place) for place in spelled]} if spelled else {})
 
 
 def _record(kind: Any, data: dict[str, Any]) -> Any:
@@ -35,6 +48,12 @@ def _record(kind: Any, data: dict[str, Any]) -> Any:
 
 
 def from_data(data: dict[str, Any]) -> Run:
+    """The run takes over `data`."""
+    for *path, last in data.get("non_finite", []):
+        holder: Any = data
+        for key in path:
+            holder = holder[key]
+        holder[last] = float(holder[last])
     run: Run = _record(Run, data)
     run.results = [_record(Result, item) for item in data["results"]]
     run.comparisons = [_record(Comparison, item) for item in data["comparisons"]]
@@ -53,17 +72,32 @@ def save_run(run: Run, path: Path) -> None:
     write_text(path, json.dumps(to_data(run), allow_nan=False) + "\n")
 
 
+def _validate(data: Any) -> None:
+    import jsonschema  # slow to import
+
+    for error in jsonschema.Draft202012Validator(schema()).iter_errors(data):
+        where = f"at {error.json_path[2:]}, " if error.path else ""
+        message = error.message
+        short = message if len(message) < 200 else f"{message[:60]} ... {message[-60:]}"
+        raise ValueError(where + short)
+    ids = {result["id"] for result in data["results"]}
+    for pair in filter(None, [*data["comparisons"], data.get("recipe")]):
+        for missing in {pair["baseline"], pair["candidate"]} - ids:
+            raise ValueError(f"it refers to a result {missing!r} that it lacks")
+
+
 def load_run(path: Path) -> Run:
     try:
         data = json.loads(read_text(path, "run file"))
-        if data["format"] > FORMAT:
+        if isinstance(data, dict) and type(data.get("format")) is int and data["format"] > FORMAT:
             raise TorchmedicError(
                 f"run file '{path}' has format {data['format']}, and this version reads {FORMAT}",
                 "upgrade torchmedic",
             )
+        _validate(data)
         return from_data(data)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        cause = f"it is not JSON ({error})" if isinstance(error, json.JSONDecodeError) else error
         raise TorchmedicError(
             f"'{path}' is not a torchmedic run file: {cause}", "save one with --json FILE"
         ) from None

@@ -1,5 +1,6 @@
 """How figures read in every report."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,10 @@ def metric(result: Result, name: str) -> str:
     if name not in result.metrics:
         return "-"
     value, unit = result.metrics[name].value, result.metrics[name].unit
+    if isinstance(value, int) and not unit:
+        return f"{value:,}"
+    if not math.isfinite(value):
+        return f"{value} {unit}".strip()
     if unit in ("s", "B"):
         return format_time(value) if unit == "s" else format_size(value)
     return f"{digits(value)} {unit}" if unit else f"{value:.5g}"

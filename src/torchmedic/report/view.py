@@ -1,9 +1,9 @@
 """What a report says, in a form that every renderer takes. All strings are plain text."""
 
-import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torchmedic.core.records import Run
+from torchmedic.core.records import Comparison, Result, Run
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,87 @@ Block = Table | Text
 
 
 @dataclass(frozen=True)
+class Axis:
+    label: str
+    # With "s" or "B", the renderer picks the multiple. "%" takes shares of 1.
+    unit: str = ""
+    log: bool = False
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: Sequence[float]
+    y: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Points, or lines through them. `marks` are labelled places on the x axis."""
+
+    title: str
+    caption: str
+    x: Axis
+    y: Axis
+    series: list[Series]
+    joined: bool = False
+    marks: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Bars:
+    """One bar for each name in each group; None where a group lacks that name."""
+
+    title: str
+    caption: str
+    x: Axis
+    names: list[str]
+    groups: dict[str, list[float | None]]
+
+
+@dataclass(frozen=True)
+class Speedups:
+    title: str
+    caption: str
+    rows: list[tuple[str, Comparison]]
+
+
+Plot = Chart | Bars | Speedups
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A result, for the exports. Its `name` is the same in every run of the same command.
+
+    It is `reported` unless it was only a step on the way, such as a trial in a search.
+    """
+
+    name: str
+    label: str
+    result: Result
+    comparison: Comparison | None
+    reported: bool
+
+
+@dataclass(frozen=True)
 class View:
+    """A command's own view gives the first three. A terminal shows no more than those."""
+
     title: str
     conclusion: str
     blocks: list[Block] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    appendix: list[Block] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    # The CPU and the versions, in one line.
+    origin: str = ""
+
+
+def filled(blocks: list[Block]) -> list[Block]:
+    return [b for b in blocks if (b.rows if isinstance(b, Table) else b.lines)]
 
 
 def view_of(run: Run) -> View:
-    """Each command has its view in `views/`, under the command's name."""
-    view: View = importlib.import_module(f"{__package__}.views.{run.command}").view(run)
-    blocks = [b for b in view.blocks if (b.rows if isinstance(b, Table) else b.lines)]
-    return View(view.title, view.conclusion, blocks)
+    from torchmedic.report.assemble import assemble  # It builds on the records above.
+
+    return assemble(run)

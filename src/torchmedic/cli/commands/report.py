@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torchmedic.cli.options import flag
+
+
+def command(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A file saved with --json.")],
+    format: Annotated[
+        str,
+        flag(
+            "--format", "FORMAT", "terminal (the default), html, markdown, csv, github-benchmark."
+        ),
+    ] = "terminal",
+) -> None:
+    """Print a saved run again, or in another format."""
+    from torchmedic.core.runfile import load_run
+    from torchmedic.report.formats import parse_format, write
+    from torchmedic.report.view import view_of
+
+    format = parse_format(format)
+    write(view_of(load_run(run)), format)

@@ -1,0 +1,103 @@
+"""The whole view of a run: its command's own part, and what every run has."""
+
+import importlib
+import pkgutil
+from dataclasses import replace
+from typing import Any
+
+from torchmedic.core.records import Run, format_knobs
+from torchmedic.core.units import format_size
+from torchmedic.report import phrases, views
+from torchmedic.report.entries import entries, workload_name
+from torchmedic.report.plots import plots
+from torchmedic.report.view import Block, Entry, Table, Text, View, filled
+
+_MOST_ROWS = 2000
+_SHOWN = {
+    "latency_mean": "mean latency",
+    "latency_p50": "p50",
+    "rss_peak": "peak memory",
+    "rss_growth": "growth",
+    "storage_bytes": "storage",
+    "error": "error",
+    "values": "values",
+    "subnormal": "subnormal",
+    "nan": "NaN",
+    "infinite": "infinite",
+}
+
+
+def assemble(run: Run) -> View:
+    named = entries(run)
+    own = _own_view(run) or _plain_view(run, named)
+    findings = phrases.findings(run.findings, _MOST_ROWS)
+    appendix: list[Block] = [
+        replace(findings, title="Every finding", rows=findings.rows * (findings not in own.blocks)),
+        _results("Every result", named),
+        Table("Machine", [], [list(item) for item in machine_facts(run.machine).items()]),
+    ]
+    machine = run.machine
+    versions = [f"{key} {machine[key]}" for key in ("torch", "torchmedic") if machine.get(key)]
+    return replace(
+        own,
+        blocks=filled(own.blocks),
+        plots=own.plots + plots(run, named),
+        appendix=filled(own.appendix + appendix),
+        entries=named,
+        origin=", ".join(filter(None, [machine.get("cpu"), *versions, run.started])),
+    )
+
+
+def _own_view(run: Run) -> View | None:
+    """Each command has its view in `views/`, under the command's name.
+
+    There is none for another command, or for a run that lacks the summary which its view reads.
+    """
+    if run.command not in {module.name for module in pkgutil.iter_modules(views.__path__)}:
+        return None
+    try:
+        view: View = importlib.import_module(f"{views.__name__}.{run.command}").view(run)
+    except (LookupError, StopIteration):
+        if run.complete and run.summary:
+            raise
+        return None
+    return view
+
+
+def _plain_view(run: Run, named: list[Entry]) -> View:
+    done = f"{sum(r.status == 'ok' for r in run.results)} of {len(run.results)} results are ok"
+    conclusion = f"{done}." if run.complete else f"The run ended early: {done}."
+    table = _results("", [entry for entry in named if entry.reported])
+    return View(
+        run.command, conclusion, [table, phrases.findings(run.findings), Text("", run.notes)]
+    )
+
+
+def _results(title: str, named: list[Entry]) -> Table:
+    metrics = [name for name in _SHOWN if any(name in entry.result.metrics for entry in named)]
+    columns = ["id", "stage", "workload", "knobs", "status", *map(_SHOWN.__getitem__, metrics)]
+    rows = [
+        [
+            result.id,
+            result.stage,
+            workload_name(result),
+            format_knobs(result.knobs) if result.knobs else "",
+            f"{result.status}: {result.reason}" if result.reason else result.status,
+            *(phrases.metric(result, name) for name in metrics),
+            f"{phrases.speedup(vars(timing))} over {timing.baseline}" if timing else "",
+        ]
+        for result, timing in {e.result.id: (e.result, e.comparison) for e in named}.values()
+    ]
+    used = [index for index in range(len(columns) + 1) if any(row[index] for row in rows)]
+    if rows[_MOST_ROWS:]:
+        title = f"The first {_MOST_ROWS} results; --format csv has all {len(rows)}"
+    columns, *rows = ([row[i] for i in used] for row in [[*columns, "speed-up"], *rows])
+    return Table(title, columns, rows[:_MOST_ROWS])
+
+
+def machine_facts(machine: dict[str, Any]) -> dict[str, str]:
+    facts = {key: value for key, value in machine.items() if key != "environment"}
+    if "memory" in facts:
+        facts["memory"] = format_size(facts["memory"])
+    facts |= machine.get("environment", {})
+    return {key: "none" if value is None else str(value) for key, value in facts.items()}

@@ -1,0 +1,112 @@
+"""The plots that a run's data allows, whichever command made it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torchmedic.core.apart import varies
+from torchmedic.core.records import Result, Run
+from torchmedic.report.entries import workload_name
+from torchmedic.report.view import Axis, Bars, Chart, Entry, Plot, Series, Speedups
+
+# More than these cannot be told apart. The table of results has them all.
+_MOST_ROWS, _MOST_SERIES, _MOST_LAYERS, _MOST_WORKLOADS = 40, 10, 15, 4
+
+
+def plots(run: Run, named: list[Entry]) -> list[Plot]:
+    timed = [e for e in named if e.result.status == "ok" and e.result.value("latency_mean")]
+    reported = list({e.result.id: e for e in reversed(timed) if e.reported}.values())[::-1]
+    by_workload = defaultdict(list)
+    for entry in reported:
+        by_workload[workload_name(entry.result)].append(entry)
+    found: list[Plot] = [*_speedups(run, reported), *_layers(run)]
+    for name, group in list(by_workload.items())[:_MOST_WORKLOADS]:
+        suffix = f": {name}" if len(by_workload) > 1 else ""
+        replays = {e.label: _replay(run, e.result) for e in group[:_MOST_SERIES]}
+        found += [*_memory(replays, suffix), *_sizes(replays, suffix)]
+        found += _trade(group, suffix) if len(by_workload) == 1 else []
+    return [*found, *_search(run, timed)]
+
+
+def _replay(run: Run, result: Result) -> Result:
+    return run.result(result.details.get("memory_result", result.id))
+
+
+def _speedups(run: Run, reported: list[Entry]) -> Iterator[Speedups]:
+    alone = len({workload_name(entry.result) for entry in reported}) == 1
+    rows = [(e.label if alone else e.name, e.comparison) for e in reported if e.comparison]
+    caption = "Each variant against its baseline, with the 95% interval."
+    if any(comparison.launches == 1 for _, comparison in rows):
+        caption += " A hollow point is from a single launch."
+    for start in range(0, min(len(rows), 5 * _MOST_ROWS), _MOST_ROWS):
+        part = rows[start : start + _MOST_ROWS]
+        place = f", {start + 1} to {start + len(part)} of {len(rows)}" if rows[_MOST_ROWS:] else ""
+        yield Speedups(f"Speed-up{place}", caption, part)
+
+
+def _search(run: Run, timed: list[Entry]) -> Iterator[Speedups]:
+    rows = []
+    for entry in timed:
+        if entry.comparison and entry.result.stage == "search":
+            old, new = run.result(entry.comparison.baseline).knobs, entry.result.knobs
+            steps = [f"{name}={value}" for name, value in new.items() if old.get(name) != value]
+            steps += [f"without {name}" for name in old if name not in new]
+            rows.append((" ".join(steps) or "other layer choices", entry.comparison))
+    if rows:
+        caption = (
+            "Each step against the best variant until then, with the 95% interval of one launch. "
+            "These figures only steered the search."
+        )
+        yield Speedups("What the search tried", caption, rows[: 2 * _MOST_ROWS])
+
+
+def _memory(replays: dict[str, Result], suffix: str) -> Iterator[Chart]:
+    series = [
+        Series(label, list(range(len(curve) + 1))[-len(points) :], points)
+        for label, result in replays.items()
+        if (curve := result.samples.get("rss", []))[1:]
+        for points in [[*filter(None, [result.value("rss_initial")]), *curve]]
+    ]
+    if series:
+        caption = "Resident memory after each request, in a fresh process."
+        x, y = Axis("requests served"), Axis("resident memory", "B")
+        yield Chart(f"Memory over requests{suffix}", caption, x, y, series, joined=True)
+
+
+def _sizes(replays: dict[str, Result], suffix: str) -> Iterator[Chart]:
+    series = [
+        Series(label, result.samples["elements"], result.samples["latency"])
+        for label, result in replays.items()
+        if varies(result)
+    ]
+    if series:
+        caption = "One point a request. At one size, a higher point is often its first sight."
+        x, y = Axis("elements in the input", log=True), Axis("latency", "s", log=True)
+        yield Chart(f"Latency against input size{suffix}", caption, x, y, series)
+
+
+def _trade(group: list[Entry], suffix: str) -> Iterator[Chart]:
+    series = [
+        Series(entry.label, [entry.result.metrics["latency_mean"].value], [peak])
+        for entry in group[:_MOST_SERIES]
+        if (peak := entry.result.value("rss_peak"))
+    ]
+    if series[1:]:
+        x, y = Axis("mean latency", "s"), Axis("peak resident memory", "B")
+        yield Chart(f"Memory against latency{suffix}", "Lower left is better.", x, y, series)
+
+
+def _layers(run: Run) -> Iterator[Bars]:
+    seconds: dict[str, dict[str, float]] = {}
+    for side, layers in (run.summary.get("layers") or {}).items():
+        for layer in layers or []:
+            name, times = layer["module"] or "(root)", seconds.setdefault(side, {})
+            times[name] = times.get(name, 0) + layer["seconds"]
+    every = {name: None for times in seconds.values() for name in times}
+    names = sorted(every, key=lambda name: -max(times.get(name, 0) for times in seconds.values()))
+    if names:
+        shown = names[:_MOST_LAYERS]
+        caption = f"The costliest {len(shown)} of {len(names)} modules, observed apart from timing."
+        if len(seconds) > 1:
+            caption += " A module that was fused into another has no bar of its own."
+        groups = {side: [times.get(name) for name in shown] for side, times in seconds.items()}
+        yield Bars("Time per layer", caption, Axis("time in one request", "s"), shown, groups)

@@ -1,6 +1,6 @@
 """What watching a model shows. It explains figures, and is never the source of a speed-up."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -52,4 +52,4 @@ class Observation:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Observation":
-        return cls(**data | {"layers": [Layer(**row) for row in data["layers"]]})
+        return replace(cls(**data), layers=[Layer(**row) for row in data["layers"]])

@@ -44,6 +44,7 @@ _VERIFIED: dict[str, Rule] = {
     "low": _NUMBER,
     "high": _NUMBER,
     "error": _NUMBER,
+    "workers": _NUMBER,
 }
 _LAYER: dict[str, Rule] = {
     "shape": ("a list of sizes", _SIZES),

@@ -8,26 +8,28 @@ from typing import Unpack
 from torchmedic.catalog.knobs import active, environment
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.recipe import Recipe, check_replaceable, save_recipe
-from torchmedic.core.records import Knobs, Run, Variant, format_knobs
-from torchmedic.core.units import parse_size
+from torchmedic.core.records import Knobs, Result, Run, Variant, format_knobs
+from torchmedic.core.units import parse_size, parse_time
 from torchmedic.core.workload import Workload
+from torchmedic.engine.diagnosis import Diagnosis
 from torchmedic.engine.gate import Gate, Judgement
 from torchmedic.engine.goal import Goal
 from torchmedic.engine.probes import make_probes
 from torchmedic.engine.search import Search
+from torchmedic.engine.serving import Service
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
 from torchmedic.engine.timetable import (
     DEFAULT_BUDGET,
-    Timetable,
     check_budget,
     confirm,
     make_timetable,
 )
 from torchmedic.engine.workloads import user_workload
 
-GOALS = ("latency", "memory")
+GOALS = ("latency", "memory", "throughput")
 PERMISSIONS = ("lossy", "pad", "runtime")
+_MOST_WORKERS = 1024
 
 
 def doctor(
@@ -36,9 +38,12 @@ def doctor(
     *,
     goal: str = "latency",
     max_memory: str | int | None = None,
+    max_latency: str | float | None = None,
+    workers: int | None = None,
     allow: Collection[str] = (),
     tolerance: float = 2e-2,
     recipe: PathLike = "torchmedic.toml",
+    trace: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Run:
     """Find settings that make `target` faster or leaner, prove them, and write them to `recipe`.
@@ -55,10 +60,21 @@ def doctor(
     if not 0 < tolerance < 1:
         raise TorchmedicError(f"--tolerance {tolerance} is out of range", "give between 0 and 1")
     cap = None if max_memory is None else parse_size(max_memory, "--max-memory")
-    check_outputs(settings.outputs | {"--recipe": Path(recipe)}, (target.rpartition(":")[0],))
+    slowest = None if max_latency is None else parse_time(max_latency, "--max-latency")
+    if workers is not None and (type(workers) is not int or not 1 <= workers <= _MOST_WORKERS):
+        raise TorchmedicError(
+            f"--workers {workers!r} is out of range", f"give 1 to {_MOST_WORKERS}"
+        )
+    workers = workers or (1 if goal == "throughput" else None)
+    trace_path = None if trace is None else Path(trace)
+    order = Order(Goal(goal, cap, slowest), words, tolerance, Path(recipe), workers, trace_path)
+    check_outputs(
+        settings.outputs | {"--recipe": order.recipe, "--trace": order.trace},
+        (target.rpartition(":")[0],),
+    )
     check_replaceable(Path(recipe))
     with Session("doctor", settings) as session:
-        treat(session, workload, Order(Goal(goal, cap), words, tolerance, Path(recipe)))
+        treat(session, workload, order)
     return session.run
 
 
@@ -68,29 +84,51 @@ class Order:
     allow: Collection[str]
     tolerance: float
     recipe: Path
+    # Set where workers are to be run side by side.
+    workers: int | None = None
+    trace: Path | None = None
 
 
 def treat(session: Session, workload: Workload, order: Order) -> None:
     run, budget = session.run, session.settings.budget or DEFAULT_BUDGET
     run.summary |= {"target": workload.name, "goal": order.goal.name, "recipe": str(order.recipe)}
-    run.summary["max_memory"] = order.goal.max_memory
+    run.summary |= {"max_memory": order.goal.max_memory, "max_latency": order.goal.max_latency}
     check_budget(budget)
     facts = session.describe(workload)
     run.summary |= {"inputs": facts.inputs, "threads": facts.threads}
     timetable = make_timetable(session, facts, order.goal)
+    service = (
+        Service(session, workload, facts, order.goal, order.workers) if order.workers else None
+    )
     probes = make_probes(session, workload, facts, budget / 12)
     gate = Gate(session, workload, facts, probes, order.tolerance)
     baseline = Variant(session.settings.fixed_knobs, facts.layers)
+    diagnosis = Diagnosis(session, workload, facts)
+    diagnosis.observe("before", baseline)
     winner, cured = None, False
     if probes:
         began = session.clock()
         start, cured = _sound_start(gate, baseline)
+        reserve = service.reserve + timetable.memory.seconds if service else timetable.reserve
         # The last gate costs about what this one did.
-        deadline = session.clock() + session.left - timetable.reserve - (session.clock() - began)
-        winner = _search(gate, order, start, deadline)
+        reserve += diagnosis.reserve + session.clock() - began
+        start = start.plus(service.search_knobs if service else {})
+        winner = _search(gate, order, start, diagnosis.hints(), session.left - reserve)
+        winner = service.choose(gate, baseline, winner) if service else winner
     else:
         run.summary["outcome"] = "unverifiable"
-    _conclude(gate, order, timetable, baseline, winner, cured)
+    variants = [baseline]
+    if winner:
+        variants.append(winner.variant)
+        diagnosis.observe("after", winner.variant)
+    if service:
+        results = service.confirm(timetable.memory, variants)
+    else:
+        results = confirm(gate, timetable, variants)
+    _conclude(gate, order, results, winner, cured)
+    diagnosis.conclude()
+    if order.trace:
+        diagnosis.write_trace(order.trace)
 
 
 def _sound_start(gate: Gate, baseline: Variant) -> tuple[Variant, bool]:
@@ -115,12 +153,14 @@ def _sound_start(gate: Gate, baseline: Variant) -> tuple[Variant, bool]:
     return baseline, False
 
 
-def _search(gate: Gate, order: Order, start: Variant, deadline: float) -> Judgement | None:
+def _search(
+    gate: Gate, order: Order, start: Variant, hints: list[Knobs], seconds: float
+) -> Judgement | None:
     """The best variant, once it has passed on every probe."""
     session = gate.session
-    search = Search(gate, order.goal, start, order.allow, deadline)
+    search = Search(gate, order.goal, start, order.allow, session.clock() + seconds)
     session.run.summary |= {"rejected": search.rejected, "also": search.forbidden_gains}
-    best = search.run()
+    best = search.run(hints)
     session.run.summary |= {"contributions": search.contributions, "untried": search.untried}
     for variant in [best, *(earlier for earlier in search.earlier if earlier != best)][:3]:
         if variant.knobs == session.settings.fixed_knobs:
@@ -138,15 +178,9 @@ def _search(gate: Gate, order: Order, start: Variant, deadline: float) -> Judgem
 
 
 def _conclude(
-    gate: Gate,
-    order: Order,
-    timetable: Timetable,
-    baseline: Variant,
-    winner: Judgement | None,
-    cured: bool,
+    gate: Gate, order: Order, results: list[Result], winner: Judgement | None, cured: bool
 ) -> None:
     session, run, facts = gate.session, gate.session.run, gate.facts
-    results = confirm(gate, timetable, [baseline, *([winner.variant] if winner else [])])
     before, after = results[0], results[-1]
     if before.status != "ok":
         raise TorchmedicError(
@@ -162,11 +196,12 @@ def _conclude(
         figures = {"speedup": timing.speedup, "low": timing.low, "high": timing.high}
         figures["error"] = winner.result.value("error")
         rounded = {key: float(f"{x:.4g}") for key, x in figures.items() if x is not None}
+        rounded |= {"workers": after.params["workers"]} if order.workers else {}
         recipe = Recipe(_tidy(winner.variant), recipe.verified | rounded)
         run.summary |= {"outcome": "improved" if won else "cured", "gate": winner.result.id}
     elif winner:
         reason = after.reason or "the gain did not hold in fresh processes"
-        reason = reason if order.goal.fits(after) else "over --max-memory"
+        reason = reason if order.goal.fits(after) else order.goal.breach(after)
         knobs = winner.variant.without(*session.settings.fixed_knobs).knobs
         run.summary["rejected"].insert(0, {"knobs": knobs, "reason": reason})
         after = before

@@ -10,8 +10,17 @@ MEMORY_SLOWDOWN = 1.1
 
 
 def peak(result: Result) -> float:
-    """The most that a process needs: it holds the old weights too while it rewrites them."""
-    return max(result.value("rss_peak") or 0, result.value("rss_setup_peak") or 0)
+    """The most that a process needs: it holds the old weights too while it rewrites them.
+
+    For workers that ran side by side, it is their total.
+    """
+    return max(result.value(name) or 0 for name in ("rss_peak", "rss_setup_peak", "pss_total"))
+
+
+def tail(result: Result) -> float:
+    """The 99th percentile of latency or, with too few requests for one, the slowest."""
+    slowest = result.value("latency_max") or max(result.samples.get("latency", []), default=0.0)
+    return result.value("latency_p99") or slowest
 
 
 def saving(old: Result, new: Result) -> float:
@@ -22,13 +31,31 @@ def saving(old: Result, new: Result) -> float:
 class Goal:
     name: str = "latency"
     max_memory: int | None = None
+    max_latency: float | None = None
 
     @property
     def weighs_memory(self) -> bool:
         return self.name == "memory" or self.max_memory is not None
 
+    def _usage(self, result: Result) -> dict[str, float]:
+        """How much of each limit `result` takes."""
+        return {
+            "--max-memory": peak(result) / self.max_memory if self.max_memory else 0,
+            "--max-latency": tail(result) / self.max_latency if self.max_latency else 0,
+        }
+
+    def excess(self, result: Result) -> float:
+        """The most by which `result` multiplies a limit, or 1 if it fits."""
+        return max(1.0, *self._usage(result).values())
+
     def fits(self, result: Result) -> bool:
-        return self.max_memory is None or peak(result) <= self.max_memory
+        return self.excess(result) == 1
+
+    def breach(self, result: Result) -> str:
+        """Why `result` does not fit."""
+        return "over " + " and ".join(
+            flag for flag, used in self._usage(result).items() if used > 1
+        )
 
     def gain(self, old: Result, new: Result, timing: Comparison, headroom: float = 1.0) -> float:
         """Above 0 if `new` is measurably better than `old`, and the higher the better.
@@ -36,7 +63,7 @@ class Goal:
         `headroom` is the speed-up that `old` already has over the baseline.
         """
         if not self.fits(old):
-            lower = (peak(old) - peak(new)) / peak(old)
+            lower = 1 - self.excess(new) / self.excess(old)
             return 1 + timing.speedup if self.fits(new) else lower * (lower > 0.02)
         if not self.fits(new):
             return 0

@@ -212,7 +212,7 @@ class Search:
 
     def _why_not(self, result: Result, timing: Comparison) -> str:
         if not self.goal.fits(result):
-            return "over --max-memory"
+            return self.goal.breach(result)
         if timing.verdict == "faster":
             return "needs more memory"
         slower = timing.verdict == "slower" or timing.speedup < 0.5

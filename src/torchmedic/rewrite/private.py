@@ -83,15 +83,14 @@ class OperatorWatch(TorchDispatchMode):
 def conv_backend(name: str, args: Sequence[Any]) -> str:
     """torch's own name, such as `slow2d`, for the kernel that the operator `name` takes."""
     select: Any = getattr(torch._C, "_select_conv_backend", None)
+    given = list(args[2:])
     if name.startswith("conv_transpose"):
-        order = [None, [1], [0], [0], 1, [1]]
-        bias, stride, padding, extra, groups, dilation = [*args[2:], *order[len(args) - 2 :]]
+        given += [None, [1], [0], [0], 1, [1]][len(given) :]
+        bias, stride, padding, extra, groups, dilation = given
         args = [*args[:2], bias, stride, padding, dilation, True, extra, groups]
     elif name in ("conv1d", "conv2d", "conv3d"):
-        bias, stride, padding, dilation, groups = [
-            *args[2:],
-            *[None, [1], [0], [1], 1][len(args) - 2 :],
-        ]
+        given += [None, [1], [0], [1], 1][len(given) :]
+        bias, stride, padding, dilation, groups = given
         padding = [0] if isinstance(padding, str) else padding
         args = [*args[:2], bias, stride, padding, dilation, False, [0], groups]
     try:

@@ -33,6 +33,8 @@ def _is_slow(layer: Layer, seen: Observation) -> bool:
     if not (layer.fallback and layer.gflops and seen.peak_gflops):
         return False
     computing = layer.seconds - layer.faults * seen.seconds_per_fault
+    if computing < layer.seconds / 2:
+        return False
     return layer.gflops * layer.seconds < _MOST_OF_PEAK * seen.peak_gflops * computing
 
 

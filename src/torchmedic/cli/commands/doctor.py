@@ -10,9 +10,17 @@ from torchmedic.core.records import Run
 def command(
     target: options.Target,
     inputs: options.Inputs = None,
-    goal: Annotated[str, flag("--goal", "GOAL", "latency (the default) or memory.")] = "latency",
+    goal: Annotated[
+        str, flag("--goal", "GOAL", "latency (the default), memory or throughput.")
+    ] = "latency",
     max_memory: Annotated[
         str | None, flag("--max-memory", "SIZE", "The most resident memory the recipe may need.")
+    ] = None,
+    max_latency: Annotated[
+        str | None, flag("--max-latency", "TIME", "The most that p99 latency may be, such as 50ms.")
+    ] = None,
+    workers: Annotated[
+        int | None, flag("--workers", "N", "Diagnose N worker processes that serve at once.")
     ] = None,
     allow: Annotated[
         list[str] | None, flag("--allow", "WHAT", "Also consider: lossy, pad, runtime.")
@@ -21,6 +29,9 @@ def command(
     recipe: Annotated[
         Path, flag("--recipe", "FILE", "Where to write the recipe. Default: torchmedic.toml.")
     ] = Path("torchmedic.toml"),
+    trace: Annotated[
+        Path | None, flag("--trace", "FILE", "Write a Chrome trace of a request, before and after.")
+    ] = None,
     **shared: Any,
 ) -> Run:
     """Make a model faster or leaner, prove it, and write a recipe.
@@ -34,8 +45,11 @@ def command(
         inputs or (),
         goal=goal,
         max_memory=max_memory,
+        max_latency=max_latency,
+        workers=workers,
         allow=allow or (),
         tolerance=tolerance,
         recipe=recipe,
+        trace=trace,
         **shared,
     )

@@ -4,9 +4,10 @@ import shlex
 from typing import Any
 
 from torchmedic.core.records import Comparison, Result, Run, format_knobs
-from torchmedic.core.units import MIB, format_size
-from torchmedic.engine.goal import peak, saving
+from torchmedic.core.units import MIB, digits, format_size, format_time
+from torchmedic.engine.goal import Goal, saving
 from torchmedic.report import phrases
+from torchmedic.report.causes import causes
 from torchmedic.report.view import Block, Table, Text, View
 
 
@@ -22,23 +23,29 @@ def view(run: Run) -> View:
         return View(title, conclusion, [phrases.findings(run.findings), notes])
     before, after = run.result(run.recipe["baseline"]), run.result(run.recipe["candidate"])
     timing = run.comparison(after.id) if after is not before else None
-    blocks: list[Block] = [_figures(run, before, after), phrases.findings(run.findings)]
+    figures = _serving(run, before, after) if "workers" in summary else _figures(run, before, after)
+    blocks: list[Block] = [figures, phrases.findings(run.findings, most=4), *causes(run)]
     blocks += [_recipe(run, run.recipe, timing), _rejected(summary), _usage(run, run.recipe), notes]
     return View(title, _conclusion(run, before, after, timing), blocks)
 
 
 def _conclusion(run: Run, before: Result, after: Result, timing: Comparison | None) -> str:
-    summary, cap = run.summary, run.summary.get("max_memory")
+    summary = run.summary
+    goal = Goal(summary["goal"], summary.get("max_memory"), summary.get("max_latency"))
     if timing is None:
         if summary["outcome"] == "unverifiable":
             return "No change could be verified on this model, so the recipe is empty."
-        if cap and peak(before) > cap:
-            return f"Nothing fits in --max-memory {format_size(cap)}, so the recipe is empty."
+        if not goal.fits(before):
+            limits = [f"--max-memory {format_size(goal.max_memory)}"] if goal.max_memory else []
+            limits += [f"--max-latency {format_time(goal.max_latency)}"] if goal.max_latency else []
+            return f"Nothing fits in {' and '.join(limits)}, so the recipe is empty."
         return "Nothing was measurably better than the model as it is, so the recipe is empty."
     launches = "one launch pair" if timing.launches == 1 else f"{timing.launches} launch pairs"
     speed = f"{phrases.speedup(vars(timing))} as fast, at 95% over {launches}"
     if summary["outcome"] == "cured":
         return f"The model as it is gives wrong results. The recipe is right, and {speed}."
+    if "workers" in summary:
+        return f"With {_setup(run, after)}, the recipe serves {speed}."
     saved = saving(before, after)
     memory = f", and needs {format_size(saved)} less memory" if saved > 6 * MIB else ""
     return f"The recipe is {speed}{memory}."
@@ -60,6 +67,32 @@ def _figures(run: Run, before: Result, after: Result) -> Table:
         for error in [run.result(gate).value("error") if gate else None]
     ]
     return Table("", ["", *names.values(), "error"], rows)
+
+
+def _setup(run: Run, result: Result) -> str:
+    threads = int(result.knobs.get("threads", run.summary["threads"]))
+    workers = phrases.count(result.params["workers"], "worker")
+    return f"{workers} of {phrases.count(threads, 'thread')}"
+
+
+def _serving(run: Run, before: Result, after: Result) -> Table:
+    """The confirmed sides, and then the other set-ups from their one launch."""
+    sides = [("before", before)] + ([] if after is before else [("after", after)])
+    shown = [(result.knobs, result.params) for _, result in sides]
+    for result in map(run.result, run.summary.get("splits", [])):
+        if result.status == "ok" and (result.knobs, result.params) not in shown:
+            sides.append(("tuned" if result.knobs.keys() - {"threads"} else "as it is", result))
+    rows = [
+        [
+            label,
+            _setup(run, result),
+            digits(result.value("throughput") or 0),
+            *(phrases.metric(result, name) for name in ("latency_p50", "latency_p99")),
+            *(phrases.metric(result, name) for name in ("latency_max", "pss_total")),
+        ]
+        for label, result in sides
+    ]
+    return Table("", ["", "", "requests/s", "p50", "p99", "slowest", "total PSS"], rows)
 
 
 def _gain(entry: dict[str, Any]) -> str:
@@ -106,6 +139,8 @@ def _usage(run: Run, recipe: dict[str, Any]) -> Text:
     path, lines = run.summary["recipe"], []
     if recipe["knobs"]:
         lines.append(f"Python      model = torchmedic.apply(model, {path!r})")
+    if recipe["knobs"] and "workers" in run.summary:
+        lines.append(f"server      {_setup(run, run.result(recipe['candidate']))}")
     if variables := run.summary["environment"]:
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         lines.append(f"shell       torchmedic run {shlex.quote(path)} -- python your_script.py")

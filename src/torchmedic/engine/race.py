@@ -50,6 +50,7 @@ class Schedule:
 
 @dataclass
 class _Entry:
+    workload: Workload
     variant: Variant
     result: Result
     process: Process | None = None
@@ -62,12 +63,15 @@ class _Entry:
 
 def race(
     session: Session,
-    workload: Workload,
+    workload: Workload | Sequence[Workload],
     facts: Facts,
     variants: Sequence[Variant],
     schedule: Schedule,
 ) -> list[Result]:
-    """Record a result for each variant, and a comparison of each with the first."""
+    """Record a result for each variant, and a comparison of each with the first.
+
+    The variants share `workload`, or have one each that serves the same requests.
+    """
     return _Race(session, workload, facts, variants, schedule).run()
 
 
@@ -75,15 +79,16 @@ class _Race:
     def __init__(
         self,
         session: Session,
-        workload: Workload,
+        workload: Workload | Sequence[Workload],
         facts: Facts,
         variants: Sequence[Variant],
         schedule: Schedule,
     ) -> None:
-        self.session, self.workload, self.facts, self.schedule = session, workload, facts, schedule
+        self.session, self.facts, self.schedule = session, facts, schedule
+        workloads = [workload] * len(variants) if isinstance(workload, Workload) else workload
         self.entries = [
-            _Entry(variant, session.add_result(workload, variant.knobs, schedule.stage))
-            for variant in variants
+            _Entry(own, variant, session.add_result(own, variant.knobs, schedule.stage))
+            for own, variant in zip(workloads, variants, strict=True)
         ]
         self.replay = schedule.requests is not None
         self.shuffler = random.Random(f"{session.settings.seed} {self.entries[0].result.id}")
@@ -145,7 +150,7 @@ class _Race:
             entry.readings.append({})
             with self._attempt(entry):
                 entry.process = self.session.start(entry.variant.knobs, self.schedule.fresh)
-                load = {"workload": vars(self.workload), **vars(entry.variant)}
+                load = {"workload": vars(entry.workload), **vars(entry.variant)}
                 entry.process.send(self._op("variant.load"), (), **load)
         self.session.launcher.settle(self.session.patience)
         for entry in self._running():

@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MODEL = """
+import time, torch
+
+class Net(torch.nn.Module):
+    # Slow whenever oneDNN is on: a gain that every CPU shows.
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(3, 4, 3)
+
+    def forward(self, x):
+        if x.sum().isfinite() and torch.backends.mkldnn.enabled and self.conv.weight.is_cpu:
+            time.sleep(0.004)
+        return self.conv(x)
+
+def build():
+    return Net().eval(), torch.randn(1, 3, 16, 16)
+"""
+SCRIPT = """
+import net, torch, torchmedic
+model, x = net.build()
+torch.testing.assert_close(torchmedic.apply(model, "torchmedic.toml")(x), model(x))
+"""
+
+
+def test_the_doctor_writes_a_recipe_that_run_and_apply_deliver(cli):
+    Path("net.py").write_text(MODEL)
+    done = cli("doctor", "net.py:build", "--threads", 1, "--budget", 100, "--json", "run.json")
+    assert done.returncode == 0, done.stderr
+    assert "onednn=off" in done.stdout
+    assert "torchmedic.apply(model, 'torchmedic.toml')" in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
+    assert len(done.stdout.splitlines()) <= 45
+    run = json.loads(Path("run.json").read_text())
+    [timing] = [c for c in run["comparisons"] if c["candidate"] == run["recipe"]["candidate"]]
+    assert (run["complete"], timing["verdict"]) == (True, "faster")
+    python = [sys.executable, "-W", "error::UserWarning", "-c", SCRIPT]
+    used = cli("run", "torchmedic.toml", "--", *python)
+    assert used.returncode == 0, used.stderr
+
+
+def test_run_sets_the_environment_and_gives_the_commands_status(cli):
+    Path("r.toml").write_text("format = 1\n[knobs]\ncache = 0\nthreads = 3\n")
+    script = 'echo "$LRU_CACHE_CAPACITY $OMP_NUM_THREADS $0"; exit 7'
+    done = cli("run", "r.toml", "--", "sh", "-c", script, "--debug")
+    assert (done.returncode, done.stdout) == (7, "1 3 --debug\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("doctor absent.py:build", "'absent.py' does not exist"),
+        ("doctor demo --budget 2", "--budget 2s is too small"),
+        ("doctor demo --budget soon", "'soon'"),
+        ("doctor demo --goal latancy", "did you mean 'latency'?"),
+        ("doctor demo --allow everything", "choose from lossy, pad, runtime"),
+        ("doctor demo --json absent/run.json", "'absent' does not exist"),
+        ("doctor demo --recipe notes.txt", "would be lost"),
+        ("doctor demo --json same --recipe same", "would overwrite"),
+        ("run notes.txt -- true", "not valid TOML"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2(cli, words, message):
+    Path("notes.txt").write_text("my notes")
+    done = cli(*words.split())
+    assert (done.returncode, done.stdout, done.stderr.count("error: ")) == (2, "", 1)
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert Path("notes.txt").read_text() == "my notes"
+
+
+def test_the_parent_never_imports_torch():
+    script = (
+        "import sys, torchmedic, torchmedic.cli.main, torchmedic.catalog.knobs as knobs;"
+        "torchmedic.doctor, torchmedic.check, torchmedic.bench, knobs.all_knobs();"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_env_names_the_torch_in_use(cli):
+    from importlib.metadata import version
+
+    assert version("torch") in cli("env").stdout

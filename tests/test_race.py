@@ -1,0 +1,87 @@
+import itertools
+
+import pytest
+from fakes import FakeLauncher
+
+from torchmedic.core.records import Variant
+from torchmedic.core.workload import Workload
+from torchmedic.engine.process import Failure
+from torchmedic.engine.race import Schedule, race
+
+SLOW, FAST = Variant(), Variant({"fuse": "on"})
+
+
+def halved_by_fuse(knobs):
+    return 0.001 if knobs.get("fuse") else 0.002
+
+
+def run_race(launcher, schedule, variants=(SLOW, FAST), **options):
+    with launcher.session(**options) as session:
+        race(session, Workload("net"), launcher.facts, variants, schedule)
+    return session.run
+
+
+def blocks(launcher):
+    return [(worker, args) for worker, op, args in launcher.log if op == "timing.block"]
+
+
+def test_a_confirmed_interval_comes_from_fresh_launch_pairs():
+    launcher = FakeLauncher(halved_by_fuse, noise=0.1)
+    [timing] = run_race(launcher, Schedule("confirm", 1, launches=5, fresh=True)).comparisons
+    assert (timing.verdict, timing.launches) == ("faster", 5)
+    assert 1.9 < timing.low < timing.speedup < timing.high < 2.1
+    assert [(worker.fresh, worker.alive) for worker in launcher.workers] == [(True, False)] * 10
+
+
+def test_blocks_alternate_in_shuffled_order():
+    launcher = FakeLauncher(halved_by_fuse)
+    run_race(launcher, Schedule("test", 1))
+    order = ["fuse" in worker.knobs for worker, _ in blocks(launcher)]
+    assert set(zip(order[::2], order[1::2], strict=True)) == {(True, False), (False, True)}
+
+
+def test_drift_that_meets_both_sides_is_no_difference():
+    launcher = FakeLauncher(lambda knobs: 0.002)
+    launcher.latency = lambda knobs: 0.002 * (1 + launcher.now / 10)
+    assert run_race(launcher, Schedule("test", 10)).comparisons[0].verdict == "same"
+
+
+def test_both_sides_get_the_same_requests_and_none_twice():
+    launcher = FakeLauncher(halved_by_fuse, varying=True)
+    run_race(launcher, Schedule("test", 0.5, launches=2))
+    served = {True: [], False: []}
+    for worker, args in blocks(launcher):
+        served["fuse" in worker.knobs] += range(args["start"], args["start"] + args["count"])
+    assert served[True] == served[False] == list(range(len(served[True])))
+
+
+def test_a_replay_serves_exactly_its_requests_with_no_untimed_call():
+    launcher = FakeLauncher(halved_by_fuse)
+    run = run_race(launcher, Schedule("memory", 100, requests=37))
+    assert [len(result.samples["latency"]) for result in run.results] == [37, 37]
+    assert not any(op == "timing.warm_up" or args.get("lead") for _, op, args in launcher.log)
+    assert "latency_p50" in run.results[0].metrics
+    assert "latency_p95" not in run.results[0].metrics
+
+
+@pytest.mark.parametrize("status", ["crashed", "timeout", "failed", "skipped"])
+def test_a_failing_variant_is_recorded_and_the_race_goes_on(status):
+    calls = itertools.count()
+
+    def latency(knobs):
+        if "tile" in knobs and next(calls) > 3:
+            raise Failure(status, "its cause")
+        return halved_by_fuse(knobs)
+
+    variants = [SLOW, Variant({"tile": 8}), FAST]
+    run = run_race(FakeLauncher(latency), Schedule("test", 1, launches=2), variants)
+    outcomes = [(result.status, result.reason) for result in run.results]
+    assert outcomes == [("ok", None), (status, "its cause"), ("ok", None)]
+    assert [(c.candidate, round(c.speedup, 6)) for c in run.comparisons] == [("r2", 2)]
+
+
+def test_a_screen_wastes_no_time_on_a_hopeless_variant():
+    launcher = FakeLauncher(lambda knobs: 1.0 if "tile" in knobs else 0.002)
+    run = run_race(launcher, Schedule("search", 60, screen=True), [SLOW, Variant({"tile": 8})])
+    assert run.results[1].value("requests") == 1
+    assert launcher.now < 5

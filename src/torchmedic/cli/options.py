@@ -47,6 +47,7 @@ _SHARED: dict[str, tuple[type, Any]] = {
         flag("--kill-memory", "SIZE", "End a worker that passes this. Default: 80% of the free."),
     ),
     "requests": (int, flag("--requests", "N", "Measure memory growth over these. Default: 300.")),
+    "cluster": (str, flag("--cluster", "ADDRESS", "Run on a Dask scheduler's hosts, or: local.")),
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,11 @@ TARGET_FORMS = (
     "torchvision:NAME, timm:NAME, hf:NAME or demo"
 )
 SAVED_MODELS = (".pt2", ".pt", ".pth", ".ts", ".torchscript", ".ckpt", ".safetensors", ".bin")
+
+
+def packages_above(file: Path) -> list[Path]:
+    """The packages that hold a source file, innermost first."""
+    return list(takewhile(lambda folder: (folder / "__init__.py").exists(), file.parents))
 
 
 def target_file(target: str) -> Path | None:

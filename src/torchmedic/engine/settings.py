@@ -1,6 +1,7 @@
 """The options that every measuring command takes, parsed and checked."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     data: PathLike | None
     shapes: PathLike | None
     weights: PathLike | None
+    cluster: str | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Settings:
     data: Path | None = None
     shapes: Path | None = None
     weights: Path | None = None
+    cluster: str | None = None
 
     @property
     def input_files(self) -> tuple[str, ...]:
@@ -101,11 +104,17 @@ def parse_settings(
     data: PathLike | None = None,
     shapes: PathLike | None = None,
     weights: PathLike | None = None,
+    cluster: str | None = None,
 ) -> Settings:
     if not 0 <= seed < 2**32:
         raise TorchmedicError(f"--seed {seed} is out of range", "give 0 to 4294967295")
     if not 1 <= requests <= MAX_REQUESTS:
         raise TorchmedicError(f"--requests {requests} is out of range", f"give 1 to {MAX_REQUESTS}")
+    if cluster is not None and not re.fullmatch(r"local|(\w+://)?[^/\s]+:\d+", str(cluster)):
+        raise TorchmedicError(
+            f"--cluster {cluster!r} is not the address of a Dask scheduler",
+            "give local, or an address such as tcp://HOST:8786",
+        )
     seconds = default_budget if budget is None else parse_time(budget, "--budget")
     # One hang must leave most of a budget to the other trials.
     patience = 600.0 if seconds is None else max(15.0, seconds / 3)
@@ -122,6 +131,7 @@ def parse_settings(
         data=_path(data),
         shapes=_path(shapes),
         weights=_path(weights),
+        cluster=cluster,
     )
     check_outputs(settings.outputs, settings.input_files)
     return settings

@@ -6,7 +6,6 @@ import inspect
 import random
 import sys
 from collections.abc import Mapping
-from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,7 @@ from torch import nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.shapes import parse_input
-from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
+from torchmedic.core.workload import TARGET_FORMS, Workload, packages_above, target_file
 from torchmedic.worker import hubs, models
 from torchmedic.worker.checkpoint import load_weights
 from torchmedic.worker.data import load_data
@@ -60,7 +59,7 @@ def _named(workload: Workload) -> Target:
 
 def _import_file(path: Path) -> ModuleType:
     """It may import its neighbours, as under `python file.py`, and its package, as under -m."""
-    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
+    packages = packages_above(path)
     root = packages[-1].parent if packages else path.parent
     sys.path[:0] = dict.fromkeys([str(path.parent), str(root), str(Path.cwd())])
     parts = [*(folder.name for folder in reversed(packages)), path.stem]

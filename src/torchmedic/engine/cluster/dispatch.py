@@ -1,0 +1,163 @@
+"""Hands shares to hosts, one at a time each, and hands a lost one out again."""
+
+import math
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.workload import Workload
+from torchmedic.engine.cluster import luggage
+from torchmedic.engine.cluster.connection import Hosts, connect
+from torchmedic.engine.cluster.host import Host, Job, Outcome, run_job
+from torchmedic.engine.session import Session
+
+ATTEMPTS = 3
+# How long a cluster may have no suitable worker, as it does while a nanny restarts one.
+VACANT_SECONDS = 30.0
+_POLL = 0.25
+
+
+@dataclass
+class Share:
+    """Work that stays whole on one host. `work` must pickle, and so must what it returns."""
+
+    label: str
+    work: Callable[[Session], Any]
+    # The kind of CPU that it needs, if it needs one.
+    cpu: str | None = None
+    # By default, an even part of what the command has left when the share first starts.
+    budget: float | None = None
+    attempts: int = 0
+
+
+@dataclass(frozen=True)
+class _Running:
+    index: int
+    address: str
+    host: Host
+    future: Any
+
+
+@contextmanager
+def open_cluster(session: Session, workloads: Iterable[Workload] = ()) -> Iterator["Cluster"]:
+    """The files of `workloads` go to each host. Shares name them through `luggage.portable`."""
+    address, files = str(session.settings.cluster), luggage.pack(workloads)
+    session.progress.stage(f"connecting to the cluster {address}")
+    with connect(address) as client:
+        try:
+            yield Cluster(session, client, files)
+        except OSError as error:
+            raise TorchmedicError(
+                f"--cluster {address}: the scheduler was lost: {error}",
+                "--json FILE keeps the results that had come in",
+            ) from error
+
+
+class Cluster:
+    def __init__(self, session: Session, client: Any, files: dict[str, bytes]) -> None:
+        self.session, self.client, self.files = session, client, files
+        self._hosts = Hosts(client)
+        self._sent: dict[str, Any] = {}
+        self._jobs = 0
+
+    def hosts(self, cpus: Iterable[str | None] = (None,)) -> dict[str, Host]:
+        """By worker address, once there is a host with one of `cpus`. None stands for any."""
+        deadline, wanted = time.monotonic() + VACANT_SECONDS, set(cpus)
+        while True:
+            hosts = self._hosts.now()
+            if any(wanted & {None, host.cpu} for host in hosts.values()):
+                return hosts
+            if time.monotonic() > deadline:
+                kind = "" if None in wanted else f" on {' or '.join(map(str, wanted))}"
+                raise TorchmedicError(
+                    f"--cluster {self.session.settings.cluster} has had no worker{kind} "
+                    f"for {VACANT_SECONDS:g} s",
+                    f"start one with: dask worker {self.session.settings.cluster}",
+                )
+            self._pause()
+
+    def run(self, shares: Sequence[Share]) -> Iterator[tuple[int, Outcome]]:
+        """Each share's place and outcome as it ends, with what it measured added to the run."""
+        waiting = list(range(len(shares)))
+        running: list[_Running] = []
+        try:
+            while waiting or running:
+                hosts = self._hosts.now() if running else self.hosts(shares[i].cpu for i in waiting)
+                for task in [t for t in running if t.future.done() or t.address not in hosts]:
+                    running.remove(task)
+                    if outcome := self._collect(task, shares[task.index]):
+                        yield task.index, outcome
+                    else:
+                        waiting.insert(0, task.index)
+                        hosts = self._hosts.now()
+                count = len({host.identity for host in hosts.values()})
+                for address, host in hosts.items():
+                    index = next((i for i in waiting if shares[i].cpu in (None, host.cpu)), None)
+                    if index is not None and all(t.host.identity != host.identity for t in running):
+                        turns = math.ceil(len(waiting) / count)
+                        waiting.remove(index)
+                        future = self._submit(shares[index], address, host, turns)
+                        running.append(_Running(index, address, host, future))
+                self._pause()
+        finally:
+            if running and self.client.status == "running":
+                self.client.cancel([task.future for task in running])
+
+    def _pause(self) -> None:
+        self.session.progress.tick(self.session.left)
+        time.sleep(_POLL)
+
+    def _submit(self, share: Share, address: str, host: Host, turns: int) -> Any:
+        session = self.session
+        session.progress.stage(f"{share.label} on {host.name}")
+        if share.budget is None and session.settings.budget:
+            share.budget = max(session.left, 1e-3) / turns
+        share.attempts += 1
+        self._jobs += 1
+        settings = replace(
+            session.settings, json=None, html=None, cluster=None, budget=share.budget
+        )
+        job = Job(share.work, session.run.command, settings, f"j{self._jobs}r", Path.cwd())
+        if address not in self._sent:
+            # In a list, or Dask would take the dict for several values.
+            [self._sent[address]] = self.client.scatter([self.files], workers=[address], hash=False)
+        arguments = pickle.dumps(job), self._sent[address]
+        return self.client.submit(run_job, *arguments, workers=[address], pure=False)
+
+    def _collect(self, task: _Running, share: Share) -> Outcome | None:
+        """None if the share was lost and is to run again."""
+        run, cause = self.session.run, "its Dask worker left"
+        if task.future.status == "error" and isinstance(task.future.exception(), ChildProcessError):
+            cause = str(task.future.exception())
+        elif task.future.status == "error":
+            cause = repr(task.future.exception())
+        elif task.future.status == "finished":
+            try:
+                return self._merge(task.future.result(self.session.settings.timeout), task.host)
+            except (TimeoutError, CancelledError):
+                pass  # The worker left with the outcome.
+        task.future.cancel()
+        self._sent.pop(task.address, None)
+        if share.attempts >= ATTEMPTS:
+            raise TorchmedicError(
+                f"{share.label} was lost {ATTEMPTS} times, last on {task.host.name}: {cause}",
+                "read the Dask worker's log; if the host ran out of memory, lower --kill-memory",
+            )
+        run.notes.append(f"{share.label} was lost on {task.host.name} ({cause}), and queued again.")
+        return None
+
+    def _merge(self, outcome: Outcome, host: Host) -> Outcome:
+        run, theirs = self.session.run, outcome.run
+        run.results += theirs.results
+        run.comparisons += theirs.comparisons
+        run.findings += theirs.findings
+        run.notes += [note for note in dict.fromkeys(theirs.notes) if note not in run.notes]
+        run.summary.setdefault("hosts", {})[host.name] = theirs.machine
+        self.session.save()
+        return outcome

@@ -1,0 +1,73 @@
+"""`doctor --cluster`: the whole doctor on one host of each kind of CPU."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchmedic.core.recipe import Recipe, check_replaceable, load_recipe, save_recipe
+from torchmedic.core.workload import Workload
+from torchmedic.engine.cluster.dispatch import Share, open_cluster
+from torchmedic.engine.cluster.luggage import portable
+from torchmedic.engine.doctor import Order, treat
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import check_outputs
+from torchmedic.engine.timetable import DEFAULT_BUDGET, check_budget
+
+
+def _treat(workload: Workload, order: Order, session: Session) -> Recipe:
+    path = session.folder / "recipe.toml"
+    treat(session, workload, replace(order, recipe=path))
+    return load_recipe(path)
+
+
+def recipe_paths(path: Path, cpus: list[str]) -> list[Path]:
+    """`path` itself for one kind of CPU. For several, each has its CPU's name before the suffix."""
+    if len(cpus) == 1:
+        return [path]
+    filler = r"\((?:r|tm)\)|\b(?:cpu|processor|\d+-core)\b|@ *[\d.]+ *ghz"
+    names = [re.sub(filler, "", cpu.lower()) for cpu in cpus]
+    slugs = ["-".join(re.findall(r"\w+", name)) for name in names]
+    short = ["-".join(re.findall(r"\w+", name.partition("(")[0])) for name in names]
+    unique = next(
+        (option for option in (short, slugs) if len(set(option)) == len(cpus)),
+        [f"{slug}-{number}" for number, slug in enumerate(slugs, 1)],
+    )
+    return [path.with_name(f"{path.stem}.{slug}{path.suffix}") for slug in unique]
+
+
+def treat_each_kind(session: Session, workload: Workload, order: Order) -> None:
+    run, settings = session.run, session.settings
+    run.summary["target"] = workload.name
+    if order.trace:
+        raise TorchmedicError("--trace does not work with --cluster", "trace on the host itself")
+    check_budget(budget := settings.budget or DEFAULT_BUDGET)
+    with open_cluster(session, [workload]) as cluster:
+        cpus = sorted({host.cpu for host in cluster.hosts().values()})
+        paths = recipe_paths(order.recipe, cpus)
+        for path in paths:
+            check_outputs(settings.outputs | {"--recipe": path}, settings.input_files)
+            check_replaceable(path)
+        work = partial(_treat, portable(workload), order)
+        shares = [Share(f"the doctor for {cpu}", work, cpu, budget) for cpu in cpus]
+        kinds: list[dict[str, Any]] = [{"cpu": cpu, "error": "not finished"} for cpu in cpus]
+        run.summary["kinds"] = kinds
+        errors = []
+        for index, outcome in cluster.run(shares):
+            theirs, host = outcome.run, outcome.run.machine["host"]
+            kinds[index] = {"cpu": cpus[index], "host": host}
+            if outcome.error:
+                errors.append(outcome.failure())
+                kinds[index]["error"] = outcome.error[0]
+                continue
+            save_recipe(outcome.value, paths[index])
+            summary = theirs.summary | {"recipe": str(paths[index])}
+            if len(cpus) == 1:
+                run.machine, run.recipe, run.summary = theirs.machine, theirs.recipe, summary
+                run.notes.append(f"Measured on {host}, which has {cpus[index]}.")
+            else:
+                outcome.name_the_host()
+                kinds[index] |= {"recipe": theirs.recipe, "summary": summary}
+    if len(errors) == len(cpus):
+        raise errors[0]

@@ -1,0 +1,60 @@
+"""Work for the cluster's tests. It is a module of its own so that a share starts quickly."""
+
+import os
+import time
+from pathlib import Path
+
+from fakes import FakeLauncher
+
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.workload import Workload, target_file
+from torchmedic.engine.cluster import host
+from torchmedic.engine.cluster.doctor import _treat
+
+
+def pose_as(names, dask_worker):
+    """Each Dask worker is on the host that its name says."""
+    dask_worker.posing = names and host.Host(*[names[dask_worker.name]] * 3)
+
+
+def posed(dask_worker):
+    return getattr(dask_worker, "posing", None) or host.identify()
+
+
+def alone(marker, session):
+    """Fails if another share holds the marker."""
+    Path(marker).touch(exist_ok=False)
+    session.finish(session.add_result(Workload("w"), {}, "test"))
+    time.sleep(0.5)
+    Path(marker).unlink()
+    return dict(os.environ)
+
+
+def hang_once(marker, session):
+    if Path(marker).exists():
+        session.finish(session.add_result(Workload("w"), {}, "test"))
+        return "done"
+    Path(f"{marker}.new").write_text(f"{os.getpid()} {os.getppid()}")
+    Path(f"{marker}.new").rename(marker)
+    return time.sleep(120)
+
+
+def die(session):
+    os._exit(3)
+
+
+def refuse(session):
+    raise TorchmedicError("it cannot run", "mend it")
+
+
+def read(workload, session):
+    folder = target_file(workload.target).parent
+    files = {path.name for path in folder.parent.rglob("*") if path.is_file()}
+    return files, Path(workload.data).read_text()
+
+
+def fake_doctor(workload, order, session):
+    """The real doctor over workers on which only channels-last pays."""
+    session.launcher = FakeLauncher(lambda k: 0.01 if k.get("layout") == "channels_last" else 0.02)
+    session.clock, session._start = (lambda: session.launcher.now), 0
+    return _treat(workload, order, session)

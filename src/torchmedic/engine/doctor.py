@@ -73,8 +73,10 @@ def doctor(
         (target.rpartition(":")[0],),
     )
     check_replaceable(Path(recipe))
+    from torchmedic.engine.cluster.doctor import treat_each_kind  # It calls treat.
+
     with Session("doctor", settings) as session:
-        treat(session, workload, order)
+        (treat_each_kind if settings.cluster else treat)(session, workload, order)
     return session.run
 
 

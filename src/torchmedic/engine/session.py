@@ -64,6 +64,8 @@ class Session:
         )
         # Seconds that the last fresh worker took to start and build its model.
         self.launch_time = 0.0
+        # Of result ids, which must differ between the shares of a cluster.
+        self.prefix = "r"
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="torchmedic-")
@@ -108,7 +110,7 @@ class Session:
 
     def add_result(self, workload: Workload, knobs: Knobs, stage: str) -> Result:
         """A result that says it was cut short until its trial says otherwise."""
-        name = f"r{len(self.run.results)}"
+        name = f"{self.prefix}{len(self.run.results)}"
         result = Result(name, workload.name, dict(workload.params), dict(knobs), stage=stage)
         result.status, result.reason, result.host = "skipped", "not finished", platform.node()
         self.run.results.append(result)

@@ -8,11 +8,14 @@ from torchmedic.core.units import MIB, digits, format_size, format_time
 from torchmedic.engine.goal import Goal, saving
 from torchmedic.report import phrases
 from torchmedic.report.causes import causes
+from torchmedic.report.kinds import side_by_side
 from torchmedic.report.view import Block, Table, Text, View
 
 
 def view(run: Run) -> View:
     summary = run.summary
+    if len(summary.get("kinds", ())) > 1:
+        return side_by_side(run)
     title = f"doctor {summary.get('target', '')}"
     if "inputs" in summary:
         inputs = " ".join(text.removesuffix(":float32") for text in summary["inputs"])

@@ -217,6 +217,19 @@ def test_a_file_cut_short_anywhere_is_refused(name):
             scan(Path(name))
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_wrong_byte_anywhere_gives_counts_or_a_message(name):
+    FORMATS[name][0](weights(), name)
+    whole, refused = Path(name).read_bytes(), 0
+    for place in [*range(0, len(whole), 41), *range(len(whole) - 8, len(whole))]:
+        Path(name).write_bytes(whole[:place] + b"r" + whole[place + 1 :])
+        try:
+            scan(Path(name))
+        except TorchmedicError as error:
+            refused += name in error.message
+    assert refused
+
+
 def test_a_copy_does_not_give_damaged_data_a_good_checksum():
     torch.save({"w": torch.tensor([1e-42, 1234.5])}, "w.pt")
     old, new = np.float32(1234.5).tobytes(), np.float32(7).tobytes()

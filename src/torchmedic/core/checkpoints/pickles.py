@@ -93,7 +93,9 @@ def needs_code(what: str) -> TorchmedicError:
     )
 
 
-class _Reader(pickle.Unpickler):
+class _Reader(pickle._Unpickler):
+    """The unpickler in Python. In the C one, a damaged memo index allocates gigabytes."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin-1")
         self.storages: dict[str, _Storage] = {}

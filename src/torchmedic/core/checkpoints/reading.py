@@ -46,14 +46,14 @@ _LIBRARY_ERRORS = (
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(path: Path, *also: type[Exception]) -> Iterator[None]:
     try:
         yield
     except TorchmedicError as error:
         raise TorchmedicError(f"cannot scan '{path}': {error.message}", error.hint) from None
-    except (*_DAMAGE, *_LIBRARY_ERRORS) as error:
+    except (*_DAMAGE, *_LIBRARY_ERRORS, *also) as error:
         raise TorchmedicError(
-            f"'{path}' is damaged or is not a checkpoint: {error or type(error).__name__}",
+            f"'{path}' is damaged or is not a checkpoint: {str(error) or type(error).__name__}",
             "download or save it again",
         ) from error
 
@@ -63,7 +63,7 @@ def list_tensors(path: Path) -> list[Stored]:
         file = path.open("rb")
     except OSError as error:
         raise TorchmedicError(f"cannot read '{path}': {error.strerror}") from None
-    with file, _explained(path):
+    with file, _explained(path, OSError):
         head = file.read(512)
         file.seek(0)
         if head.startswith(npy.MAGIC_PREFIX):
@@ -129,7 +129,7 @@ def _array(file: IO[bytes], name: str, member: str | None, length: int) -> Store
 
 
 def count(path: Path, tensors: Sequence[Stored]) -> Iterator[tuple[Stored, dict[str, int]]]:
-    with _explained(path), path.open("rb") as file:
+    with _explained(path, OSError), path.open("rb") as file:
         if not any(tensor.member for tensor in tensors):
             yield from ((tensor, tensor.count(file)) for tensor in tensors)
             return

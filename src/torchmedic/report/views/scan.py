@@ -42,6 +42,8 @@ def _row(result: Result) -> list[str]:
 def _conclusion(run: Run, read: list[Result], found: list[Result]) -> str:
     if not run.complete:
         return f"The scan ended early, after {phrases.count(len(read), 'tensor')}."
+    if not read:
+        return "There is no float tensor to read."
     tensors = phrases.count(len(read), "float tensor")
     if not found:
         return f"No subnormal, NaN or infinite value in {tensors}."

@@ -8,8 +8,11 @@ from fakes import FakeLauncher
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload, target_file
+from torchmedic.engine import sweep
 from torchmedic.engine.cluster import host
 from torchmedic.engine.cluster.doctor import _treat
+from torchmedic.engine.cluster.sweep import _sweep
+from torchmedic.engine.repro import free_name
 
 
 def pose_as(names, dask_worker):
@@ -51,6 +54,22 @@ def read(workload, session):
     folder = target_file(workload.target).parent
     files = {path.name for path in folder.parent.rglob("*") if path.is_file()}
     return files, Path(workload.data).read_text()
+
+
+def fake_sweep(*arguments):
+    """The real sweep over workers that find one fault, whose script holds their first seed."""
+
+    def run_slice(gate, seeds, seconds, variants, hang):
+        tally = {"knobs": {}, "tried": 10, "raised": {}, "problem": None}
+        failure = {"rule": "wrong-result", "knobs": {}, "seed": seeds[0], "error": 0.5}
+        return {"variants": [tally], "failures": [failure]}
+
+    def reduce(session, operator, finding, group, deadline, hang, repro):
+        (path := free_name(repro, "fault")).write_text(str(group[0]["seed"]))
+        finding.evidence["repro"] = str(path)
+
+    sweep.run_slice, sweep._reduce = run_slice, reduce
+    return _sweep(*arguments)
 
 
 def fake_doctor(workload, order, session):

@@ -17,7 +17,7 @@ import torchmedic
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recipe import load_recipe
 from torchmedic.core.workload import Workload
-from torchmedic.engine.cluster import connection, dispatch, doctor
+from torchmedic.engine.cluster import connection, dispatch, doctor, sweep
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
 from torchmedic.engine.cluster.luggage import portable
 from torchmedic.engine.session import Session
@@ -117,6 +117,21 @@ def test_the_doctor_writes_a_recipe_for_each_kind_of_cpu(client, two_hosts, monk
     table = view_of(run).blocks[0]
     assert table.columns == ["", "New CPU (avx2)", "Old CPU"]
     assert ["speed-up", *["2.00x (2.00 to 2.00)"] * 2] in table.rows
+
+
+def test_each_host_sweeps_its_own_seeds_and_sends_its_scripts_back(client, two_hosts, monkeypatch):
+    monkeypatch.setattr(sweep, "_sweep", shares.fake_sweep)
+    run = torchmedic.check("conv2d", sweep=True, repro="out", cluster=client.scheduler.address)
+    scripts = {Path(finding.evidence["repro"]).read_text() for finding in run.findings}
+    assert scripts == {"0", "500000000"} and len(list(Path("out").iterdir())) == 2
+    assert all(finding.message.startswith(f"on {os.uname()[1]}, ") for finding in run.findings)
+
+
+def test_what_a_cluster_cannot_do_is_refused():
+    with pytest.raises(TorchmedicError, match="only a --sweep"):
+        torchmedic.check("demo", cluster="local")
+    with pytest.raises(TorchmedicError, match="--trace does not work"):
+        torchmedic.doctor("demo", cluster="local", trace="t.json")
 
 
 def test_cpus_of_one_name_get_recipes_of_different_names():

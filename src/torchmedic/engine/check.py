@@ -16,6 +16,7 @@ from torchmedic.core.records import Knobs, Run, Value, Variant, format_knobs
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.engine import sweep as sweeping
+from torchmedic.engine.cluster.sweep import sweep_on_hosts
 from torchmedic.engine.gate import Gate, Judgement
 from torchmedic.engine.probes import make_probes
 from torchmedic.engine.repro import Reducer, check_folder
@@ -64,6 +65,10 @@ def check(
             "--sweep draws its own shapes and values",
             "leave out --input, --shapes, --data, --weights and --recipe",
         )
+    if settings.cluster and not sweep:
+        raise TorchmedicError(
+            "check spreads only a --sweep over a --cluster", "add --sweep, or leave out --cluster"
+        )
     workload = _workload(target, inputs, settings, sweep)
     with Session("check", settings) as session:
         session.run.summary |= {"target": workload.name, "grad": grad, "sweep": sweep}
@@ -72,7 +77,8 @@ def check(
         if sweep:
             gate = Gate(session, workload, Facts(), [], tolerance, grad)
             variants = [settings.fixed_knobs | knobs for knobs in _cross(_SWEPT, grid)]
-            sweeping.sweep(gate, variants, settings.timeout if patient else sweeping.HANG, folder)
+            run_sweep = sweep_on_hosts if settings.cluster else sweeping.sweep
+            run_sweep(gate, variants, settings.timeout if patient else sweeping.HANG, folder)
         else:
             gate = prepare(session, workload, loaded, patient)
             examine(replace(gate, tolerance=tolerance, grad=grad), grid, loaded, folder)

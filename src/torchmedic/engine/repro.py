@@ -126,7 +126,10 @@ class Reducer:
         for case in {id(case): case for case in order}.values():
             text = self._script(case)
             if outcome := self._confirm(text):
-                path = _free_name(folder, self.finding.rule, case)
+                operator = case["function"].rpartition(".")[2].strip("_")
+                path = free_name(
+                    folder, f"{self.finding.rule}_{operator}".replace("-", "_").lower()
+                )
                 write_text(path, text)
                 if case["data"]:
                     shutil.copyfile(self._data, path.with_suffix(".pt"))
@@ -183,12 +186,11 @@ class Reducer:
         return "is wrong" if "WRONG:" in done.stderr else None
 
 
-def _free_name(folder: Path, rule: str, case: Case) -> Path:
+def free_name(folder: Path, stem: str) -> Path:
     """No earlier file is replaced."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise TorchmedicError(f"cannot make --repro '{folder}': {error.strerror}") from None
-    stem = f"{rule}_{case['function'].rpartition('.')[2].strip('_')}".replace("-", "_").lower()
     paths = (folder / f"{stem}{f'_{n}' if n > 1 else ''}.py" for n in itertools.count(1))
     return next(p for p in paths if not (p.exists() or p.with_suffix(".pt").exists()))

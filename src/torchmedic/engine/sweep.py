@@ -111,14 +111,22 @@ def _run_group(
     ]
 
 
-def sweep(gate: Gate, variants: Sequence[Knobs], hang: float, repro: Path | None) -> None:
+def sweep(
+    gate: Gate,
+    variants: Sequence[Knobs],
+    hang: float,
+    repro: Path | None,
+    part: tuple[int, int] = (0, 1),
+) -> None:
+    """`part` is which of how many equal spans of the seeds to draw from."""
     session, budget = gate.session, gate.session.settings.budget or DEFAULT_BUDGET
     session.progress.stage(f"sweeping {gate.workload.name}")
-    first = session.settings.seed * SEEDS
+    span = SEEDS // part[1]
+    first = session.settings.seed * SEEDS + part[0] * span
     seconds = session.left - _SHRINKING * budget
-    slices = [run_slice(gate, (first, first + SEEDS // 2), seconds, variants, hang)]
+    slices = [run_slice(gate, (first, first + span // 2), seconds, variants, hang)]
     if not slices[0]["failures"]:  # Nothing to shrink so far, so the sweep gets most of that time.
-        seeds = first + SEEDS // 2, first + SEEDS
+        seeds = first + span // 2, first + span
         slices.append(run_slice(gate, seeds, session.left - budget / 8, variants, hang))
     conclude(gate, slices, hang, repro)
 

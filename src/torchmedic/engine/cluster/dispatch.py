@@ -158,6 +158,12 @@ class Cluster:
         run.comparisons += theirs.comparisons
         run.findings += theirs.findings
         run.notes += [note for note in dict.fromkeys(theirs.notes) if note not in run.notes]
-        run.summary.setdefault("hosts", {})[host.name] = theirs.machine
+        machines = run.summary.setdefault("hosts", {})
+        machines[host.name] = theirs.machine
+        # The run's machine is where it was measured, which this one is not.
+        run.machine = theirs.machine | {
+            key: "; ".join(sorted({str(machine[key]) for machine in machines.values()}))
+            for key in ("host", "cpu", "torch")
+        }
         self.session.save()
         return outcome

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recipe import Recipe, check_replaceable, load_recipe, save_recipe
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
@@ -64,7 +65,7 @@ def treat_each_kind(session: Session, workload: Workload, order: Order) -> None:
             save_recipe(outcome.value, paths[index])
             summary = theirs.summary | {"recipe": str(paths[index])}
             if len(cpus) == 1:
-                run.machine, run.recipe, run.summary = theirs.machine, theirs.recipe, summary
+                run.recipe, run.summary = theirs.recipe, summary | {"hosts": run.summary["hosts"]}
                 run.notes.append(f"Measured on {host}, which has {cpus[index]}.")
             else:
                 outcome.name_the_host()

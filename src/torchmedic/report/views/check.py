@@ -1,5 +1,6 @@
 """The report of `check`: each variant's verdict, and each finding with its evidence."""
 
+from collections import Counter
 from typing import Any
 
 from torchmedic.core.records import Finding, Result, Run, Variant, format_knobs
@@ -46,7 +47,11 @@ def _conclusion(run: Run) -> str:
         return f"{text}The recipe {run.summary['recipe']} {verdict}."
     what = phrases.count(len(judged), "variant")
     if run.summary.get("sweep"):
-        most = max((result.value("configurations") or 0 for result in judged), default=0)
+        # On a cluster, a variant has a result from each host.
+        tried: Counter[str] = Counter()
+        for result in judged:
+            tried[format_knobs(result.knobs)] += int(result.value("configurations") or 0)
+        most, what = max(tried.values(), default=0), phrases.count(len(tried), "variant")
         what = f"{phrases.count(most, 'configuration')} under {what}"
     rest = len(run.results) - len(judged)
     return f"{text}Nothing is wrong in {what}{f'; {rest} more could not run' if rest else ''}."
@@ -55,6 +60,7 @@ def _conclusion(run: Run) -> str:
 def _label(run: Run, result: Result) -> str:
     fixed = ["threads"] if run.options.get("threads") else []
     label = format_knobs(Variant(result.knobs).without(*fixed).knobs)
+    label += f" on {result.host}" if len(run.summary.get("hosts", ())) > 1 else ""
     by_hand = result.details.get("raw") and "layout" in result.knobs
     return f"{label}, set by hand" if by_hand else label
 

@@ -1,0 +1,58 @@
+"""`check --sweep --cluster`: each host sweeps seeds of its own, and shrinks what it finds.
+
+A kernel's fault may show on one kind of CPU only, so no other host could shrink it.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from torchmedic.core.facts import Facts
+from torchmedic.core.files import write_text
+from torchmedic.core.records import Knobs
+from torchmedic.core.workload import Workload
+from torchmedic.engine.cluster.dispatch import Share, open_cluster
+from torchmedic.engine.gate import Gate
+from torchmedic.engine.repro import free_name
+from torchmedic.engine.session import Session
+from torchmedic.engine.sweep import sweep
+
+
+def _sweep(
+    workload: Workload,
+    tolerance: float,
+    grad: bool,
+    variants: Sequence[Knobs],
+    hang: float,
+    repro: bool,
+    part: tuple[int, int],
+    session: Session,
+) -> dict[str, bytes]:
+    """The files of the repro scripts, by name."""
+    folder = session.folder / "repro"
+    gate = Gate(session, workload, Facts(), [], tolerance, grad)
+    sweep(gate, variants, hang, folder if repro else None, part)
+    return {path.name: path.read_bytes() for path in folder.glob("*")}
+
+
+def sweep_on_hosts(gate: Gate, variants: Sequence[Knobs], hang: float, repro: Path | None) -> None:
+    work = partial(_sweep, gate.workload, gate.tolerance, gate.grad, variants, hang, bool(repro))
+    with open_cluster(gate.session) as cluster:
+        count = len({host.identity for host in cluster.hosts().values()})
+        shares = [
+            Share(f"part {index + 1} of {count} of the sweep", partial(work, (index, count)))
+            for index in range(count)
+        ]
+        for _, outcome in cluster.run(shares):
+            if outcome.error:
+                raise outcome.failure()
+            if count > 1:
+                outcome.name_the_host()
+            for evidence in (finding.evidence for finding in outcome.run.findings):
+                if repro and "repro" in evidence:
+                    theirs = Path(evidence["repro"])
+                    path = free_name(repro, theirs.stem)
+                    write_text(path, outcome.value[theirs.name].decode())
+                    if data := outcome.value.get(f"{theirs.stem}.pt"):
+                        path.with_suffix(".pt").write_bytes(data)
+                    evidence["repro"] = str(path)

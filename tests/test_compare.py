@@ -8,7 +8,7 @@ from scipy import stats
 
 from torchmedic import TorchmedicError
 from torchmedic.core.apart import latency_ratio
-from torchmedic.core.records import Result
+from torchmedic.core.records import Metric, Result
 from torchmedic.core.runfile import save_run
 from torchmedic.report import markdown
 from torchmedic.report.compare import Limits, compare, parse_limit
@@ -110,6 +110,18 @@ def test_doctor_runs_are_compared_on_their_confirmed_sides_whatever_their_recipe
     outcome = compare(old, doctored({"prepack": "on"}, 0.008, trial=0.001), GATE)
     assert [change.name for change in outcome.changes if change.fails] == ["net, after"]
     assert outcome.differences == {"recipe": ("fuse=on", "prepack=on")}
+
+
+def test_a_service_is_judged_by_its_throughput_and_not_by_one_requests_latency():
+    def service(rate, latency):
+        served = result(latency)
+        served.metrics["throughput"] = Metric(rate, "requests/s")
+        served.samples["windows"] = [[1 + step / 100, rate] for step in range(-2, 3)]
+        return run_of(served)
+
+    assert not compare(service(100, 0.01), service(100, 0.02), GATE).fails
+    change = compare(service(100, 0.01), service(80, 0.01), GATE).changes[0]
+    assert change.fails and 1.2 < change.ratio.low < 1.25 < change.ratio.high < 1.3
 
 
 def test_a_result_that_now_crashes_fails_the_gate():

@@ -4,10 +4,10 @@ import bisect
 import itertools
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchmedic.core import stats
-from torchmedic.core.records import Result
+from torchmedic.core.records import Metric, Result
 
 # Two launches give an interval too wide to exclude anything.
 _LEAST_LAUNCHES = 3
@@ -83,6 +83,17 @@ def latency_ratio(old: Result, new: Result, metric: str) -> Ratio:
         return Ratio(before, after)
     ratio, width = after / before, _width(first, second)
     return Ratio(before, after, ratio / width, ratio * width, launched(old) and launched(new))
+
+
+def serving_ratio(old: Result, new: Result) -> Ratio:
+    """Of the time between answers from all workers together, which is 1 over the throughput."""
+
+    def paced(result: Result) -> Result:
+        each = [seconds / count for seconds, count in result.samples.get("windows", [])]
+        pace = Metric(1 / result.metrics["throughput"].value, "s")
+        return replace(result, metrics={"pace": pace}, samples={"latency": each})
+
+    return latency_ratio(paced(old), paced(new), "pace")
 
 
 def _on_shared_requests(old: Result, new: Result) -> Ratio | None:

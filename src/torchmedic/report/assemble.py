@@ -34,18 +34,24 @@ def assemble(run: Run) -> View:
     appendix: list[Block] = [
         replace(findings, title="Every finding", rows=findings.rows * (findings not in own.blocks)),
         _results("Every result", named),
-        Table("Machine", [], [list(item) for item in machine_facts(run.machine).items()]),
     ]
-    machine = run.machine
-    versions = [f"{key} {machine[key]}" for key in ("torch", "torchmedic") if machine.get(key)]
+    hosts = {f"Host {name}": facts for name, facts in run.summary.get("hosts", {}).items()}
+    for title, facts in ({"Machine": run.machine} | hosts).items():
+        appendix.append(Table(title, [], [list(item) for item in machine_facts(facts).items()]))
+    measured_on = dict.fromkeys(map(_origin, hosts.values() or [run.machine]))
     return replace(
         own,
         blocks=filled(own.blocks),
         plots=own.plots + plots(run, named),
         appendix=filled(own.appendix + appendix),
         entries=named,
-        origin=", ".join(filter(None, [machine.get("cpu"), *versions, run.started])),
+        origin="; ".join(filter(None, [*measured_on, run.started])),
     )
+
+
+def _origin(machine: dict[str, Any]) -> str:
+    versions = [f"{key} {machine[key]}" for key in ("torch", "torchmedic") if machine.get(key)]
+    return ", ".join(filter(None, [machine.get("cpu"), *versions]))
 
 
 def _own_view(run: Run) -> View | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchmedic.core import stats
-from torchmedic.core.apart import Ratio, latency_ratio
+from torchmedic.core.apart import Ratio, latency_ratio, serving_ratio
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.core.units import MIB
@@ -14,9 +14,15 @@ from torchmedic.report.assemble import machine_facts
 from torchmedic.report.entries import entries
 from torchmedic.report.view import Entry
 
+_TIMES = {
+    "throughput": "time between answers",
+    "latency_mean": "mean latency",
+    "latency_p50": "p50 latency",
+}
 _MEMORY = {
     "rss_peak": "peak memory",
     "rss_growth": "memory growth",
+    "pss_total": "memory of all workers",
     "heap_peak": "heap peak",
     "storage_bytes": "storage",
 }
@@ -120,9 +126,11 @@ def _status(result: Result) -> str:
 
 
 def _latency(name: str, old: Result, new: Result, limit: float | None) -> Iterator[Change]:
-    for metric, figure in [("latency_mean", "mean latency"), ("latency_p50", "p50 latency")]:
+    """One figure: the first of these that both have."""
+    for metric, figure in _TIMES.items():
         if all(0 < (side.value(metric) or 0) < math.inf for side in (old, new)):
-            ratio = latency_ratio(old, new, metric)
+            serving = metric == "throughput"
+            ratio = serving_ratio(old, new) if serving else latency_ratio(old, new, metric)
             low, high = ratio.low, ratio.high
             verdict: str = stats.verdict(1 / high, 1 / low) if low and high else "no interval"
             verdict = verdict if ratio.alike else "other requests"
@@ -135,7 +143,7 @@ def _memory(name: str, old: Result, new: Result, limit: float | None) -> Iterato
     for metric, figure in _MEMORY.items():
         before, after = old.value(metric), new.value(metric)
         if before is not None and after is not None and math.isfinite(before + after):
-            noise = resident if metric.startswith("rss") else 0
+            noise = resident if metric.startswith(("rss", "pss")) else 0
             larger, smaller = after - before > noise, before - after > noise
             verdict = "larger" if larger else "smaller" if smaller else "same"
             yield Change(name, figure, "B", Ratio(before, after), verdict, larger, limit)
@@ -144,18 +152,22 @@ def _memory(name: str, old: Result, new: Result, limit: float | None) -> Iterato
 def _setup(run: Run) -> dict[str, str]:
     reported = [entry.result for entry in entries(run) if entry.reported]
     replays = [run.result(r.details.get("memory_result", r.id)) for r in reported]
+    hosts = run.summary.get("hosts", {})
     facts = {
         "command": run.command,
+        **{f"--{key}": run.summary.get(key) for key in ("goal", "workers", "train", "quick")},
+        **{f"--{k.replace('_', '-')}": v for k, v in run.summary.get("options", {}).items()},
+        **{f"--{key}": run.options.get(key) for key in ("seed", "data", "shapes", "weights")},
+        "cluster": "; ".join(sorted({f"{m['cpu']}, torch {m['torch']}" for m in hosts.values()})),
         "workload": ", ".join(sorted({result.workload for result in reported})[:4]),
         "inputs": " ".join(map(str, run.summary.get("inputs", []))),
         "threads": run.summary.get("threads") or run.options.get("threads") or "default",
-        "seed": run.options.get("seed"),
         "requests for memory": max((len(r.samples.get("rss", ())) for r in replays), default=0),
         "recipe": run.recipe and format_knobs(run.recipe["knobs"]),
         "findings": ", ".join(sorted({finding.rule for finding in run.findings})) or "none",
         "complete": "yes" if run.complete else "no",
     }
-    return machine_facts(run.machine) | {key: str(value) for key, value in facts.items()}
+    return machine_facts(run.machine) | {k: str(v) for k, v in facts.items() if v not in (None, "")}
 
 
 def _differences(old: Run, new: Run) -> dict[str, tuple[str, str]]:

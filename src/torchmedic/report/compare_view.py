@@ -10,8 +10,8 @@ _APART = (
     "between them counts as a change here, and the 95% intervals cannot see it. "
     "torchmedic bench --vary interleaves two settings or two torch versions."
 )
-# With one of these changed, the runs did other work or did it on other hardware.
-_GRAVE = ("cpu", "affinity", "cpu_quota", "threads", "inputs", "workload", "requests for memory")
+# Where a key that starts so differs, the runs did other work or did it on other hardware.
+_GRAVE = ("cpu", "affinity", "cluster", "threads", "inputs", "workload", "requests", "--")
 
 
 def view(old: str, new: str, outcome: Outcome) -> View:
@@ -80,7 +80,7 @@ def _conclusion(outcome: Outcome) -> str:
 
 def _caveats(outcome: Outcome) -> list[str]:
     lines = []
-    if grave := [key for key in _GRAVE if key in outcome.differences]:
+    if grave := [key for key in outcome.differences if key.startswith(_GRAVE)]:
         lines.append(f"The runs differ in {', '.join(grave)}, which can explain a change alone.")
     if outcome.differences.keys() <= {"host"}:
         lines.append("The runs record the same hardware, versions and settings.")

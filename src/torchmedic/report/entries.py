@@ -6,7 +6,11 @@ from typing import Any
 from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.report.view import Entry
 
-_STEPS = ("describe", "search", "gate")
+# The stages that only lead up to a command's figures.
+_STEPS = {
+    "doctor": ("describe", "gate", "search", "serve", "memory"),
+    "bench": ("describe", "gate", "memory"),
+}
 
 
 def format_params(params: dict[str, Any]) -> str:
@@ -18,20 +22,30 @@ def _value(value: Any) -> str:
 
 
 def workload_name(result: Result) -> str:
-    return f"{result.workload} {format_params(result.params)}".strip()
+    """With what sets it apart from the run's other workloads: its case, or its parameters."""
+    detail = result.details.get("case") or format_params(result.params)
+    return result.workload if detail in ("", result.workload) else f"{result.workload} {detail}"
+
+
+def _sides(run: Run) -> list[tuple[str, Result]]:
+    """The doctor's two sides are named by role, since the next run may find another recipe."""
+    recipes = {f" on {kind['cpu']}": kind.get("recipe") for kind in run.summary.get("kinds", [])}
+    return [
+        (role + place, run.result(recipe[key]))
+        for place, recipe in (recipes | {"": run.recipe}).items()
+        for role, key in [("before", "baseline"), ("after", "candidate")]
+        if recipe
+    ]
 
 
 def entries(run: Run) -> list[Entry]:
-    """The doctor's two sides are named by role, since the next run may find another recipe."""
     comparisons = {comparison.candidate: comparison for comparison in run.comparisons}
-    roles = [("before", "baseline"), ("after", "candidate")] if run.recipe else []
-    sides = [(label, run.result((run.recipe or {})[key])) for label, key in roles]
-    fixed = {"threads": run.options.get("threads")}
+    sides, fixed = _sides(run), {"threads": run.options.get("threads")}
     found = [(label, result, True) for label, result in sides]
     for result in run.results:
         if all(result is not side for _, side in sides):
             own = {k: v for k, v in sorted(result.knobs.items()) if fixed.get(k) != v}
-            reported = run.command != "doctor" and result.stage not in _STEPS
+            reported = not sides and result.stage not in _STEPS.get(run.command, ())
             found.append((format_knobs(own), result, reported))
     taken: Counter[tuple[str, bool]] = Counter()
     named = []

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torchmedic.core.apart import varies
-from torchmedic.core.records import Result, Run
+from torchmedic.core.records import Result, Run, format_knobs
+from torchmedic.report.causes import trades
 from torchmedic.report.entries import workload_name
 from torchmedic.report.view import Axis, Bars, Chart, Entry, Plot, Series, Speedups
 
@@ -24,7 +25,7 @@ def plots(run: Run, named: list[Entry]) -> list[Plot]:
         replays = {e.label: _replay(run, e.result) for e in group[:_MOST_SERIES]}
         found += [*_memory(replays, suffix), *_sizes(replays, suffix)]
         found += _trade(group, suffix) if len(by_workload) == 1 else []
-    return [*found, *_search(run, timed)]
+    return [*found, *_searched_trade(run), *_search(run, timed)]
 
 
 def _replay(run: Run, result: Result) -> Result:
@@ -93,6 +94,20 @@ def _trade(group: list[Entry], suffix: str) -> Iterator[Chart]:
     if series[1:]:
         x, y = Axis("mean latency", "s"), Axis("peak resident memory", "B")
         yield Chart(f"Memory against latency{suffix}", "Lower left is better.", x, y, series)
+
+
+def _searched_trade(run: Run) -> Iterator[Chart]:
+    """The search's replays differ in length, so each counts only against its own rival."""
+    series = [
+        Series(format_knobs(trial.change), [1 / trial.timing.speedup], [new / old])
+        for trial in trades(run)[: _MOST_SERIES - 1]
+        if (old := trial.old.value("rss_peak")) and (new := trial.new.value("rss_peak"))
+    ]
+    if series:
+        caption = "Each step from one replay, beside the same variant without it."
+        x, y = Axis("mean latency", "%"), Axis("peak resident memory", "%")
+        series = [Series("without the step", [1], [1]), *series]
+        yield Chart("Memory against latency, in the search", caption, x, y, series)
 
 
 def _layers(run: Run) -> Iterator[Bars]:

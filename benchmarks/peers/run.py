@@ -119,14 +119,13 @@ def report(runs: dict[str, Run], threads: int) -> None:
         done = {result.workload: result for result in run.results if result.status == "ok"}
         mean = {label: result.value("latency_mean") for label, result in done.items()}
         peers = done.keys() & contenders.PEERS.keys()
-        leanest = min(done[peer].value("rss_growth") for peer in peers)
+        leanest = max(1, min(done[peer].value("rss_growth") for peer in peers))
         for label in filter(done.get, OURS):
             speed = min(mean[peer] for peer in peers) / mean[label]
             growth = f", {done[label].value('rss_growth') / leanest:.2f} of the leanest's growth"
             knobs = format_knobs(run.summary[label])
-            print(
-                f"- {name}, {label}: {speed:.2f}x the fastest peer{growth if leanest else ''}; `{knobs}`"
-            )
+            growth = growth if name == "resnet34-trunk" else ""
+            print(f"- {name}, {label}: {speed:.2f}x the fastest peer{growth}; `{knobs}`")
         for peer in against.keys() & peers if "torchmedic" in mean else ():
             against[peer].append(mean[peer] / mean["torchmedic"])
     for peer, ratios in against.items():

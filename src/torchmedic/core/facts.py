@@ -16,6 +16,8 @@ class Facts:
     # Seconds for one request of typical size, and to build the model: for planning only.
     latency: float = 0.0
     build_time: float = 0.0
+    # The mean request's size over the typical one's, which a long tail sets well apart.
+    mean_share: float = 1.0
     rss: int = 0
     # How many modules of each class ran, and the bytes of the largest input that one of them got.
     kinds: dict[str, int] = field(default_factory=dict)
@@ -29,6 +31,10 @@ class Facts:
     layers: Layers = field(default_factory=dict)
     preload: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def mean_latency(self) -> float:
+        return self.latency * self.mean_share
 
     def has(self, *kinds: str) -> bool:
         return any(kind in self.kinds for kind in kinds)

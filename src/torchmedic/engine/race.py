@@ -18,7 +18,7 @@ from torchmedic.engine.session import Session
 
 # Short enough that both sides of a round meet the same noise, and long enough to dwarf a switch.
 BLOCK_SECONDS = 0.015
-MIN_ROUNDS = 3
+MIN_ROUNDS = 4
 # A call this long sweeps the CPU's caches by itself, so an untimed one before it buys nothing.
 LONG_CALL = 0.05
 # A screen goes on for up to this many times its seconds while a likely winner is undecided.
@@ -59,6 +59,11 @@ class _Entry:
     blocks: list[list[float]] = field(default_factory=list)
     samples: dict[str, list[Any]] = field(default_factory=dict)
     readings: list[dict[str, Metric]] = field(default_factory=list)
+
+
+def least_seconds(facts: Facts) -> float:
+    """What the fewest rounds take for one variant that is as fast as the baseline."""
+    return MIN_ROUNDS * (1 if facts.latency > LONG_CALL else 3) * facts.mean_latency
 
 
 def race(

@@ -11,7 +11,7 @@ from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal, saving
 from torchmedic.engine.moves import Moves, moved, setup_time
 from torchmedic.engine.process import Failure
-from torchmedic.engine.race import LONG_CALL, MIN_ROUNDS, PATIENCE, Schedule, race
+from torchmedic.engine.race import PATIENCE, Schedule, least_seconds, race
 
 _BATCH = 5
 # After the search, a winner is set up for the last gate, the memory pass and five launch pairs.
@@ -69,8 +69,7 @@ class Search:
 
     def _cost(self) -> float:
         """The least time that one worker in a race takes."""
-        calls = 1 + MIN_ROUNDS * (1 if self.facts.latency > LONG_CALL else 3)
-        timing = max(0.5, calls * self.facts.latency / self.speedup)
+        timing = max(0.5, 1.25 * least_seconds(self.facts) / self.speedup)
         return self._overhead + setup_time(self.best.knobs) + timing
 
     def _affordable(self, reserve: float = 0) -> int:

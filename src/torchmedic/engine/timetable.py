@@ -8,7 +8,7 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.records import Result, Variant
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal
-from torchmedic.engine.race import LONG_CALL, MIN_ROUNDS, Schedule, race
+from torchmedic.engine.race import Schedule, least_seconds, race
 from torchmedic.engine.session import Session
 
 DEFAULT_BUDGET = 180.0
@@ -34,7 +34,7 @@ def _too_small(budget: float, needed: float) -> TorchmedicError:
 
 def make_timetable(session: Session, facts: Facts, goal: Goal) -> Timetable:
     budget, launch = session.settings.budget or DEFAULT_BUDGET, 1.1 * session.launch_time
-    shortest = 2 * MIN_ROUNDS * (1 if facts.latency > LONG_CALL else 3) * facts.latency
+    shortest = 2 * least_seconds(facts)
     # A first look, the gate, one race of the search, three launch pairs and the memory pass.
     needed = 1.15 * (session.elapsed + 4 * launch + 5 * shortest + 25 * facts.latency + 3)
     if needed > 1.15 * budget:
@@ -42,7 +42,9 @@ def make_timetable(session: Session, facts: Facts, goal: Goal) -> Timetable:
     seconds = max(budget / 70, shortest)
     launches = min(5, max(3, int(0.35 * budget / (launch + seconds))))
     requests = session.settings.requests
-    replay = min(2.2 * requests * facts.latency + 1, budget * (0.2 if goal.weighs_memory else 0.1))
+    replay = min(
+        2.2 * requests * facts.mean_latency + 1, budget * (0.2 if goal.weighs_memory else 0.1)
+    )
     return Timetable(
         Schedule("confirm", seconds, launches, fresh=True),
         Schedule("memory", replay, fresh=True, requests=requests, largest=bool(goal.max_memory)),

@@ -6,7 +6,6 @@ These times only steer: what they choose is then raced and gated like any other 
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,6 +24,15 @@ from torchmedic.worker.taps import tapped
 # Another kernel must beat oneDNN's by more than the noise of so few calls.
 _WORTH = 0.93
 _MOST_CALLS = 30
+
+
+def _plan(model: nn.Module, variant: Variant) -> Plan:
+    """Without those knobs that find nothing to act on."""
+    try:
+        return make_plan(model, variant)
+    except Unavailable as error:
+        assert error.knob
+        return _plan(model, variant.without(error.knob))
 
 
 def _layers(plan: Plan) -> dict[nn.Module, str]:
@@ -59,7 +67,7 @@ def _weighted_median(pairs: list[tuple[float, float]]) -> float:
 def choose(state: State, knobs: Knobs, layers: Layers, seconds: float) -> Layers:
     """A `kernel` hint for each layer that has a choice, under `knobs`, which include prepacking."""
     deadline, base = time.perf_counter() + seconds, Variant(knobs, layers)
-    usual = make_plan(state.original, base)
+    usual = _plan(state.original, base)
     found = _layers(usual)
     convs = [name for module, name in found.items() if winograd.suits(module)]
     linears = [name for module, name in found.items() if isinstance(module, Linear)]
@@ -72,12 +80,8 @@ def choose(state: State, knobs: Knobs, layers: Layers, seconds: float) -> Layers
     rivals = []
     for trial in filter(None, trials):
         hinted = base.with_layers({name: {"kernel": kernel} for name, kernel in trial.items()})
-        # With no layer left to prepack, the model is as it was without that knob.
-        for variant in (hinted, hinted.without("prepack")):
-            with suppress(Unavailable):
-                plan = make_plan(state.original, variant.plus({"winograd": "on"} if convs else {}))
-                rivals.append((trial, plan, plan.finish()))
-                break
+        plan = _plan(state.original, hinted.plus({"winograd": "on"}))
+        rivals.append((trial, plan, plan.finish()))
 
     model, ratios = usual.finish(), defaultdict[tuple[str, str], list[tuple[float, float]]](list)
     for index in range(-1, _MOST_CALLS if rivals else -1):

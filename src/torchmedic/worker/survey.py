@@ -24,7 +24,7 @@ from torchmedic.rewrite.structure import dtype_name, float_dtype, structure_hash
 from torchmedic.rewrite.tuned import usual_order
 from torchmedic.worker import memory, variant
 from torchmedic.worker.failures import running_module, summarise
-from torchmedic.worker.requests import Call
+from torchmedic.worker.requests import Call, Requests
 from torchmedic.worker.state import State
 from torchmedic.worker.taps import tapped
 
@@ -116,6 +116,14 @@ def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
         ) from error
 
 
+def _elements(call: Call) -> int:
+    return max(1, sum(tensor.numel() for tensor in tensors(call)))
+
+
+def _mean_elements(requests: Requests, sample: int = 12) -> float:
+    return sum(_elements(requests.get(index)) for index in range(sample)) / sample
+
+
 def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, Any]:
     start = time.perf_counter()
     variant.build(state, workload)
@@ -146,6 +154,7 @@ def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, 
         dtype=dtype_name(float_dtype(model) or torch.float32),
         threads=torch.get_num_threads(),
         latency=latency,
+        mean_share=_mean_elements(requests) / _elements(call) if requests.varying else 1,
         build_time=built - start,
         rss=memory.peak(),
         kinds=dict(survey.kinds),

@@ -9,18 +9,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchmedic.core.errors import TorchmedicError
+    from torchmedic.engine.bench import bench
     from torchmedic.engine.check import check
     from torchmedic.engine.doctor import doctor
     from torchmedic.rewrite.apply import apply
     from torchmedic.rewrite.denormals import flush_denormals
     from torchmedic.worker.equivalent import assert_equivalent
 
-__all__ = ["TorchmedicError", "apply", "assert_equivalent", "check", "doctor", "flush_denormals"]
+__all__ = [
+    "TorchmedicError",
+    "apply",
+    "assert_equivalent",
+    "bench",
+    "check",
+    "doctor",
+    "flush_denormals",
+]
 
 _HOMES = {
     "TorchmedicError": "core.errors",
     "apply": "rewrite.apply",
     "assert_equivalent": "worker.equivalent",
+    "bench": "engine.bench",
     "check": "engine.check",
     "doctor": "engine.doctor",
     "flush_denormals": "rewrite.denormals",

@@ -53,3 +53,8 @@ def format_size(size: float) -> str:
         if abs(size) >= scale:
             return f"{digits(size / scale)} {unit}"
     return f"{size:.0f} B"
+
+
+def format_duration(seconds: float) -> str:
+    """A wait, as roughly as it can be foreseen."""
+    return f"{max(1, round(seconds))} s" if seconds < 90 else f"{round(seconds / 60)} min"

@@ -1,29 +1,14 @@
 """Names the kernels that a call ran on."""
 
-import ctypes
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO
 
 import torch
 
+from torchmedic.worker.capture import output_to
+
 _MOST = 3
-
-
-@contextmanager
-def _output_to(file: IO[bytes]) -> Iterator[None]:
-    """oneDNN prints through C's stdout."""
-    flush, saved = ctypes.CDLL(None).fflush, os.dup(1)
-    flush(None)
-    os.dup2(file.fileno(), 1)
-    try:
-        yield
-    finally:
-        flush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 @contextmanager
@@ -33,7 +18,7 @@ def watch_kernels() -> Iterator[list[str]]:
     with tempfile.TemporaryFile() as log:
         with ExitStack() as stack:
             if torch.backends.mkldnn.is_available():
-                stack.enter_context(_output_to(log))
+                stack.enter_context(output_to(log))
                 stack.enter_context(torch.backends.mkldnn.verbose(1))
             profile = stack.enter_context(torch.autograd.profiler.profile())
             yield names

@@ -1,17 +1,24 @@
 """A layout as users set it: on the model and its input, with none of our guards."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.records import Value, Variant
+from torchmedic.catalog.knobs import active
+from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Knobs, Value, Variant
+from torchmedic.core.shapes import InputSpec
 from torchmedic.rewrite.layout import FORMATS
 from torchmedic.rewrite.nested import map_tensors
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.tuned import make_plan
 from torchmedic.worker.requests import Call
+
+_TORCHS_OWN = ("layout", "onednn", "fastpath", "denormals", "dtype")
+_FOR_GOOD = ExitStack()
 
 
 def _convert(tensor: Tensor, layout: Value | None) -> Tensor:
@@ -27,6 +34,17 @@ def convert_input(call: Call, layout: Value | None) -> Call:
     return converted
 
 
+def require_effect(model: nn.Module, specs: Sequence[InputSpec], knobs: Knobs, train: bool) -> None:
+    ours = [name for name in active(knobs, process=False) if name not in _TORCHS_OWN]
+    if train and ours:
+        raise Unavailable(f"{ours[0]}={knobs[ours[0]]} is for inference, and cannot train")
+    layout, ranks = knobs.get("layout", "contiguous"), {len(spec.dims) for spec in specs}
+    if layout == "channels_last":
+        ranks |= {weight.dim() for weight in model.parameters()}
+    if layout != "contiguous" and not ours and not ranks & FORMATS.keys():
+        raise Unavailable(f"layout={layout} has no effect: no tensor has 4 or 5 dimensions")
+
+
 def raw_plan(model: nn.Module, variant: Variant) -> Plan:
     if "on" in (variant.knobs.get("prepack"), variant.knobs.get("fuse")):
         return make_plan(model, variant)
@@ -40,6 +58,12 @@ class Raw(nn.Module):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.model, self.contexts = plan.finish(), plan.contexts
+
+    def for_good(self) -> nn.Module:
+        """The bare model, with its switches set for the life of this process and off the clock."""
+        for context in self.contexts:
+            _FOR_GOOD.enter_context(context())
+        return self.model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:

@@ -23,6 +23,8 @@ class State:
     prepare: Callable[[Call], Call]
     # The user's own model. A worker that measures lets go of it.
     original: nn.Module
+    # What is timed where there is no model.
+    step: Callable[[], object]
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel

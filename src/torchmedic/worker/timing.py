@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from torchmedic.rewrite.nested import tensors
 from torchmedic.worker import memory
+from torchmedic.worker.idle import settle
 from torchmedic.worker.requests import Call
 from torchmedic.worker.state import State
 
@@ -37,18 +39,13 @@ def _primer(state: State) -> Call:
     return state.prepare(state.requests.probe("random", "small"))
 
 
-def settle() -> None:
-    """Wait until this process's idle threads stop spinning and leave the cores to the next."""
-    for _ in range(100 if torch.get_num_threads() > 1 else 0):
-        used = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - used < 0.001:
-            return
+def grad_mode(state: State) -> AbstractContextManager[Any]:
+    return torch.enable_grad() if state.workload.train else torch.inference_mode()
 
 
 def warm_up(state: State) -> float:
     call = _primer(state) if state.requests.varying else state.prepare(state.requests.get(0))
-    with torch.inference_mode():
+    with grad_mode(state):
         first = _time(state, call)
     settle()
     return first
@@ -56,7 +53,7 @@ def warm_up(state: State) -> float:
 
 def largest(state: State) -> None:
     """Serve the largest request, for its mark on peak memory."""
-    with torch.inference_mode():
+    with grad_mode(state):
         _time(state, state.prepare(state.requests.probe("random", "large")))
 
 
@@ -65,7 +62,7 @@ def block(
 ) -> dict[str, list[Any]]:
     """Time `count` requests from `start`, after an untimed call if `lead`. A replay adds curves."""
     samples: dict[str, list[Any]] = {"latency": []}
-    with torch.inference_mode():
+    with grad_mode(state):
         if lead and state.requests.varying:
             _time(state, _primer(state))
         untimed = lead and not state.requests.varying

@@ -14,6 +14,7 @@ from torchmedic.worker import memory, raw
 from torchmedic.worker.requests import make_requests
 from torchmedic.worker.state import State
 from torchmedic.worker.targets import load_target
+from torchmedic.worker.training import Step
 
 
 def build(state: State, workload: dict[str, Any]) -> None:
@@ -26,6 +27,8 @@ def build(state: State, workload: dict[str, Any]) -> None:
     state.requests = make_requests(state.workload, target)
     state.in_training = [name for name, module in target.model.named_modules() if module.training]
     state.model = state.original = set_eval(target.model)
+    if state.workload.train:
+        state.model.train()
     state.prepare = lambda call: call
     state.origins = {module: Origin(name) for name, module in state.model.named_modules()}
 
@@ -35,8 +38,11 @@ def rewrite(state: State, knobs: Knobs, layers: Layers) -> None:
     require_in_effect(knobs)
     variant = Variant(knobs, layers)
     if state.workload.raw:
+        raw.require_effect(state.original, state.requests.specs, knobs, state.workload.train)
         plan = raw.raw_plan(state.original, variant)
         state.model = raw.Raw(plan)
+        if state.workload.train:
+            state.model.train()
         state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
     elif active(knobs, process=False):
         plan = make_plan(state.original, variant, [str(spec) for spec in state.requests.specs])
@@ -53,5 +59,9 @@ def load(state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers) -
     rewrite(state, knobs, layers)
     setup = time.perf_counter() - start
     del state.original
+    if isinstance(state.model, raw.Raw):
+        state.model = state.model.for_good()
+    if state.workload.train:
+        state.model = Step(state.model)
     memory.begin(state)
     return {"setup_time": setup}

@@ -55,6 +55,17 @@ class Operator:
         return Workload(target, params=params, seed=seed, label=self.name, raw=True, train=train)
 
 
+def show_value(value: Any) -> str:
+    """As --param takes it."""
+    if isinstance(value, list | tuple):
+        return "x".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def show_params(params: Params) -> str:
+    return " ".join(f"{name}={show_value(value)}" for name, value in params.items())
+
+
 @functools.cache
 def all_operators() -> dict[str, Operator]:
     return {one.name: one for family in discover(__name__, "OPERATORS") for one in family}

@@ -1,0 +1,41 @@
+"""The cost of subnormal weights in a conv, and what flushing them changes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchmedic.catalog.studies import Study, Values
+from torchmedic.core.contest import Contest
+from torchmedic.core.workload import Workload
+
+if TYPE_CHECKING:
+    from torchmedic.catalog.operators import Built
+
+SUBNORMAL, NORMAL = 1e-42, 1e-2
+
+
+def build(weight: float, side: int) -> Built:
+    import torch
+
+    conv = torch.nn.Conv2d(3, 1, 3, bias=False)
+    torch.nn.init.constant_(conv.weight, weight)
+    return conv, (torch.ones(1, 3, side, side),)
+
+
+def _cases(values: Values) -> list[Contest]:
+    # Much smaller, and torch would pass over oneDNN.
+    side = 96 if values["quick"] else 224
+    return [
+        Contest(
+            f"weights of {weight:g}, oneDNN {onednn}",
+            Workload(f"{__name__}:build", params=params, label="denormal conv", raw=True),
+            [{"onednn": onednn, "denormals": mode} for mode in ("keep", "flush")],
+            profile=True,
+        )
+        for weight in (SUBNORMAL, NORMAL)
+        for params in [{"weight": weight, "side": side}]
+        for onednn in ("on", "off")
+    ]
+
+
+STUDY = Study("denormals", __doc__, _cases)

@@ -1,0 +1,239 @@
+"""`torchmedic.bench`: from a study, an operator, a target or an experiment's file to a run."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchmedic.catalog.operators import Operator, all_operators, show_params, show_value
+from torchmedic.catalog.studies import Study, all_studies, flag_of
+from torchmedic.core.contest import Contest
+from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.core.records import Knobs, Run
+from torchmedic.core.shapes import parse_input
+from torchmedic.core.workload import TARGET_FORMS, target_file
+from torchmedic.engine import axes, massif
+from torchmedic.engine.cases import measure_case
+from torchmedic.engine.experiment import load_experiment
+from torchmedic.engine.process import Failure
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import Options, Settings, check_outputs, parse_settings
+from torchmedic.engine.workloads import user_workload
+
+BUILT_IN_TARGETS = ("demo", "resnet34-trunk")
+_NO_CHANNELS = ("attention", "softmax", "matmul", "linear", "layer_norm")
+Inputs = str | Sequence[str] | Sequence[Sequence[str]]
+
+
+def bench(
+    what: str | os.PathLike[str],
+    inputs: Inputs = (),
+    *,
+    vary: axes.Given = (),
+    params: axes.Given = (),
+    train: bool = False,
+    quick: bool = False,
+    **options: Any,
+) -> Run:
+    """Time and check a study, an operator, a target or an experiment's TOML file.
+
+    `vary` maps each knob to its values, of which the first is the baseline, and `params` does so
+    for the arguments of the operator or of the target's function. `options` are named as the
+    flags are: those of every measuring command, and a study's own.
+    """
+    settings, cases, summary = plan(what, inputs, vary, params, train, quick, options)
+    with Session("bench", settings) as session:
+        session.run.summary |= summary
+        measure_cases(session, cases)
+    return session.run
+
+
+def measure_cases(session: Session, cases: Sequence[Contest]) -> None:
+    """A case that cannot run is recorded as such, unless none can."""
+    errors, measured = [], []
+    for done, case in enumerate(cases):
+        try:
+            measured += measure_case(session, case, session.left / (len(cases) - done))
+        except TorchmedicError as error:
+            errors.append(error)
+            result = session.add_result(case.workload, case.variants[0], "bench")
+            result.details |= {"case": case.label, "method": case.method}
+            late = Failure("skipped", "the budget ran out")
+            session.finish(
+                result, Failure("failed", error.message) if session.patience > 0 else late
+            )
+    session.run.notes = list(dict.fromkeys(session.run.notes))
+    if any(result.status == "ok" or "mismatch" in result.details for result in measured):
+        return
+    if session.patience <= 0 and not errors:
+        raise TorchmedicError(
+            f"--budget {session.settings.budget:g}s ran out before anything was measured",
+            "give a larger one, or --quick",
+        )
+    raise errors[0] if errors else TorchmedicError(f"no variant can run: {measured[0].reason}")
+
+
+def plan(
+    what: str | os.PathLike[str],
+    inputs: Inputs,
+    vary: axes.Given,
+    params: axes.Given,
+    train: bool,
+    quick: bool,
+    options: dict[str, Any],
+) -> tuple[Settings, list[Contest], dict[str, Any]]:
+    """Everything that can be settled and checked without a worker."""
+    if not isinstance(what, str | os.PathLike):
+        raise TorchmedicError(
+            f"bench takes a name, not a {type(what).__name__}", f"give a study or {TARGET_FORMS}"
+        )
+    title = name = os.fspath(what)
+    varied, given = axes.parse_vary(vary), axes.parse_params(params)
+    if name.lower().endswith(".toml"):
+        data = load_experiment(Path(name))
+        name, inputs = data["target"], inputs or data.get("inputs", ())
+        train = train or data.get("train", False)
+        varied = axes.parse_vary(data.get("vary", {})) | varied
+        given = axes.parse_params(data.get("params", {})) | given
+    study = all_studies().get(name.replace("_", "-"))
+    own = {key: value for key, value in options.items() if key not in Options.__annotations__}
+    shared = {key: value for key, value in options.items() if key not in own}
+    _check_own(study, name, own)
+    if "threads" in varied and shared.get("threads"):
+        raise TorchmedicError("--threads fixes what --vary threads varies", "give one of them")
+    variants = axes.grid(varied, axes.MOST_VARIANTS, "variants")
+    summary: dict[str, Any] = {"what": title, "train": train, "quick": quick}
+    if study:
+        _refuse(f"the study {study.name}", input=inputs, param=given, train=train > study.trains)
+        settings, cases = _study(study, variants, own, shared, summary)
+    elif name in all_operators():
+        settings = parse_settings(**shared)
+        _refuse(f"the operator {name}", **_files(settings))
+        cases = _operator(all_operators()[name], inputs, variants, given, settings, train)
+    else:
+        settings = parse_settings(**shared)
+        cases = _target(name, inputs, variants, given, settings, train)
+    check_outputs(settings.outputs, (title, str(own.get("matrix", ""))))
+    if quick:
+        cases = [replace(case, launches=1, seconds=min(case.seconds, 0.15)) for case in cases]
+    return settings, cases, summary
+
+
+def _files(settings: Settings) -> dict[str, Any]:
+    return {"data": settings.data, "shapes": settings.shapes, "weights": settings.weights}
+
+
+def _refuse(subject: str, **flags: Any) -> None:
+    for name, value in flags.items():
+        if value:
+            raise TorchmedicError(f"{subject} takes no {flag_of(name)}", "see bench --help")
+
+
+def _check_own(study: Study | None, name: str, own: dict[str, Any]) -> None:
+    owners = {option.name: one for one in all_studies().values() for option in one.options}
+    for key in own:
+        if key not in owners:
+            raise unknown("option", key, [*owners, *Options.__annotations__])
+        if owners[key] is not study:
+            raise TorchmedicError(
+                f"{flag_of(key)} belongs to the study {owners[key].name}, not to {name}",
+                f"leave it out, or run bench {owners[key].name}",
+            )
+
+
+def _study(
+    study: Study,
+    variants: list[Knobs],
+    own: dict[str, Any],
+    shared: dict[str, Any],
+    summary: dict[str, Any],
+) -> tuple[Settings, list[Contest]]:
+    if study.name == "shapes" and "requests" in shared:
+        own.setdefault("n", shared["requests"])
+    values = study.values(own, summary["quick"])
+    if threads := values.get("num_omp_threads"):
+        _refuse("--num-omp-threads", threads=shared.get("threads", threads) != threads)
+        shared["threads"] = threads
+    defaults = {key: value for key, value in study.shared.items() if key not in variants[0]}
+    settings = parse_settings(**defaults | shared)
+    _refuse(f"the study {study.name}", **_files(settings))
+    if values.get("massif"):
+        massif.require_valgrind()
+    if "model" in values:
+        user_workload(values["model"], (), settings)
+    summary |= {"study": study.name, "options": values}
+    cases = study.cases(values | {"seed": settings.seed} | summary)
+    for name in variants[0]:
+        taken = any(name in knobs for knobs in cases[0].variants)
+        if taken or (study.name == "sparse" and name != "threads"):
+            raise TorchmedicError(f"the study {study.name} cannot --vary {name}", "leave it out")
+    return settings, [
+        replace(case, variants=[knobs | more for more in variants for knobs in case.variants])
+        for case in cases
+    ]
+
+
+def _operator_shape(operator: Operator, text: str) -> list[int]:
+    spec = parse_input(text)
+    if spec.varying or spec.name or spec.dtype not in (None, "float32"):
+        raise TorchmedicError(
+            f"--input {text!r}: an operator takes a fixed shape and nothing more",
+            "repeat --input for several shapes, and use --vary dtype for another type",
+        )
+    if len(spec.dims) not in operator.ranks:
+        ranks = " to ".join(map(str, sorted({min(operator.ranks), max(operator.ranks)})))
+        raise TorchmedicError(
+            f"--input {text!r} has {len(spec.dims)} dimensions, and {operator.name} takes {ranks}",
+            f"write it like {show_value(operator.defaults['input'])}",
+        )
+    return [low for low, _ in spec.dims]
+
+
+def _input_sets(inputs: Inputs) -> list[Sequence[str]]:
+    nested = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], list | tuple)
+    return list(inputs) if nested else [[inputs] if isinstance(inputs, str) else inputs]  # type: ignore[list-item]
+
+
+def _operator(
+    operator: Operator,
+    inputs: Inputs,
+    variants: list[Knobs],
+    given: axes.Axes,
+    settings: Settings,
+    train: bool,
+) -> list[Contest]:
+    texts = [text for group in _input_sets(inputs) for text in group]
+    texts += map(show_value, given.pop("input", []))
+    shapes = [_operator_shape(operator, text) for text in texts] or [operator.defaults["input"]]
+    checked = {k: [axes.checked_param(operator, k, v) for v in given[k]] for k in given}
+    cases = []
+    for params in axes.grid({"input": shapes} | checked, axes.MOST_CASES, "cases"):
+        label = show_params(params).removeprefix("input=")
+        layouts: list[Knobs] = [{"layout": "contiguous"}, {"layout": "channels_last"}]
+        images = operator.name not in _NO_CHANNELS and len(params["input"]) in (4, 5)
+        by_layout = images and variants == [{}]
+        workload = operator.workload(params, settings.seed, train)
+        cases.append(Contest(label, workload, layouts if by_layout else variants))
+    return cases
+
+
+def _target(
+    name: str,
+    inputs: Inputs,
+    variants: list[Knobs],
+    given: axes.Axes,
+    settings: Settings,
+    train: bool,
+) -> list[Contest]:
+    if ":" not in name and name not in BUILT_IN_TARGETS and not target_file(name):
+        known = [*all_studies(), *all_operators(), *BUILT_IN_TARGETS]
+        raise unknown("study, operator or target", name, known)
+    cases = []
+    for params in axes.grid({"": _input_sets(inputs)} | given, axes.MOST_CASES, "cases"):
+        workload = user_workload(name, params.pop(""), settings)
+        # Our rewrites are for inference, so training takes a layout as users set it.
+        workload = replace(workload, params=params, train=train, raw=train)
+        label = " ".join([*workload.inputs, show_params(params)]).strip() or name
+        cases.append(Contest(label, workload, variants, "fresh", seconds=1.0))
+    return cases

@@ -1,0 +1,163 @@
+"""One comparison of `bench`: check each variant, look at its output, and race them all."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from torchmedic.catalog.operators import get_operator
+from torchmedic.core.contest import Contest
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.facts import Facts
+from torchmedic.core.records import Metric, Result, Variant
+from torchmedic.core.units import format_duration
+from torchmedic.engine.gate import Gate, Judgement
+from torchmedic.engine.probes import make_probes
+from torchmedic.engine.process import Failure
+from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.session import Session
+from torchmedic.engine.sparse import measure_sparse
+
+# Without a budget, the references of one case take about this long at the most.
+_REFERENCE_SECONDS = 15
+# The memory pass may take this many times as long as a variant is timed in one launch.
+_MEMORY_SHARE = 60
+
+
+def measure_case(session: Session, case: Contest, seconds: float = math.inf) -> list[Result]:
+    """Add one result of the stage `bench` for each variant, in about `seconds` at the most.
+
+    Its details name the `case` and the `method`, and hold a `mismatch` if it failed its check.
+    """
+    fixed = session.settings.fixed_knobs
+    case = replace(case, variants=[fixed | knobs for knobs in case.variants])
+    measure = measure_sparse if case.method == "sparse" else _measure_model
+    results = measure(session, case, session.clock() + seconds)
+    for place, result in enumerate(results):
+        result.details |= {"case": case.label, "method": case.method, "place": place}
+    session.save()
+    return results
+
+
+def _describe(session: Session, case: Contest) -> Facts:
+    try:
+        return session.describe(case.workload)
+    except TorchmedicError as error:
+        if "operator" not in case.workload.params or session.patience <= 0:
+            raise
+        # torch's own words come last, after ours about a target that the user never wrote.
+        cause = error.message.partition("Error: ")[2] or error.message
+        raise TorchmedicError(
+            f"{case.workload.name} cannot run on {case.label}: {cause}",
+            "torchmedic list operators shows each parameter's default",
+        ) from error
+
+
+def _measure_model(session: Session, case: Contest, deadline: float) -> list[Result]:
+    workload, backward = case.workload, case.grad or case.workload.train
+    facts = _describe(session, case)
+    # Each fork would import these for itself: the second takes a second, on the first backward.
+    slow = ["memray", *["torch.fx.experimental.symbolic_shapes"] * backward]
+    session.launcher.preload(facts.preload + slow)
+    variants = [Variant(knobs, facts.layers) for knobs in case.variants]
+    session.launcher.prepare(case.variants)
+    references = min(_REFERENCE_SECONDS, (deadline - session.clock()) / 8)
+    probes = make_probes(session, workload, facts, references)
+    gate = Gate(session, workload, facts, probes, grad=backward)
+    session.progress.stage(f"checking {case.label}")
+    judgements = [gate.judge(variant) for variant in variants]
+    if case.method == "replay":
+        results = _replay(session, case, facts, variants, deadline)
+    else:
+        results = _time(session, case, facts, variants, deadline)
+    for result, judgement in zip(results, judgements, strict=True):
+        _add_check(gate, result, judgement)
+        if result.status == "ok":
+            _inspect(session, case, result, judgement.variant)
+        if result.status == "ok" and "operator" in workload.params and not workload.train:
+            _add_rate(result)
+    return results
+
+
+def _replay(
+    session: Session, case: Contest, facts: Facts, variants: list[Variant], deadline: float
+) -> list[Result]:
+    sizes = [sum(map(math.prod, shapes)) for shapes in case.workload.log]
+    needed = len(variants) * facts.latency * sum(sizes) / statistics.median_high(sizes)
+    seconds = 0.9 * (deadline - session.clock()) - session.launch_time * len(variants) / 2
+    plan = f"replaying {len(sizes)} requests in each of {len(variants)} variants"
+    cut = f", which --budget cuts to {format_duration(seconds)}" if seconds < needed else ""
+    session.progress.stage(f"{plan}: about {format_duration(needed)}{cut}")
+    schedule = Schedule("bench", seconds, fresh=True, requests=len(sizes))
+    results = race(session, case.workload, facts, variants, schedule)
+    for result in results:
+        served = case.workload.log[: len(result.samples.get("latency", []))]
+        result.samples["height"] = [shapes[0][2] for shapes in served]
+    return results
+
+
+def _time(
+    session: Session, case: Contest, facts: Facts, variants: list[Variant], deadline: float
+) -> list[Result]:
+    workload, fresh = case.workload, case.method == "fresh"
+    replays: list[Result] = []
+    if fresh:
+        session.progress.stage(f"measuring the memory of {case.label}")
+        seconds = min(case.seconds * _MEMORY_SHARE, (deadline - session.clock()) / 6)
+        memory = Schedule("memory", seconds, fresh=True, requests=session.settings.requests)
+        replays = race(session, workload, facts, variants, memory)
+    session.progress.stage(f"timing {case.label}")
+    start = session.launch_time / 2 if fresh else 0.3
+    launches = case.launches_within(deadline - session.clock(), start + 9 * facts.latency)
+    schedule = Schedule("bench", case.seconds * len(variants), launches, fresh)
+    results = race(session, workload, facts, variants, schedule)
+    for result in results:
+        # Resident memory counts only from a fresh process that has served the same requests.
+        result.metrics = {name: m for name, m in result.metrics.items() if m.unit != "B"}
+    for result, replay in zip(results, replays, strict=False):
+        result.metrics |= {name: m for name, m in replay.metrics.items() if m.unit == "B"}
+        result.details |= {"memory_result": replay.id, "memory_requests": replay.value("requests")}
+    return results
+
+
+def _add_check(gate: Gate, result: Result, judgement: Judgement) -> None:
+    """A lossy variant changes outputs by design, so its error is shown but is no mismatch."""
+    gate.report(judgement)
+    checked = judgement.result
+    result.metrics |= checked.metrics
+    result.details |= {k: v for k, v in checked.details.items() if k.endswith("strides")}
+    crashed = checked.status in ("crashed", "timeout")
+    lossy = result.details["lossy"] = gate.is_lossy(result.knobs)
+    if crashed or (judgement.faults and not lossy):
+        result.details["mismatch"] = judgement.reason
+    elif checked.status != "ok":
+        result.details["unchecked"] = judgement.reason
+
+
+def _inspect(session: Session, case: Contest, result: Result, variant: Variant) -> None:
+    if case.method != "forks" and "python" not in variant.knobs:
+        return
+    try:
+        with session.worker(variant.knobs) as process:
+            result.details["torch"] = session.call(process, "outputs.version")
+            if case.method != "forks":
+                return
+            session.call(process, "variant.build", workload=vars(case.workload))
+            session.call(process, "variant.rewrite", **vars(variant))
+            found = session.call(process, "outputs.inspect", profile=case.profile)
+    except Failure as failure:
+        session.run.notes.append(f"An output of {case.label} was not inspected: {failure.reason}.")
+        return
+    result.details |= found["details"]
+    result.metrics["output_max"] = Metric(found["output_max"], "")
+    if found["heap_peak"] is not None:
+        result.metrics["heap_peak"] = Metric(found["heap_peak"], "B")
+
+
+def _add_rate(result: Result) -> None:
+    """An operator's record counts its forward pass, whose inputs and outputs are float32."""
+    work = get_operator(result.params["operator"]).work(result.params)
+    nanoseconds = 1e9 * result.metrics["latency_mean"].value
+    if work.flops:
+        result.metrics["flop_rate"] = Metric(work.flops / nanoseconds, "GFLOP/s")
+    else:
+        result.metrics["byte_rate"] = Metric(4 * work.elements / nanoseconds, "GB/s")

@@ -1,0 +1,111 @@
+"""One matrix of the sparse study, in each backend and storage type."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchmedic.core.contest import Contest
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.facts import Facts
+from torchmedic.core.records import Knobs, Metric, Result, Variant
+from torchmedic.core.units import format_size
+from torchmedic.core.workload import Workload
+from torchmedic.engine import massif
+from torchmedic.engine.process import Failure
+from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.session import Session
+
+
+def measure_sparse(session: Session, case: Contest, deadline: float) -> list[Result]:
+    session.launcher.preload(["scipy.sparse", "memray"])
+    session.launcher.prepare(case.variants)
+    with tempfile.TemporaryDirectory(dir=session.folder) as folder:
+        sizes = _prepare(session, case, folder)
+        workload = replace(case.workload, params=case.workload.params | sizes | {"folder": folder})
+        session.progress.stage(f"measuring the memory of {case.label}")
+        found = [_inspect(session, case, workload, knobs) for knobs in case.variants]
+        runnable = [k for k, f in zip(case.variants, found, strict=True) if isinstance(f, dict)]
+        timed = iter(_time(session, case, workload, runnable, deadline))
+        results = []
+        for knobs, inspected in zip(case.variants, found, strict=True):
+            if isinstance(inspected, Failure):
+                results.append(session.add_result(workload, knobs, "bench"))
+                session.finish(results[-1], inspected)
+            else:
+                results.append(next(timed))
+                _record(session, results[-1], inspected)
+            del results[-1].params["folder"]
+    return results
+
+
+def _prepare(session: Session, case: Contest, folder: str) -> dict[str, Any]:
+    session.progress.stage(f"making the matrices: {case.label}")
+    workload, room = case.workload, session.settings.kill_memory
+    try:
+        with session.worker(session.settings.fixed_knobs) as process:
+            options = {"params": workload.params, "seed": workload.seed, "room": room}
+            return dict(session.call(process, "matrices.prepare", folder=folder, **options))
+    except Failure as failure:
+        ours = failure.details.get("explained")
+        message = failure.reason if ours else f"the matrices cannot be made: {failure.reason}"
+        raise TorchmedicError(message, failure.details.get("hint")) from failure
+
+
+def _dense_bytes(params: dict[str, Any], knobs: Knobs) -> int:
+    """Of the part of the left side that this variant holds dense, or makes dense to multiply."""
+    rows: int = params["lhs_row_dim"]
+    falls_back = knobs["backend"] == "mxnet" and not params["only_storage"]
+    if knobs["lhs"] == "row_sparse" and not falls_back:
+        rows = params["filled_rows"]
+    return 4 * rows * int(params["lhs_col_dim"]) if knobs["lhs"] in ("default", "row_sparse") else 0
+
+
+def _inspect(
+    session: Session, case: Contest, workload: Workload, knobs: Knobs
+) -> dict[str, Any] | Failure:
+    size = _dense_bytes(workload.params, knobs)
+    # All variants are alive together in a race, and building may take a second copy.
+    room = (session.settings.kill_memory or size) // (1 + len(case.variants))
+    if size > room:
+        reason = f"its dense form needs {format_size(size)}; there is room for {format_size(room)}"
+        return Failure("skipped", reason, {"dense_bytes": size})
+    try:
+        with session.worker(knobs) as process:
+            found = session.call(process, "sparse.inspect", params=workload.params, knobs=knobs)
+        if workload.params["massif"]:
+            session.progress.stage(f"running {knobs['backend']} {knobs['lhs']} under Massif")
+            calls = [("sparse.load", {"workload": vars(workload), "knobs": knobs})]
+            calls += [] if workload.params["only_storage"] else [("sparse.warm_up", {})]
+            folder = Path(workload.params["folder"])
+            found["sizes"]["massif_peak"] = massif.peak(session, knobs, calls, folder)
+    except Failure as failure:
+        return failure
+    return dict(found)
+
+
+def _time(
+    session: Session, case: Contest, workload: Workload, variants: list[Knobs], deadline: float
+) -> list[Result]:
+    if workload.params["only_storage"] or not variants:
+        results = [session.add_result(workload, knobs, "bench") for knobs in variants]
+        for result in results:
+            session.finish(result)
+        return results
+    session.progress.stage(f"timing {case.label}")
+    launches = case.launches_within(deadline - session.clock(), 1.0)
+    schedule = Schedule("bench", case.seconds * len(variants), launches, driver="sparse")
+    return race(session, workload, Facts(), list(map(Variant, variants)), schedule)
+
+
+def _record(session: Session, result: Result, found: dict[str, Any]) -> None:
+    sizes = found["sizes"].items()
+    result.metrics |= {name: Metric(size, "B") for name, size in sizes if size is not None}
+    result.details |= found["details"]
+    if "error" in found:
+        error, allowed = found["error"], result.params["allowed_error"]
+        result.metrics["error"] = Metric(error, "")
+        if not error <= allowed:
+            result.details["mismatch"] = (
+                f"the product is off by {error:.2g}, where {allowed:.2g} is allowed"
+            )

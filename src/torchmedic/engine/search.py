@@ -54,9 +54,10 @@ class Search:
         if not self.goal.weighs_memory:
             # Their imports use a spare core while the gate runs.
             self.session.launcher.prepare([self.start.plus(c).knobs for c in rest[:_BATCH]])
-        self._try_all(self.moves.first)
+        first = [*self.moves.first, *(change for change in rest if "weights" in change)]
+        self._try_all(first)
         self._open()
-        self._try_all([change for change in rest if change not in self.moves.first])
+        self._try_all([change for change in rest if change not in first])
         self._prune()
         self._price()
         self.rejected[:] = [

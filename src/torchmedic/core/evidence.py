@@ -133,5 +133,11 @@ class Evidence:
         )
 
     def trial(self, change: Knobs) -> Trial | None:
-        """The first race of just this change, which is the nearest to the model as it is."""
-        return next((trial for trial in self.trials if trial.change == change), None)
+        """The confirmation of just this change or else its first race, nearest the baseline.
+
+        A combination of knobs also matches one that the search has added to.
+        """
+        exact = [trial for trial in self.trials if trial.change == change]
+        exact.sort(key=lambda trial: trial.new.stage != "confirm")
+        wider = (t for t in self.trials if len(change) > 1 and change.items() <= t.change.items())
+        return exact[0] if exact else next(wider, None)

@@ -67,11 +67,15 @@ class Contest:
             named = replace(self.workload, params=self.workload.params | {"workers": setup.workers})
             result = session.add_result(named, setup.variant.knobs, self.schedule.stage)
             self.crews.append(_Crew(setup, result))
-        for _ in range(self.schedule.launches):
+        for launch in range(self.schedule.launches):
             start = session.clock()
             try:
                 self._launch()
                 self._rounds()
+            except Failure:  # Out of time. The launches so far stand.
+                for crew in self.crews:
+                    del crew.windows[launch:]
+                break
             finally:
                 for crew in self.crews:
                     crew.dismiss()
@@ -92,6 +96,8 @@ class Contest:
         try:
             yield
         except Failure as failure:
+            if failure.status == "skipped" and crew.windows[1:]:
+                raise
             crew.failed = True
             crew.dismiss()
             self.session.finish(crew.result, failure)
@@ -102,15 +108,14 @@ class Contest:
         return [self.session.receive(process) for process in crew.processes]
 
     def _launch(self) -> None:
+        self.session.launcher.settle(self.session.patience)
         for crew in self._sound():
             crew.windows.append([])
-            load = vars(crew.setup.variant) | {"inputs": self.facts.inputs}
+            load = {"workload": vars(self.workload), **vars(crew.setup.variant)}
             with self._attempt(crew):
                 for _ in range(crew.setup.workers):
                     crew.processes.append(self.session.start(crew.setup.variant.knobs, fresh=True))
-                    crew.processes[-1].send(
-                        "variant.load", (), workload=vars(self.workload), **load
-                    )
+                    crew.processes[-1].send("variant.load", (), **load)
         for crew in self._sound():
             with self._attempt(crew):
                 for process in crew.processes:

@@ -11,6 +11,7 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.files import write_text
 from torchmedic.core.records import Finding, Knobs, Variant
 from torchmedic.core.workload import Workload
+from torchmedic.engine.goal import Goal
 from torchmedic.engine.process import Failure
 from torchmedic.engine.session import Session
 
@@ -64,11 +65,17 @@ class Diagnosis:
         source, _, _ = self.workload.target.rpartition(":")
         return bool(source) and source.partition(":")[0] not in ("torchvision", "timm", "hf")
 
-    def hints(self) -> list[Knobs]:
+    def hints(self, fixed: Knobs, goal: Goal) -> list[Knobs]:
         """The findings' proposals, costliest first. A run that is cut short keeps the findings."""
         self._judge()
-        proposed = (fix for finding in self._findings for fix in finding.evidence["proposed"])
-        return [fix for fix in proposed if not fix.keys() <= _OPENING_KNOBS]
+        proposed = [fix for finding in self._findings for fix in finding.evidence["proposed"]]
+        if goal.name == "memory":  # Growth is not yet measured, so it has no part in the ranking.
+            proposed.sort(key=lambda fix: not fix.keys() & {"cache", "bucket"})
+        return [
+            fix
+            for fix in proposed
+            if not (fix.keys() <= _OPENING_KNOBS or fix.keys() & fixed.keys())
+        ]
 
     def conclude(self) -> None:
         """Judge again, now that memory and the costs have been measured."""

@@ -115,7 +115,8 @@ def treat(session: Session, workload: Workload, order: Order) -> None:
         # The last gate costs about what this one did.
         reserve += diagnosis.reserve + session.clock() - began
         start = start.plus(service.search_knobs if service else {})
-        winner = _search(gate, order, start, diagnosis.hints(), session.left - reserve)
+        hints = diagnosis.hints(start.knobs, order.goal)
+        winner = _search(gate, order, start, hints, session.left - reserve)
         winner = service.choose(gate, baseline, winner) if service else winner
     else:
         run.summary["outcome"] = "unverifiable"

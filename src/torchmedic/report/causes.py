@@ -14,7 +14,7 @@ _TRADED_KNOBS = {"cache", "allocator", "bucket"}
 
 def causes(run: Run) -> list[Block]:
     """One table, to fit the screen: the trade under the goal `memory`, and else the layers."""
-    traded = trades(run) if run.summary["goal"] == "memory" else []
+    traded = trades(run)
     return [_trade(traded) if traded else _layers(run.summary), _memory(run.summary)]
 
 
@@ -34,7 +34,7 @@ def _layers(summary: dict[str, Any]) -> Table:
     peaks = dict.fromkeys(digits(seen["peak_gflops"]) for seen in summary["observed"].values())
     threads = {seen["threads"] for seen in summary["observed"].values()}
     peak = " then ".join(peaks) if len(threads) > 1 else max(peaks, key=float)
-    columns = ["Time", "before", "kernel", f"GFLOP/s of {peak}"]
+    columns = ["Time", "before", "kernel", f"GFLOP/s (peak {peak})"]
     rows = [[f"{row['module']} ({row['type']})".lstrip(), *_cells(row)] for row in top]
     if after:
         columns += ["after", "kernel", "GFLOP/s"]
@@ -64,9 +64,9 @@ def _memory(summary: dict[str, Any]) -> Text:
 
 
 def trades(run: Run) -> list[Trial]:
-    """The first replay of each cache, allocator and bucket in the search."""
+    """The first replay of each cache, allocator and bucket in a search for memory."""
     found: dict[str, Trial] = {}
-    for trial in trials(run):
+    for trial in trials(run) if run.summary["goal"] == "memory" else []:
         replayed = "rss" in trial.new.samples and trial.new.stage == "search"
         if replayed and len(trial.change) == 1 and trial.change.keys() <= _TRADED_KNOBS:
             found.setdefault(format_knobs(trial.change), trial)

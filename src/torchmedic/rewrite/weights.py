@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +57,7 @@ class SparseLinear(nn.Module):
     def __init__(self, source: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features = source.in_features, source.out_features
-        self.weight = to_csr(source.weight)
+        self.weight = nn.Parameter(to_csr(source.weight), False)
         self.bias = None if source.bias is None else source.bias.detach()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -67,13 +66,6 @@ class SparseLinear(nn.Module):
         if self.bias is not None:
             output += self.bias
         return output.view(*input.shape[:-1], self.out_features)
-
-    # CSR tensors cannot be deep-copied.
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"weight": self.weight.to_sparse_coo()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state | {"weight": to_csr(state["weight"])})
 
 
 def convert(plan: Plan, form: str) -> None:
@@ -92,7 +84,8 @@ def convert(plan: Plan, form: str) -> None:
                 continue
             if id(old) not in done:
                 new = to_csr(old) if form == "csr" else old.detach().to_dense()
-                done[id(old)] = old, nn.Parameter(new, False) if key in module._parameters else new
+                # Only as a parameter can a CSR tensor be deep-copied.
+                done[id(old)] = old, nn.Parameter(new, False)
             setattr(module, key, done[id(old)][1])
             changed += 1
     if not changed:

@@ -41,13 +41,13 @@ def peak_gflops(seconds: float) -> float:
 def seconds_per_fault() -> float:
     """What torch's threads take longer to fill a fresh mapping than a used one, and to unmap it."""
     prices = []
-    for _ in range(3):
-        with mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE) as mapping:
+    for _ in range(5):
+        with mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE) as mapping:
             tensor, before = torch.frombuffer(mapping, dtype=torch.float32), faults()
             fresh = fastest(tensor.zero_, 0)
             count = faults() - before
-            extra = fresh - fastest(tensor.zero_, 0)
+            extra = fresh - min(fastest(tensor.zero_, 0) for _ in range(3))
             del tensor
             extra += fastest(mapping.close, 0)
         prices.append(max(0.0, extra) / max(1, count))
-    return sorted(prices)[1]
+    return min(prices)

@@ -29,7 +29,7 @@ class Symptom:
 
 @dataclass(frozen=True)
 class Rule:
-    """`check` is a pure function. The gate raises the rules that have none."""
+    """`check` is a pure function. The gate and `scan` raise the rules that have none."""
 
     name: str
     page: str

@@ -14,6 +14,7 @@ Fix: `threads`, set to the usable cores over the workers. `--goal throughput` fi
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.core.evidence import Evidence
@@ -37,8 +38,8 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     message += f" compete, and {_LIMITS[tightest]} {limits[tightest]:g} "
     message += "core" if limits[tightest] == 1 else "cores"
     # A lone worker's races say nothing of several.
-    alike = (t for t in evidence.trials if t.new.params.get("workers", 1) == workers)
-    trial = next((trial for trial in alike if trial.change == fair), None)
+    alike = [t for t in evidence.trials if t.new.params.get("workers", 1) == workers]
+    trial = replace(evidence, trials=alike).trial(fair)
     if trial:
         message += f"; threads={fair['threads']} is {trial.timing.speedup:.1f}x as fast"
     details = limits | {"workers": workers, "threads": threads}

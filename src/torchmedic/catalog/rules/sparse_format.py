@@ -42,12 +42,15 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     best, sizes = _best(worst), worst["bytes"]
     fixes: list[Knobs] = [{"weights": name} for name in dict.fromkeys([best, *map(_best, poor)])]
     trial, even = evidence.trial(fixes[0]), worst["break_even"]
+    what, gain = ("the model", trial.timing.speedup) if trial else ("its product", _gain(worst))
     message = (
         f"{worst['name']} of {place(worst['module'])} is {worst['format']} at "
-        f"{100 * worst['density']:.3g}% density: {_gain(worst):.1f}x the time and "
-        f"{sizes['asis'] / sizes[best]:.1f}x the size of {best}; "
+        f"{100 * worst['density']:.3g}% density and {sizes['asis'] / sizes[best]:.1f}x the size of "
+        f"{best}, which makes {what} {gain:.1f}x as fast; "
     )
     message += f"csr breaks even at {100 * even:.2g}% density" if even else "csr never beat dense"
+    if trial and trial.timing.speedup < 1:
+        return
     share = trial.lost_share if trial else sum(lost.values())
     yield Symptom(worst["module"], message, worst | {"weights": len(poor)}, share, fixes=fixes)
 

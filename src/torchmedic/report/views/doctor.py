@@ -7,9 +7,11 @@ from torchmedic.core.records import Comparison, Result, Run, format_knobs
 from torchmedic.core.units import MIB, digits, format_size, format_time
 from torchmedic.engine.goal import Goal, saving
 from torchmedic.report import phrases
-from torchmedic.report.causes import causes
+from torchmedic.report.causes import causes, trades
 from torchmedic.report.kinds import side_by_side
 from torchmedic.report.view import Block, Table, Text, View
+
+_NO_GAIN = "no measurable gain"
 
 
 def view(run: Run) -> View:
@@ -28,7 +30,7 @@ def view(run: Run) -> View:
     timing = run.comparison(after.id) if after is not before else None
     figures = _serving(run, before, after) if "workers" in summary else _figures(run, before, after)
     blocks: list[Block] = [figures, phrases.findings(run.findings, most=4), *causes(run)]
-    blocks += [_recipe(run, run.recipe, timing), _rejected(summary), _usage(run, run.recipe), notes]
+    blocks += [_recipe(run, run.recipe, timing), _rejected(run), _usage(run, run.recipe), notes]
     return View(title, _conclusion(run, before, after, timing), blocks)
 
 
@@ -121,14 +123,22 @@ def _recipe(run: Run, recipe: dict[str, Any], timing: Comparison | None) -> Tabl
     )
 
 
-def _rejected(summary: dict[str, Any]) -> Text:
+def _rejected(run: Run) -> Text:
+    """What only lost a race shares one line, and what the trade shows is not repeated."""
+    summary, traded = run.summary, [trial.change for trial in trades(run)]
     by_reason: dict[str, list[str]] = {}
     for entry in summary.get("rejected", []):
-        head, _, figure = entry["reason"].partition(" (")
-        reason, detail = ("slower", f" ({figure}") if head == "slower" else (entry["reason"], "")
-        by_reason.setdefault(reason, []).append(format_knobs(entry["knobs"]) + detail)
+        reason, name = entry["reason"], format_knobs(entry["knobs"])
+        if reason.startswith("slower ("):
+            reason, name = _NO_GAIN, name + reason.removeprefix("slower")
+        elif reason.endswith((" gave more", _NO_GAIN, "to the rest")):
+            reason = _NO_GAIN
+        if reason != _NO_GAIN or entry["knobs"] not in traded:
+            by_reason.setdefault(reason, []).append(name)
     if untried := summary.get("untried"):
         by_reason["not tried within the budget"] = [format_knobs(knobs) for knobs in untried]
+    if _NO_GAIN in by_reason:
+        by_reason["no better"] = by_reason.pop(_NO_GAIN)
     lines = [f"{reason}: {'; '.join(names)}" for reason, names in by_reason.items()]
     lines += [
         f"{format_knobs(entry['knobs'])} needs --allow {','.join(entry['allow'])}: "

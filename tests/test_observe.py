@@ -1,0 +1,254 @@
+"""Watching real models, in this process."""
+
+import copy
+import pickle
+import time
+from collections import deque
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import prune
+
+from torchmedic.core.errors import Unavailable
+from torchmedic.core.observation import Observation
+from torchmedic.core.records import Variant
+from torchmedic.core.workload import Workload
+from torchmedic.rewrite import private
+from torchmedic.rewrite.denormals import flush_denormals
+from torchmedic.rewrite.tuned import Tuned, make_plan
+from torchmedic.worker import census, observe, onednn_log, serving, sparsity, variant
+from torchmedic.worker.hubs import Target
+from torchmedic.worker.state import State
+
+needs_onednn = pytest.mark.skipif(not private.supports(torch.float32), reason="no oneDNN")
+
+
+@pytest.fixture
+def hold(monkeypatch):
+    def build(model, inputs=None, shapes=(), knobs=None):
+        monkeypatch.setattr(variant, "load_target", lambda workload: Target(model, inputs))
+        state = State(None)
+        variant.build(state, vars(Workload("net.py:build", shapes)))
+        variant.rewrite(state, knobs or {}, {})
+        return state
+
+    return build
+
+
+@pytest.fixture
+def watch(hold):
+    def run(*args, **options):
+        data = observe.watch(hold(*args, **options), 0.2, baseline="knobs" not in options)
+        del data["spans"]
+        return Observation.from_data(data)
+
+    return run
+
+
+def by_name(seen):
+    return {layer.module: layer for layer in seen.layers}
+
+
+def work(layer):
+    return round(layer.gflops * layer.seconds * 1e9)
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "flops"),
+    [
+        (nn.Conv2d(4, 8, 3), (2, 4, 10, 10), 2 * 2 * 64 * 8 * 36),
+        (nn.Conv2d(4, 8, 3, groups=2, padding="same"), (1, 4, 8, 8), 2 * 64 * 8 * 18),
+        (nn.Conv1d(4, 8, 3), (4, 12), 2 * 10 * 8 * 12),
+        (nn.ConvTranspose2d(4, 8, 2, 2), (1, 4, 5, 5), 2 * 25 * 4 * 32),
+        (nn.Linear(16, 4), (2, 3, 16), 2 * 6 * 64),
+        (nn.LSTM(8, 4), (5, 1, 8), 2 * 5 * 16 * 12),
+        (Calls(lambda x: F.scaled_dot_product_attention(x, x, x)), (1, 2, 6, 8), 4 * 2 * 36 * 8),
+    ],
+)
+def test_a_layers_arithmetic_is_counted_and_its_kernel_named(watch, layer, shape, flops):
+    seen = watch(nn.Sequential(layer).eval(), torch.randn(shape))
+    assert work(by_name(seen)["0"]) == flops
+    assert by_name(seen)["0"].kernel.startswith(("oneDNN ", "torch "))
+    assert sum(row.share for row in seen.layers) == pytest.approx(1)
+
+
+@needs_onednn
+@pytest.mark.parametrize("layout", ["channels_last", "blocked"])
+def test_fused_layers_keep_their_names_and_their_arithmetic(watch, layout):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, groups=2), nn.BatchNorm2d(16), nn.ReLU()).eval()
+    knobs = {"layout": layout, "fuse": "on", "prepack": "on"}
+    layers = by_name(watch(model, torch.randn(1, 16, 10, 10), knobs=knobs))
+    assert "1" not in layers and layers["0"].type == "Conv2d"
+    assert work(layers["0"]) == 2 * 64 * 16 * 72 and layers["0"].kernel.startswith("oneDNN")
+
+
+def test_a_conv_without_onednn_is_seen_to_fall_back(watch):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3)).double().eval()
+    assert by_name(watch(model, torch.randn(1, 4, 8, 8).double()))["0"].fallback
+
+
+def test_subnormal_weights_and_activations_are_counted_by_module(watch):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Calls(lambda x: x * 0 + 1e-40)).eval()
+    model[1].weight.data.fill_(1e-40)
+    layers = by_name(watch(model, torch.randn(2, 8)))
+    assert [layers[name].subnormal_weights for name in "012"] == [0, 64, 0]
+    assert [layers[name].subnormal_outputs for name in "012"] == [0, 0, 16]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_subnormals_are_counted_even_while_they_are_flushed(dtype):
+    tiny = torch.finfo(dtype).tiny
+    values = torch.tensor([0.0, -0.0, tiny, tiny / 2, -tiny / 4, torch.nan], dtype=torch.float64)
+    values = values.to(dtype)
+    with flush_denormals():
+        assert census.count_subnormals([values]) == (2, 6)
+
+
+def test_the_peak_of_activations_is_exact_and_views_are_free(watch):
+    model = nn.Sequential(nn.Linear(10, 1000), nn.Flatten(0), nn.ReLU(), nn.Linear(1000, 1)).eval()
+    seen = watch(model, torch.randn(1, 10))
+    assert (seen.activation_bytes, seen.activation_module) == (4 * 2010, "2")
+    assert seen.weight_bytes == 4 * (11_000 + 1001)
+    assert (seen.kept, seen.training, seen.churn, seen.sparse) == (None, None, None, [])
+
+
+class Keeper(nn.Module):
+    def __init__(self, history):
+        super().__init__()
+        self.history = history
+
+    def forward(self, x):
+        self.history.append(x * 2)
+        return x + 1
+
+
+def test_a_growing_attribute_is_a_leak_and_a_bounded_one_is_not(watch):
+    kept = watch(nn.Sequential(Keeper([])).eval(), torch.randn(256)).kept
+    assert (kept["module"], kept["attribute"], kept["per_request"]) == ("0", "history", 1024)
+    assert watch(nn.Sequential(Keeper(deque(maxlen=2))).eval(), torch.randn(256)).kept is None
+
+
+def test_a_leak_through_a_hook_is_laid_to_the_module_that_made_the_tensor(watch):
+    model, outputs = nn.Sequential(nn.Linear(4, 64), nn.ReLU()).eval(), []
+    model[0].register_forward_hook(lambda module, args, output: outputs.append(output))
+    kept = watch(model, torch.randn(1, 4)).kept
+    assert (kept["module"], kept["attribute"], kept["per_request"]) == ("0", "", 256)
+
+
+@pytest.mark.parametrize(
+    ("between", "drops"),
+    [
+        (lambda x: x.contiguous(), ["1"]),
+        (lambda x: x.unflatten(1, (2, 4)).transpose(1, 2).contiguous().flatten(1, 2), ["1"]),
+        (lambda x: x * x.mean((2, 3), keepdim=True), []),
+        (lambda x: x.permute(0, 2, 3, 1).softmax(-1).permute(0, 3, 1, 2), []),
+    ],
+)
+def test_the_module_that_drops_channels_last_is_named(watch, between, drops):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), Calls(between), nn.ReLU(), nn.Conv2d(8, 8, 3))
+    model = model.eval().to(memory_format=torch.channels_last)
+    assert list(watch(model, torch.randn(1, 8, 12, 12)).drops) == drops
+
+
+@needs_onednn
+def test_new_shapes_are_seen_to_build_kernels(watch):
+    model = nn.Sequential(nn.Conv1d(13, 16, 3)).eval()
+    assert watch(model, shapes=["2x13x2000..3000"]).churn["kernels"] >= 1
+    assert watch(nn.Sequential(nn.ReLU()).eval(), shapes=["2x20..30"]).churn["kernels"] == 0
+
+
+def test_training_mode_names_what_it_changes_and_what_autograd_would_save(watch):
+    model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.0), nn.Dropout(), nn.Tanh())
+    training = watch(model, torch.randn(4, 8)).training
+    assert (training["changed"], training["saved_bytes"]) == (["2"], 4 * 4 * (8 + 32))
+
+
+def test_onednns_log_is_read_in_its_old_and_new_forms():
+    text = (
+        "onednn_verbose,v1,info,cpu,isa:Intel AVX2\n"
+        "onednn_verbose,exec,cpu,convolution,ref:any,forward,src,,alg,mb1,2.5\n"
+        "the model prints, too\n"
+        "onednn_verbose,v1,primitive,create:cache_miss,cpu,reorder,jit:uni,undef,src,,,8x8,0.5\n"
+    )
+    assert onednn_log.parse(text) == [
+        ("exec", "convolution", "ref:any", 0.0025),
+        ("create:cache_miss", "reorder", "jit:uni", 0.0005),
+    ]
+
+
+class Product(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("weight", weight)
+
+    def forward(self, x):
+        return self.weight @ x
+
+
+def half_zeros(*shape):
+    return torch.randn(shape) * (torch.arange(shape[-1]) % 2)
+
+
+def pruned_linear():
+    return nn.Sequential(prune.l1_unstructured(nn.Linear(32, 16), "weight", 0.75)).eval()
+
+
+def test_sparse_and_pruned_weights_are_timed_in_each_format(watch, monkeypatch):
+    monkeypatch.setattr(sparsity, "_MOST_ELEMENTS", 8 * 32)
+    (coo,) = watch(Product(half_zeros(16, 32).to_sparse()).eval(), torch.randn(32, 5)).sparse
+    assert (coo["format"], coo["density"], coo["rows"], coo["columns"]) == ("coo", 0.5, 8, 5)
+    assert coo["bytes"] == {"asis": 20 * 128, "dense": 4 * 256, "csr": 8 * 128 + 4 * 9}
+    (dense,) = watch(pruned_linear(), torch.randn(3, 32)).sparse
+    assert (dense["module"], dense["density"], dense["columns"]) == ("0", 0.25, 3)
+
+
+def test_the_break_even_density_is_where_csr_meets_dense():
+    curve = [(0.01, 1.0), (0.1, 2.0), (0.3, 6.0)]
+    assert sparsity.break_even(curve, dense=4.0) == pytest.approx(0.2)
+    assert sparsity.break_even(curve, dense=0.5) is None
+
+
+@pytest.mark.parametrize("form", ["dense", "csr"])
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: Product(half_zeros(16, 32).to_sparse()), (32, 5)),
+        (lambda: Product(half_zeros(16, 32).to_sparse_csr()), (32, 5)),
+        (pruned_linear, (2, 3, 32)),
+        (pruned_linear, (32,)),
+    ],
+)
+def test_the_weights_knob_keeps_the_answer_and_leaves_the_model_alone(build, shape, form):
+    model, x = build(), torch.randn(shape)
+    before = {name: (t.layout, t.to_dense().clone()) for name, t in model.state_dict().items()}
+    plan = make_plan(model, Variant({"weights": form}))
+    tuned = Tuned(model, plan)
+    layouts = [m.weight.layout for m in plan.root.modules() if hasattr(m, "weight")]
+    assert layouts == [torch.sparse_csr if form == "csr" else torch.strided]
+    for twin in (tuned, copy.deepcopy(tuned), pickle.loads(pickle.dumps(tuned))):
+        torch.testing.assert_close(twin(x), model(x))
+    for name, tensor in model.state_dict().items():
+        assert tensor.layout == before[name][0] and torch.equal(tensor.to_dense(), before[name][1])
+
+
+def test_the_weights_knob_says_so_where_it_has_nothing_to_convert():
+    with pytest.raises(Unavailable, match="no sparse or pruned weight"):
+        make_plan(nn.Linear(4, 4), Variant({"weights": "csr"}))
+
+
+def test_workers_that_share_a_queue_serve_each_request_once(hold):
+    first, second = serving._tickets("queue", 10, 3), serving._tickets("queue", 10, 3)
+    assert [next(first), next(second), *first, *second] == [10, 11, 12]
+    state = hold(nn.ReLU(), shapes=["1..9"])
+    assert len(serving.window(state, time.monotonic(), 0, "other", 0, 7)["latency"]) == 7

@@ -1,0 +1,192 @@
+"""The rules, on recorded evidence, so that no test needs a CPU with a particular fault."""
+
+from dataclasses import replace
+
+import pytest
+
+from torchmedic.catalog.knobs import parse_knobs
+from torchmedic.catalog.rules import Rule, all_rules, diagnose, get_rule
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.evidence import Evidence, Memory, Trial, levels_off, split_memory, trials
+from torchmedic.core.observation import Layer, Observation
+from torchmedic.core.records import Comparison, Metric, Result, Run
+from torchmedic.core.stats import verdict
+from torchmedic.core.units import MIB
+
+CHECKED = [name for name, rule in all_rules().items() if rule.check is not Rule.check]
+CONV = Layer("conv", "Conv2d", 0.008, 0.8, "oneDNN jit:avx2", 60.0, weights=9000, outputs=9000)
+RELU = Layer("relu", "ReLU", 0.002, 0.2, "torch relu", outputs=9000)
+SEEN = Observation(
+    [CONV, RELU], 0.01, threads=2, peak_gflops=80.0, seconds_per_fault=1e-6, reorder_share=0.05
+)
+MEMORY = Memory(300, 12 * MIB, 400 * MIB, activations=5 * MIB, caches=MIB, free=10 * MIB)
+SOUND = Evidence(SEEN, memory=MEMORY, machine={"cores": 2, "affinity": 2, "cpu_quota": None})
+CHURN = {"kernels": 10, "seconds": 2e-4, "share": 0.02}
+GROWN = replace(MEMORY, growth=355 * MIB, caches=36 * MIB, free=310 * MIB, sizes=286)
+KEPT = {"module": "head", "attribute": "history", "per_request": MIB, "calls": 40}
+TRAINING = {"changed": ["drop"], "saved_bytes": 8 * MIB, "grad_ratio": 1.25}
+
+
+def seen(conv=None, **changes):
+    layers = [replace(CONV, **conv or {}), RELU]
+    return replace(SOUND, before=replace(SEEN, layers=layers, **changes))
+
+
+def raced(evidence, change, speedup, **params):
+    low, high = speedup * 0.99, speedup * 1.01
+    timing = Comparison("r0", "r1", speedup, low, high, verdict(low, high))
+    sides = Result("r0", "w", params), Result("r1", "w", params, change)
+    return replace(evidence, trials=[*evidence.trials, Trial(change, *sides, timing)])
+
+
+def weight(form, density, **seconds):
+    sizes = {"asis": 40, "dense": 16, "csr": 16}
+    entry = {"module": "conv", "name": "weight", "format": form, "density": density}
+    return [entry | {"seconds": seconds, "bytes": sizes, "break_even": 0.2}]
+
+
+FIRES = {
+    "denormal-weights": (seen({"subnormal_weights": 8000}), "conv"),
+    "denormal-activations": (seen({"subnormal_outputs": 500}), "conv"),
+    "shape-churn": (replace(seen(churn=CHURN), memory=GROWN), None),
+    "heap-fragmentation": (replace(SOUND, memory=GROWN), None),
+    "memory-leak": (seen(kept=KEPT), "head"),
+    "layout-thrash": (seen(drops={"shuffle": 0.001}), "shuffle"),
+    "slow-dtype": (
+        seen({"fallback": True, "gflops": 1.0}, dtype="float16", native=False),
+        "conv",
+    ),
+    "slow-kernel": (seen({"fallback": True, "gflops": 1.0}), "conv"),
+    "page-faults": (seen({"faults": 6000, "fallback": True, "gflops": 1.0}), "conv"),
+    "oversubscription": (replace(SOUND, workers=2), None),
+    "sparse-format": (seen(sparse=weight("coo", 0.5, asis=89, dense=4.5, csr=10.6)), "conv"),
+    "training-mode": (seen(training=TRAINING), "drop"),
+}
+# Each is a near miss.
+QUIET = {
+    "denormal-weights": seen({"subnormal_weights": 2}),
+    "denormal-activations": raced(seen({"subnormal_outputs": 2}), {"denormals": "flush"}, 1.0),
+    "shape-churn": replace(seen(churn=CHURN | {"share": 0.5}), memory=replace(MEMORY, sizes=4)),
+    "heap-fragmentation": replace(SOUND, memory=replace(GROWN, activations=200 * MIB)),
+    "memory-leak": replace(SOUND, memory=replace(MEMORY, caches=200 * MIB)),
+    "layout-thrash": seen(drops={"shuffle": 0.0001}, reorder_share=0.1),
+    "slow-dtype": raced(seen(dtype="bfloat16"), {"dtype": "float32"}, 0.5),
+    "slow-kernel": seen({"fallback": True, "gflops": 40.0}),
+    "page-faults": seen({"faults": 1500}),
+    "oversubscription": replace(seen(threads=1), workers=2),
+    "sparse-format": seen(sparse=weight("csr", 0.01, asis=0.5, dense=4.5, csr=0.24)),
+    "training-mode": SOUND,
+}
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_each_rule_fires_alone_on_its_evidence_and_names_the_module(name):
+    evidence, module = FIRES[name]
+    (finding,) = diagnose(evidence)
+    assert (finding.rule, finding.module) == (name, module)
+    assert finding.evidence["cost"].keys() == {"seconds", "bytes", "share"}
+    for fix in finding.evidence["proposed"]:
+        assert parse_knobs(fix, in_recipe=True) == fix
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_each_rule_stays_quiet_on_a_near_miss(name):
+    assert diagnose(QUIET[name]) == []
+
+
+def test_a_model_that_could_not_be_watched_gets_no_finding():
+    assert diagnose(Evidence()) == []
+
+
+def test_subnormals_that_cost_nothing_here_are_still_reported_for_other_cpus():
+    (finding,) = diagnose(raced(FIRES["denormal-weights"][0], {"denormals": "flush"}, 1.0))
+    assert finding.evidence["cost"]["seconds"] == 0
+    assert "8,000 of 9,000" in finding.message and "other CPUs pay" in finding.message
+
+
+def test_a_few_subnormals_count_where_flushing_is_faster():
+    (finding,) = diagnose(raced(seen({"subnormal_weights": 2}), {"denormals": "flush"}, 4.0))
+    assert finding.evidence["cost"]["seconds"] == pytest.approx(0.0075)
+
+
+def test_findings_are_ranked_by_measured_cost():
+    evidence = seen({"subnormal_weights": 8000, "faults": 5000})
+    for speedup, first in [(1.2, "page-faults"), (5.0, "denormal-weights")]:
+        findings = diagnose(raced(evidence, {"denormals": "flush"}, speedup))
+        assert len(findings) == 2 and findings[0].rule == first
+
+
+def test_only_what_the_recipe_holds_is_called_a_fix():
+    evidence = raced(FIRES["page-faults"][0], {"allocator": "glibc-tuned"}, 2.0)
+    assert "helps, but is not in the recipe" in diagnose(evidence)[0].message
+    (finding,) = diagnose(replace(evidence, recipe={"allocator": "glibc-tuned", "fuse": "on"}))
+    assert finding.knobs == {"allocator": "glibc-tuned"}
+    assert finding.message.endswith("Fix: allocator=glibc-tuned, in the recipe.")
+
+
+def test_reorders_are_thrash_and_a_drop_under_the_recipe_is_found_too():
+    evidence = replace(seen(reorder_share=0.3), after=replace(SEEN, drops={"mix": 0.001}))
+    assert [(f.module, f.evidence["cost"]["share"]) for f in diagnose(evidence)] == [
+        (None, 0.3),
+        ("mix", pytest.approx(0.1)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("machine", "words"),
+    [
+        ({"cores": 64, "affinity": 64, "cpu_quota": 2.5}, "cgroup quota allows 2.5"),
+        ({"cores": 64, "affinity": 2, "cpu_quota": None}, "affinity mask has 2"),
+    ],
+)
+def test_oversubscription_names_the_tightest_limit(machine, words):
+    (finding,) = diagnose(replace(seen(threads=32), machine=machine))
+    assert words in finding.message and finding.knobs == {"threads": 2}
+
+
+def test_a_lone_workers_race_does_not_price_several_workers():
+    lone = raced(replace(SOUND, workers=2), {"threads": 1}, 0.6)
+    assert diagnose(lone)[0].evidence["fair"] is None
+    both = raced(lone, {"threads": 1}, 30.0, workers=2)
+    assert "30.0x as fast" in diagnose(both)[0].message
+
+
+def test_a_heavily_pruned_dense_weight_is_sent_to_csr_with_the_break_even_density():
+    (finding,) = diagnose(seen(sparse=weight("dense", 0.01, asis=4.5, dense=4.5, csr=0.24)))
+    assert finding.knobs == {"weights": "csr"} and "breaks even at 20%" in finding.message
+
+
+def test_a_race_that_took_a_knob_out_counts_as_a_trial_of_that_knob():
+    full, rest = Result("r0", "w", knobs={"cache": 16, "fuse": "on"}), Result("r1", "w")
+    rest.knobs = {"fuse": "on"}
+    timing = Comparison("r0", "r1", 0.5, 0.4, 0.6, "slower")
+    (trial,) = trials(Run("doctor", results=[full, rest], comparisons=[timing]))
+    assert (trial.change, trial.lost_share) == ({"cache": 16}, 0.5)
+
+
+def test_memory_is_split_into_kept_tensors_caches_and_free_heap():
+    sizes = {"rss_initial": 300, "rss_end": 700, "rss_growth": 410, "live_growth": 136}
+    replay = Result("r0", "w", metrics={k: Metric(v * MIB, "B") for k, v in sizes.items()})
+    replay.metrics["requests"] = Metric(100, "")
+    memory = split_memory(replay, replace(SEEN, kept=KEPT))
+    assert (memory.kept, memory.caches, memory.free) == (100 * MIB, 36 * MIB, 264 * MIB)
+    del replay.metrics["live_growth"]
+    assert split_memory(replay, SEEN).free is None
+
+
+def test_a_curve_levels_off_only_if_its_last_quarter_is_flat():
+    assert levels_off([min(i, 30) * MIB for i in range(100)], 0) is True
+    assert levels_off([i * MIB for i in range(100)], 0) is False
+    assert levels_off([0, MIB], 0) is None
+
+
+@pytest.mark.parametrize("rule", all_rules().values(), ids=all_rules())
+def test_each_rule_has_a_page_and_a_row_in_the_manual(rule, request):
+    assert "\nEvidence: " in rule.page and "\nFix: " in rule.page
+    assert f"| `{rule.name}` |" in (request.config.rootpath / "docs" / "rules.md").read_text()
+
+
+def test_explain_shows_a_page_and_suggests_the_nearest_rule(cli):
+    assert "hugepages=on" in cli("explain", "Page_Faults").stdout
+    with pytest.raises(TorchmedicError, match="did you mean 'shape-churn'"):
+        get_rule("shapechurn")

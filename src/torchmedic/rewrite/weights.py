@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,13 +52,23 @@ def to_csr(tensor: Tensor) -> Tensor:
         )
 
 
+class _CsrWeight(nn.Parameter):
+    """torch cannot deep-copy a CSR tensor of its own."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), _CsrWeight(self.detach().clone(), False))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _CsrWeight, (self.detach(), False)
+
+
 class SparseLinear(nn.Module):
     """torch's CSR product is fast only with the sparse matrix on the left."""
 
     def __init__(self, source: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features = source.in_features, source.out_features
-        self.weight = nn.Parameter(to_csr(source.weight), False)
+        self.weight = _CsrWeight(to_csr(source.weight), False)
         self.bias = None if source.bias is None else source.bias.detach()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -84,8 +95,7 @@ def convert(plan: Plan, form: str) -> None:
                 continue
             if id(old) not in done:
                 new = to_csr(old) if form == "csr" else old.detach().to_dense()
-                # Only as a parameter can a CSR tensor be deep-copied.
-                done[id(old)] = old, nn.Parameter(new, False)
+                done[id(old)] = old, (_CsrWeight if form == "csr" else nn.Parameter)(new, False)
             setattr(module, key, done[id(old)][1])
             changed += 1
     if not changed:

@@ -41,6 +41,7 @@ def full_run(name="net"):
         "before": [{"module": "a", "seconds": 0.01}, {"module": name, "seconds": 0.04}],
         "after": [{"module": name, "seconds": 0.02}],
     }
+    layers = {side: [row | {"type": "T"} for row in rows] for side, rows in layers.items()}
     failed = Result("r2", name, knobs={"x": 1}, status="failed", reason=name)
     finding = Finding("wrong-result", name, {}, name)
     return run_of(old, new, failed, findings=[finding], notes=[name], summary={"layers": layers})
@@ -50,7 +51,7 @@ def test_each_plot_holds_the_runs_own_figures():
     plots = {plot.title: plot for plot in view_of(full_run()).plots}
     ((label, comparison),) = plots["Speed-up"].rows
     assert (label, comparison.speedup) == ("fuse=net", pytest.approx(2))
-    assert plots["Time per layer"].names == ["net", "a"]
+    assert plots["Time per layer"].names == ["net (T)", "a (T)"]
     assert plots["Time per layer"].groups == {"before": [0.04, 0.01], "after": [0.02, None]}
     memory = plots["Memory over requests"].series[0]
     assert (memory.x, memory.y) == ([1, 2, 3], [510 * MIB, 520 * MIB, 515 * MIB])
@@ -64,7 +65,7 @@ def test_a_plot_labels_its_units_and_draws_names_as_text():
     name = "$x^$ <b>层\x1b"
     plot = next(plot for plot in view_of(full_run(name)).plots if plot.title == "Time per layer")
     words = set(ElementTree.fromstring(draw.svg(plot)).itertext())
-    assert {"$x^$ <b>层\\x1b", "time in one request, ms", "40"} <= words
+    assert {"$x^$ <b>层\\x1b (T)", "time in one request, ms", "40"} <= words
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -44,6 +44,8 @@ _MULTIPLES: dict[str, list[tuple[str, float]]] = {
 _MOST_POINTS = 1500
 # An interval from a few noisy blocks can be so wide that all others would vanish beside it.
 _WIDEST = 2.0
+# An axis spans at least this share of its values, so that noise does not look like a change.
+_NARROWEST = 0.15
 
 
 def svg(plot: Plot) -> str:
@@ -119,14 +121,15 @@ def _chart(figure: Figure, axes: Axes, plot: Chart) -> None:
         axes.text(
             place / across, 0.95 - 0.07 * index, f"{_label(name)} ", ha="right", transform=along
         )
-    if plot.x.log:
-        _log_ticks(axes.xaxis)
-    else:
-        axes.set_xlim(0, 1.03 * axes.get_xlim()[1])
-    if plot.y.log:
-        _log_ticks(axes.yaxis)
-    else:
-        axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    for drawn, axis, limit in [
+        (axes.xaxis, plot.x, axes.set_xlim),
+        (axes.yaxis, plot.y, axes.set_ylim),
+    ]:
+        low, high = drawn.get_view_interval()
+        if axis.log:
+            _log_ticks(drawn)
+        elif (spare := (_NARROWEST * high - (high - low)) / 2) > 0:
+            limit(low - spare, high + spare)
     axes.grid()
     figure.legend(lines, [_label(s.name, 30) for s in plot.series], loc="outside right upper")
 

@@ -80,7 +80,7 @@ def _sizes(replays: dict[str, Result], suffix: str) -> Iterator[Chart]:
         if varies(result)
     ]
     if series:
-        caption = "One point a request. At one size, a higher point is often its first sight."
+        caption = "One point a request."
         x, y = Axis("elements in the input", log=True), Axis("latency", "s", log=True)
         yield Chart(f"Latency against input size{suffix}", caption, x, y, series)
 
@@ -112,16 +112,19 @@ def _searched_trade(run: Run) -> Iterator[Chart]:
 
 def _layers(run: Run) -> Iterator[Bars]:
     seconds: dict[str, dict[str, float]] = {}
+    labels: dict[str, str] = {}
     for side, layers in (run.summary.get("layers") or {}).items():
         for layer in layers or []:
-            name, times = layer["module"] or "(root)", seconds.setdefault(side, {})
+            name, times = layer["module"], seconds.setdefault(side, {})
+            labels.setdefault(name, f"{name or 'the root'} ({layer['type']})")
             times[name] = times.get(name, 0) + layer["seconds"]
-    every = {name: None for times in seconds.values() for name in times}
-    names = sorted(every, key=lambda name: -max(times.get(name, 0) for times in seconds.values()))
+    names = sorted(labels, key=lambda name: -max(times.get(name, 0) for times in seconds.values()))
     if names:
         shown = names[:_MOST_LAYERS]
-        caption = f"The costliest {len(shown)} of {len(names)} modules, observed apart from timing."
-        if len(seconds) > 1:
+        caption = "Each module's own time, from a watched run apart from the timed ones."
+        caption += f" The costliest {len(shown)} of {len(names)}." if shown != names else ""
+        if any(name not in times for name in shown for times in seconds.values()):
             caption += " A module that was fused into another has no bar of its own."
         groups = {side: [times.get(name) for name in shown] for side, times in seconds.items()}
-        yield Bars("Time per layer", caption, Axis("time in one request", "s"), shown, groups)
+        x = Axis("time in one request", "s")
+        yield Bars("Time per layer", caption, x, [labels[name] for name in shown], groups)

@@ -1,0 +1,70 @@
+"""Saves the real runs that tests/data lacks: `python tests/save_runs.py`.
+
+A run that is there stands for a release whose files must keep opening, so it is never replaced.
+Their times come from a busy machine, and say nothing about torch.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from torchmedic.core.runfile import FORMAT
+
+MODEL = """
+import torch
+from torch import nn
+
+def build():
+    layers = [nn.Conv1d(16, 64, 5), nn.BatchNorm1d(64), nn.ReLU(), nn.Conv1d(64, 8, 3)]
+    layers[0].weight.data[:4] = 1e-42
+    return nn.Sequential(*layers).eval()
+
+class Unsteady(nn.Module):
+    def forward(self, x):
+        return x if x.is_contiguous() else x * float("inf")
+
+def faulty():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), Unsteady()).eval()
+
+if __name__ == "__main__":
+    torch.save(build().state_dict() | {"best": torch.tensor(float("inf"))}, "weights.pt")
+"""
+COMMANDS = {
+    "scan": "scan weights.pt",
+    "check": "check net.py:faulty --input 1x3x8x8 --vary layout=contiguous,channels_last --threads 1",
+    "bench": "bench net.py:build --input 1x16x500..2000 --vary cache=default,16 --requests 40 "
+    "--quick --threads 1",
+    "bench-sparse": "bench sparse --quick --density 0.01,0.1,0.6",
+    "doctor": "doctor net.py:build --input 1x16x500..4000 --goal memory --requests 60 --threads 1",
+}
+
+
+def scrub(value):
+    """Without the host's name and the folders of this machine."""
+    if isinstance(value, dict):
+        return {key: "host" if key == "host" else scrub(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [scrub(item) for item in value]
+    return re.sub(r"(?<![\w/])(/[\w.+-]+)+/", "", value) if isinstance(value, str) else value
+
+
+def save(name, folder):
+    path = Path(__file__).parent / "data" / f"format{FORMAT}-{name}.json"
+    if not path.exists():
+        words = [*COMMANDS[name].split(), "--json", f"{name}.json"]
+        subprocess.run([sys.executable, "-m", "torchmedic", *words], cwd=folder, check=False)
+        data = json.loads(Path(folder, f"{name}.json").read_text())
+        assert data["complete"]
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(scrub(data)) + "\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "net.py").write_text(MODEL)
+        subprocess.run([sys.executable, "net.py"], cwd=folder, check=True)
+        for name in sys.argv[1:] or COMMANDS:
+            save(name, folder)

@@ -43,20 +43,21 @@ def _ratio(row: Row, rows: list[Row], name: str) -> float | None:
     return value / dense if value is not None and dense else None
 
 
-def _break_evens(rows: list[Row]) -> list[list[str]]:
-    series: dict[str, list[Row]] = {}
+def ratios(rows: list[Row], cost: str) -> dict[str, list[tuple[float, float]]]:
+    """For each sparse variant, each density with its ratio to dense in the metric `cost`."""
+    series: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
-        if row.ok and not _is_dense(row):
-            series.setdefault(_name(row), []).append(row)
-    lines = []
-    for name, group in series.items():
-        cells = []
-        for cost in ("latency_mean", "storage_bytes"):
-            ratios = [(row.result.params["density"], _ratio(row, rows, cost)) for row in group]
-            points = [(density, ratio) for density, ratio in ratios if ratio is not None]
-            cells.append(break_even(points) if points[1:] else "-")
-        lines += [[name, *cells]] if group[1:] else []
-    return lines
+        if row.ok and not _is_dense(row) and (ratio := _ratio(row, rows, cost)) is not None:
+            series.setdefault(_name(row), []).append((row.result.params["density"], ratio))
+    return {name: points for name, points in series.items() if points[1:]}
+
+
+def _break_evens(rows: list[Row]) -> list[list[str]]:
+    times, sizes = ratios(rows, "latency_mean"), ratios(rows, "storage_bytes")
+    return [
+        [name, break_even(times[name]) if name in times else "-", break_even(points)]
+        for name, points in sizes.items()
+    ]
 
 
 def _conclusion(rows: list[Row], break_evens: list[list[str]]) -> str:

@@ -66,7 +66,7 @@ def _memory(summary: dict[str, Any]) -> Text:
 def trades(run: Run) -> list[Trial]:
     """The first replay of each cache, allocator and bucket in a search for memory."""
     found: dict[str, Trial] = {}
-    for trial in trials(run) if run.summary["goal"] == "memory" else []:
+    for trial in trials(run) if run.summary.get("goal") == "memory" else []:
         replayed = "rss" in trial.new.samples and trial.new.stage == "search"
         if replayed and len(trial.change) == 1 and trial.change.keys() <= _TRADED_KNOBS:
             found.setdefault(format_knobs(trial.change), trial)

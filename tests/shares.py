@@ -1,6 +1,7 @@
 """Work for the cluster's tests. It is a module of its own so that a share starts quickly."""
 
 import os
+import platform
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from fakes import FakeLauncher
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload, target_file
 from torchmedic.engine import sweep
+from torchmedic.engine.bench import try_case
 from torchmedic.engine.cluster import host
 from torchmedic.engine.cluster.doctor import _treat
 from torchmedic.engine.cluster.sweep import _sweep
@@ -72,8 +74,17 @@ def fake_sweep(*arguments):
     return _sweep(*arguments)
 
 
-def fake_doctor(workload, order, session):
-    """The real doctor over workers on which only channels-last pays."""
+def _fake_workers(session):
+    """Only channels-last pays on them."""
     session.launcher = FakeLauncher(lambda k: 0.01 if k.get("layout") == "channels_last" else 0.02)
     session.clock, session._start = (lambda: session.launcher.now), 0
-    return _treat(workload, order, session)
+    return session
+
+
+def fake_doctor(workload, order, session):
+    return _treat(workload, order, _fake_workers(session))
+
+
+def fake_case(session, case, seconds):
+    platform.node = lambda: f"worker {os.getppid()}"
+    return try_case(_fake_workers(session), case, seconds)

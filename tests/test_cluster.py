@@ -17,6 +17,7 @@ import torchmedic
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recipe import load_recipe
 from torchmedic.core.workload import Workload
+from torchmedic.engine import bench
 from torchmedic.engine.cluster import connection, dispatch, doctor, sweep
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
 from torchmedic.engine.cluster.luggage import portable
@@ -132,6 +133,21 @@ def test_what_a_cluster_cannot_do_is_refused():
         torchmedic.check("demo", cluster="local")
     with pytest.raises(TorchmedicError, match="--trace does not work"):
         torchmedic.doctor("demo", cluster="local", trace="t.json")
+
+
+def test_bench_keeps_each_comparison_on_one_host_and_the_cases_in_order(
+    client, two_hosts, monkeypatch
+):
+    monkeypatch.setattr(bench, "try_case", shares.fake_case)
+    inputs = ["1x3x8x8", "1x3x9x9", "1x3x7x7"]
+    run = torchmedic.bench("conv2d", inputs, quick=True, cluster=client.scheduler.address)
+    results = [result for result in run.results if result.stage == "bench"]
+    assert [result.details["case"] for result in results[::2]] == inputs
+    assert len({result.host for result in results}) == 2
+    assert [comparison.speedup for comparison in run.comparisons] == [pytest.approx(2)] * 3
+    for comparison in run.comparisons:
+        sides = run.result(comparison.baseline), run.result(comparison.candidate)
+        assert len({(side.host, side.details["case"]) for side in sides}) == 1
 
 
 def test_cpus_of_one_name_get_recipes_of_different_names():

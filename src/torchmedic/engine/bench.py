@@ -10,11 +10,12 @@ from torchmedic.catalog.operators import Operator, all_operators, show_params, s
 from torchmedic.catalog.studies import Study, all_studies, flag_of
 from torchmedic.core.contest import Contest
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.records import Knobs, Run
+from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import TARGET_FORMS, target_file
 from torchmedic.engine import axes, massif
 from torchmedic.engine.cases import measure_case
+from torchmedic.engine.cluster.bench import on_hosts
 from torchmedic.engine.experiment import load_experiment
 from torchmedic.engine.process import Failure
 from torchmedic.engine.session import Session
@@ -49,20 +50,27 @@ def bench(
     return session.run
 
 
+def try_case(
+    session: Session, case: Contest, seconds: float
+) -> tuple[list[Result], TorchmedicError | None]:
+    try:
+        return measure_case(session, case, seconds), None
+    except TorchmedicError as error:
+        result = session.add_result(case.workload, case.variants[0], "bench")
+        result.details |= {"case": case.label, "method": case.method}
+        late = Failure("skipped", "the budget ran out")
+        session.finish(result, Failure("failed", error.message) if session.patience > 0 else late)
+        return [], error
+
+
 def measure_cases(session: Session, cases: Sequence[Contest]) -> None:
     """A case that cannot run is recorded as such, unless none can."""
-    errors, measured = [], []
-    for done, case in enumerate(cases):
-        try:
-            measured += measure_case(session, case, session.left / (len(cases) - done))
-        except TorchmedicError as error:
-            errors.append(error)
-            result = session.add_result(case.workload, case.variants[0], "bench")
-            result.details |= {"case": case.label, "method": case.method}
-            late = Failure("skipped", "the budget ran out")
-            session.finish(
-                result, Failure("failed", error.message) if session.patience > 0 else late
-            )
+    if session.settings.cluster:
+        tried = on_hosts(session, cases, try_case)
+    else:
+        tried = [try_case(session, c, session.left / (len(cases) - n)) for n, c in enumerate(cases)]
+    measured = [result for results, _ in tried for result in results]
+    errors = [error for _, error in tried if error]
     session.run.notes = list(dict.fromkeys(session.run.notes))
     if any(result.status == "ok" or "mismatch" in result.details for result in measured):
         return

@@ -58,9 +58,14 @@ def _target_files(target: str) -> set[Path]:
     return found
 
 
+def _matrix(workload: Workload) -> str:
+    """The file that the sparse study may take."""
+    return str(workload.params.get("matrix") or "") if workload.target == "sparse" else ""
+
+
 def pack(workloads: Iterable[Workload]) -> dict[str, bytes]:
     """The contents of each file, by its absolute path."""
-    named = {(w.target, w.data, w.weights, w.replay) for w in workloads}
+    named = {(w.target, w.data, w.weights, w.replay, _matrix(w)) for w in workloads}
     files = {Path(name) for _, *names in named for name in names if name}
     files = files.union(*(_target_files(target) for target in {names[0] for names in named}))
     if (size := sum(file.stat().st_size for file in files)) > MAX_LUGGAGE_BYTES:
@@ -97,5 +102,7 @@ def portable(workload: Workload) -> Workload:
         target = relative(str(file), source) + (f":{target.rpartition(':')[2]}" if source else "")
     elif target.startswith("hf:") and Path(target[3:]).is_dir():
         target = f"hf:{relative(target[3:], True)}"
+    if matrix := _matrix(workload):
+        workload = replace(workload, params=workload.params | {"matrix": relative(matrix)})
     files = {key: relative(getattr(workload, key)) for key in ("data", "weights", "replay")}
     return replace(workload, target=target, label=workload.name, **files)  # type: ignore[arg-type]

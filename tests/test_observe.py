@@ -139,6 +139,19 @@ def test_a_growing_attribute_is_a_leak_and_a_bounded_one_is_not(watch):
     assert watch(nn.Sequential(Keeper(deque(maxlen=2))).eval(), torch.randn(256)).kept is None
 
 
+def test_a_buffer_that_is_concatenated_is_named(watch):
+    model = Calls(lambda x: setattr(model, "state", torch.cat([model.state, x])) or x + 1).eval()
+    model.register_buffer("state", torch.zeros(0))
+    kept = watch(model, torch.randn(64)).kept
+    assert (kept["attribute"], kept["per_request"]) == ("state", 256)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_is_watched_as_one_module(watch):
+    seen = watch(torch.jit.script(nn.Sequential(nn.Linear(8, 4)).eval()), torch.randn(2, 8))
+    assert (seen.weight_bytes, [work(layer) for layer in seen.layers]) == (4 * 36, [2 * 2 * 32])
+
+
 def test_a_leak_through_a_hook_is_laid_to_the_module_that_made_the_tensor(watch):
     model, outputs = nn.Sequential(nn.Linear(4, 64), nn.ReLU()).eval(), []
     model[0].register_forward_hook(lambda module, args, output: outputs.append(output))

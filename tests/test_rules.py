@@ -50,7 +50,7 @@ FIRES = {
     "denormal-activations": (seen({"subnormal_outputs": 500}), "conv"),
     "shape-churn": (replace(seen(churn=CHURN), memory=GROWN), None),
     "heap-fragmentation": (replace(SOUND, memory=GROWN), None),
-    "memory-leak": (seen(kept=KEPT), "head"),
+    "memory-leak": (replace(seen(kept=KEPT), memory=replace(MEMORY, kept=300 * MIB)), "head"),
     "layout-thrash": (seen(drops={"shuffle": 0.001}), "shuffle"),
     "slow-dtype": (
         seen({"fallback": True, "gflops": 1.0}, dtype="float16", native=False),
@@ -68,7 +68,7 @@ QUIET = {
     "denormal-activations": raced(seen({"subnormal_outputs": 2}), {"denormals": "flush"}, 1.0),
     "shape-churn": replace(seen(churn=CHURN | {"share": 0.5}), memory=replace(MEMORY, sizes=4)),
     "heap-fragmentation": replace(SOUND, memory=replace(GROWN, activations=200 * MIB)),
-    "memory-leak": replace(SOUND, memory=replace(MEMORY, caches=200 * MIB)),
+    "memory-leak": replace(seen(kept=KEPT), memory=replace(MEMORY, kept=50 * MIB)),
     "layout-thrash": seen(drops={"shuffle": 0.0001}, reorder_share=0.1),
     "slow-dtype": raced(seen(dtype="bfloat16"), {"dtype": "float32"}, 0.5),
     "slow-kernel": seen({"fallback": True, "gflops": 40.0}),

@@ -84,7 +84,9 @@ def split_memory(replay: Result, seen: Observation) -> Memory:
     live = replay.value("live_growth")
     # The heap counts bytes that were never touched, and so are not resident.
     live = None if live is None else min(max(live, 0.0), held)
-    kept = min(seen.kept["per_request"] * requests, live or held) if seen.kept else 0
+    kept = (
+        min(seen.kept["per_request"] * requests, held if live is None else live) if seen.kept else 0
+    )
     sizes = replay.samples.get("elements") or [seen.elements]
     return Memory(
         requests=requests,

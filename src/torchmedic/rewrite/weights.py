@@ -21,7 +21,11 @@ def is_sparse(tensor: Tensor) -> bool:
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters, buffers and plain attributes."""
-    for name, value in (vars(module) | module._parameters | module._buffers).items():
+    for name, value in (
+        *vars(module).items(),
+        *module._parameters.items(),
+        *module._buffers.items(),
+    ):
         if isinstance(value, Tensor):
             yield name, value
 

@@ -5,7 +5,8 @@ import gc
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,11 +28,22 @@ def _held(model: nn.Module) -> dict[tuple[str, str], int]:
     return {
         (name, attribute): size_of(tensors(list(value) if type(value) in (deque, set) else value))
         for name, module in model.named_modules()
-        for attribute, value in (vars(module) | module._buffers).items()
+        for attribute, value in (*vars(module).items(), *module._buffers.items())
         if not attribute.startswith(("_modules", "_parameters", "_buffers"))
     }
 
 
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Have the collector pass over the million objects that torch's import left."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_quick_collections()
 def kept(
     model: nn.Module, call: Call, running: Callable[[], str], seconds: float
 ) -> dict[str, Any] | None:
@@ -53,7 +65,7 @@ def kept(
         return None
     grown = {key: size - before.get(key, 0) for key, size in _held(model).items()}
     module, attribute = max(grown, key=lambda key: grown[key])
-    if grown[module, attribute] < ledger.live.total() / 2:
+    if grown[module, attribute] < each * calls / 2:
         module, attribute = ledger.live.most_common(1)[0][0], ""
     return {"module": module, "attribute": attribute, "per_request": each, "calls": calls}
 
@@ -84,7 +96,8 @@ def churn(state: State, seen: Call, seconds: float) -> dict[str, Any] | None:
 def training(state: State, call: Call, seconds: float) -> dict[str, Any] | None:
     """What the mode that the model came in would change, and what gradients would cost."""
     model = state.model
-    modules = {name: model.get_submodule(name) for name in state.in_training}
+    # An exported program's flag stays set whatever its mode.
+    modules = {n: m for n, m in model.named_modules() if n in state.in_training and not m.training}
     changed = [name for name, module in modules.items() if _depends_on_mode(module)]
     if not changed and "" not in modules:
         return None

@@ -93,6 +93,8 @@ def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
             if baseline and counted.live.total():
                 kept = habits.kept(state.model, call, timeline.running, seconds / 6)
         layers = _layers(state, records, counted, baseline)
+        # On a busy machine, a plain layer may have had a better moment than the product did.
+        reached = [row.gflops or 0 for row in layers if baseline and dtype == torch.float32]
         seen = Observation(
             layers,
             seconds=sum(layer.seconds for layer in layers),
@@ -100,7 +102,7 @@ def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
             threads=torch.get_num_threads(),
             dtype=dtype_name(dtype),
             native=dtype == torch.float32 or private.supports(dtype),
-            peak_gflops=rates.peak_gflops(min(0.3, seconds / 20)),
+            peak_gflops=max([rates.peak_gflops(min(0.3, seconds / 10)), *reached]),
             seconds_per_fault=rates.seconds_per_fault(),
             drops={name: sum(map(_restoring, shapes)) for name, shapes in counted.drops.items()},
             weight_bytes=census.size_of(_weights(state)),
@@ -124,7 +126,8 @@ def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
 
 def _weights(state: State) -> list[Tensor]:
     modules = [*state.model.modules(), *state.origins]
-    return [tensor for module in modules for _, tensor in own_tensors(module)]
+    packed = [tensor for tensor in tensors(state.original.state_dict()) if tensor.is_quantized]
+    return packed + [tensor for module in modules for _, tensor in own_tensors(module)]
 
 
 def _layers(state: State, records: list[Any], counted: census.Census, scan: bool) -> list[Layer]:

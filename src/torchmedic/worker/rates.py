@@ -12,14 +12,21 @@ from torchmedic.core.units import MIB
 from torchmedic.rewrite import private
 
 
-def fastest(work: Callable[[], object], seconds: float) -> float:
+def fastest(
+    work: Callable[[], object], seconds: float, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """The shortest of the calls that fit in `seconds`, since noise only ever adds. At least one."""
     best, deadline = math.inf, time.perf_counter() + seconds
     while best == math.inf or time.perf_counter() + best < deadline:
-        start = time.perf_counter()
+        start = clock()
         work()
-        best = min(best, time.perf_counter() - start)
+        best = min(best, clock() - start)
     return best
+
+
+def steady_clock() -> Callable[[], float]:
+    """For work that only computes. One thread's CPU time leaves out other processes' turns."""
+    return time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 def faults() -> int:

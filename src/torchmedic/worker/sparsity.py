@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchmedic.rewrite.weights import density, is_sparse, own_tensors, to_csr, worth_csr
 from torchmedic.worker.census import format_of, size_of
-from torchmedic.worker.rates import fastest
+from torchmedic.worker.rates import fastest, steady_clock
 
 _DENSITIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 # A larger weight is timed on its first rows, so that its dense form always fits.
@@ -57,7 +57,7 @@ def _time_formats(weight: Tensor, columns: int, each: float) -> dict[str, Any]:
     x = torch.randn(weight.shape[1], min(columns, 512))
 
     def timed(matrix: Tensor) -> float:
-        return min(fastest(lambda: matrix @ x, each / 2) for _ in range(2))
+        return min(fastest(lambda: matrix @ x, each / 2, steady_clock()) for _ in range(2))
 
     seconds = {name: timed(matrix) for name, matrix in forms.items()}
     curve: list[tuple[float, float]] = []

@@ -6,7 +6,7 @@ state that is concatenated and never reset.
 Evidence: the tensors made during a request that are still alive once its output is dropped. The
 same request is repeated, so a cache by shape does not count, and it fires only if the total still
 rises in the second half of the repeats. A bounded history that is longer than the repeats looks
-the same, so the finding gives their number.
+the same, so the finding gives their number, and is dropped if the replay's growth refutes it.
 
 Cost: the bytes kept for each request.
 
@@ -17,19 +17,26 @@ from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom, place
 from torchmedic.core.evidence import Evidence
-from torchmedic.core.units import format_size
+from torchmedic.core.units import MIB, format_size
+
+# Less than this can hide in memory that the process already had.
+_CLEAR_BYTES = 32 * MIB
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
     if not (kept := evidence.before.kept):
         return
+    memory = evidence.memory
+    expected = kept["per_request"] * memory.requests if memory else 0
+    if memory and expected > _CLEAR_BYTES and memory.kept < expected / 4:
+        return  # It stopped, later than the repeats could see.
     size, where = format_size(kept["per_request"]), place(kept["module"])
     if kept["attribute"]:
         message = f"{where} keeps {size} more in .{kept['attribute']} with each request"
     else:
         message = f"{size} made in {where} stays alive after each request"
     message += f", and still did after {kept['calls']}"
-    total = evidence.memory.kept if evidence.memory else kept["per_request"] * kept["calls"]
+    total = memory.kept if memory else kept["per_request"] * kept["calls"]
     advice = "Clear or bound what holds it."
     yield Symptom(kept["module"], message, kept, size=total, advice=advice)
 

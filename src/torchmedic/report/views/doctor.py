@@ -46,8 +46,10 @@ def _conclusion(run: Run, before: Result, after: Result, timing: Comparison | No
             return f"Nothing fits in {' and '.join(limits)}, so the recipe is empty."
         return "Nothing was measurably better than the model as it is, so the recipe is empty."
     launches = "one launch pair" if timing.launches == 1 else f"{timing.launches} launch pairs"
-    speed = f"{phrases.speedup(vars(timing))} as fast, at 95% over {launches}"
+    what = "the requests a second" if "workers" in summary else "as fast"
+    speed = f"{phrases.speedup(vars(timing))} {what}, at 95% over {launches}"
     if summary["outcome"] == "cured":
+        speed = f"serves {speed}" if "workers" in summary else speed
         return f"The model as it is gives wrong results. The recipe is right, and {speed}."
     if "workers" in summary:
         return f"With {_setup(run, after)}, the recipe serves {speed}."

@@ -202,3 +202,29 @@ def test_a_widened_model_keeps_its_own_type_outside():
 def test_a_knob_with_nothing_to_act_on_says_so(knobs):
     with pytest.raises(Unavailable, match=f"{next(iter(knobs))}=.* has no effect"):
         tuned(nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)), knobs)
+
+
+@pytest.mark.parametrize("kernel", ["onednn", "conv", "torch"])
+@pytest.mark.parametrize("shape", [(5,), (1, 5), (2, 3, 5), (0, 5)])
+def test_each_linear_kernel_takes_any_rank(kernel, shape):
+    model = nn.Sequential(nn.Linear(5, 7), nn.GELU(), nn.Linear(7, 1)).eval()
+    layers = {"0": {"kernel": kernel, "shape": [4, 5]}}
+    fast = pickle.loads(pickle.dumps(tuned(model, {"prepack": "on", "fuse": "on"}, layers)))
+    x = torch.randn(shape)
+    torch.testing.assert_close(fast(x), model(x), check_stride=0 not in shape)
+
+
+class NormThenActivation(nn.BatchNorm2d):
+    """As model libraries write it: a rank check, the functional norm, and the activation."""
+
+    def forward(self, x):
+        torch._assert(x.ndim == 4, f"got {x.ndim} dimensions")
+        terms = self.running_mean, self.running_var, self.weight, self.bias
+        return F.silu(F.batch_norm(x, *terms, False, 0.1, self.eps))
+
+
+def test_a_norm_that_is_written_out_is_folded_too():
+    model = randomised(nn.Sequential(nn.Conv2d(3, 4, 3), NormThenActivation(4, eps=0.1)))
+    fast = tuned(model, FAST)
+    assert [m.layer.activation.name for m in fast.modules() if isinstance(m, Absorbed)] == ["swish"]
+    assert_same(model, fast, torch.randn(2, 3, 6, 6))

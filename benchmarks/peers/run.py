@@ -70,6 +70,8 @@ def errors(target: str, reports: list[Path]) -> list[float]:
 
 def measure(target: str, threads: int, ours: dict[str, Path], seconds: float, path: Path) -> None:
     with Session("peers", parse_settings(threads=threads, json=path, timeout="15m")) as session:
+        # An empty cache, so that the set-up time is that of a first start.
+        session.launcher.base_environment["TORCHINDUCTOR_CACHE_DIR"] = str(session.folder / "cache")
         facts = session.describe(Workload(target))
         log = [[(1, 3, h, 320)] for h in long_tailed_heights(HEIGHTS)] if facts.varying else ()
         entries = {name: name for name in contenders.PEERS} | {k: str(v) for k, v in ours.items()}

@@ -48,7 +48,7 @@ _VERIFIED: dict[str, Rule] = {
 }
 _LAYER: dict[str, Rule] = {
     "shape": ("a list of sizes", _SIZES),
-    "kernel": _one_of("onednn", "torch", "winograd2", "winograd4"),
+    "kernel": _one_of("onednn", "torch", "conv", "winograd2", "winograd4"),
     "rewrite": _FLAG,
     "trace": _FLAG,
     "output": _one_of("contiguous"),

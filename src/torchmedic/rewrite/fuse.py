@@ -51,11 +51,13 @@ def plain_target(plan: Plan, trace: Trace, node: fx.Node) -> Any:
 
 
 def drop_no_ops(plan: Plan, trace: Trace) -> None:
-    """Remove what does nothing in eval mode, and rank checks on the output of a batched conv."""
+    """Remove what does nothing in eval mode, and the rank checks that stand in a group's way."""
     for node in list(trace.graph.nodes):
         target = plain_target(plan, trace, node)
         if type(target) in _NO_OPS and len(node.args) == 1:
             node.replace_all_uses_with(node.args[0])
+            trace.graph.erase_node(node)
+        elif target is getattr and not node.users:
             trace.graph.erase_node(node)
         elif target is torch._assert and getattr(node.args[0], "target", None) is operator.eq:
             check = node.args[0]

@@ -112,10 +112,35 @@ class Linear(Layer):
     def plain(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
+    def product(self, x: Tensor, post: private.PostOp) -> Any:
+        return private.linear(x, self.stored, self.bias, post)
+
     def fast(self, x: Tensor, residual: Any) -> Tensor:
         inside = self.activation if residual is None else Activation()
-        output: Tensor = private.linear(x.contiguous(), self.stored, self.bias, inside.post_op)
+        output: Tensor = self.product(x.contiguous(), inside.post_op)
         return output if residual is None else self.complete(output, residual)
+
+
+class LinearAsConv(Linear):
+    """On oneDNN's 1x1 conv, which on some CPUs beats its matrix product."""
+
+    _GEOMETRY = ([0, 0], [1, 1], [1, 1], 1)
+
+    @property
+    def unpacked(self) -> Tensor:
+        return super().unpacked.flatten(1)
+
+    def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
+        sizes = [1, self.in_features, math.prod(shape[:-1]), 1]
+        packed: Tensor = private.pack_conv(weight[:, :, None, None], self._GEOMETRY, sizes)
+        return packed
+
+    def product(self, x: Tensor, post: private.PostOp) -> Any:
+        if not self.stored.is_mkldnn:
+            return super().product(x, post)
+        column = x.view(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        output = private.conv(column, self.stored, self.bias, self._GEOMETRY, post)
+        return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 class Conv(Layer):
@@ -218,7 +243,8 @@ class Absorbed(nn.Module):
 def lower(plan: Plan, name: str) -> Layer | None:
     """A `Layer` that computes what the module `name` does, if that may be replaced."""
     source = plan.root.get_submodule(name)
-    kind = Conv if type(source) in CONVS else Linear if type(source) is nn.Linear else None
+    linear = LinearAsConv if plan.hint(name, "kernel") == "conv" else Linear
+    kind = Conv if type(source) in CONVS else linear if type(source) is nn.Linear else None
     weight = getattr(source, "weight", None)
     if kind is None or type(weight) is not nn.Parameter or not plan.replaceable(name):
         return None

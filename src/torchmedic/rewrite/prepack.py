@@ -17,5 +17,7 @@ def prepack(plan: Plan) -> None:
         raise Unavailable("the model has no conv or linear layer that oneDNN can pack here")
     for layer in layers:
         # The blocked layout packs its convs in a format of its own.
-        if not layer.prepacked and (plan.knobs.get("layout") != "blocked" or type(layer) is Linear):
+        if not layer.prepacked and (
+            plan.knobs.get("layout") != "blocked" or isinstance(layer, Linear)
+        ):
             layer.prepack()

@@ -18,7 +18,7 @@ from torchmedic.rewrite.layout import dimension_order
 from torchmedic.rewrite.plan import Origin, Plan
 from torchmedic.rewrite.trace import Trace, subgraph
 
-_POOLS = {
+_POOLS: dict[type, int] = {
     **dict.fromkeys((nn.MaxPool1d, nn.AvgPool1d), 3),
     **dict.fromkeys((nn.MaxPool2d, nn.AvgPool2d), 4),
     **dict.fromkeys((nn.MaxPool3d, nn.AvgPool3d), 5),

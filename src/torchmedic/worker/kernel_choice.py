@@ -76,7 +76,8 @@ def choose(state: State, knobs: Knobs, layers: Layers, seconds: float) -> Layers
         name: repr((m.stored.shape, m.shape)) for m, name in found.items() if isinstance(m, Layer)
     }
     trials = [dict.fromkeys(convs, kernel) for kernel in winograd.TILE_SIZES]
-    trials[0] |= dict.fromkeys(linears, "torch")
+    for trial, kernel in zip(trials, ("torch", "conv"), strict=True):
+        trial |= dict.fromkeys(linears, kernel)
     rivals = []
     for trial in filter(None, trials):
         hinted = base.with_layers({name: {"kernel": kernel} for name, kernel in trial.items()})

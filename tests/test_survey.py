@@ -1,0 +1,64 @@
+"""The hints that a first look at a model gives its rewrites."""
+
+import sys
+
+import pytest
+import torch
+from nets import FAST, assert_same, randomised, tuned
+from torch import nn
+
+from torchmedic.worker import kernel_choice, survey
+from torchmedic.worker.state import State
+
+
+class Meddling(nn.Module):
+    """Reads one layer's weight, calls the insides of a part, and returns a permuted map."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 32, 3, 2)
+        self.part = nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32))
+        self.whole = nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32))
+
+    def forward(self, x, unused=None):
+        x = self.stem(x.to(self.stem.weight.dtype))
+        for layer in self.part:
+            x = layer(x)
+        return self.whole(x).permute(0, 2, 3, 1)
+
+
+def build():
+    return randomised(Meddling()), torch.randn(1, 3, 21, 21)
+
+
+@pytest.fixture
+def surveyed(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    state = State(None)
+    return state, survey.describe(state, {"target": f"{__name__}:build"}, {})["layers"]
+
+
+def test_hints_keep_a_meddling_model_right(surveyed):
+    state, layers = surveyed
+    assert layers == {
+        "stem": {"rewrite": False, "shape": [1, 3, 21, 21]},
+        "part": {"trace": False},
+        "part.0": {"shape": [1, 32, 10, 10]},
+        "whole.0": {"shape": [1, 32, 8, 8]},
+        "": {"output_order": [[0, 3, 1, 2]]},
+    }
+    x = torch.randn(1, 3, 21, 21)
+    assert_same(state.original, tuned(state.original, FAST, layers), x)
+    with pytest.raises(RuntimeError, match=r"part\.0 was fused"):
+        tuned(state.original, FAST)(x)
+
+
+def test_each_layer_gets_its_own_fastest_kernel(surveyed, monkeypatch):
+    def times(plan, model, call):
+        costs = {"part.0": {"winograd2": 0.5, "winograd4": 0.7}, "whole.0": {"winograd4": 0.98}}
+        return {name: cost.get(plan.hint(name, "kernel"), 1) for name, cost in costs.items()}
+
+    monkeypatch.setattr(kernel_choice, "_times", times)
+    state, layers = surveyed
+    chosen = kernel_choice.choose(state, FAST, layers, seconds=0)
+    assert chosen == {"part.0": {"kernel": "winograd2"}, "whole.0": {"kernel": "onednn"}}

@@ -16,7 +16,7 @@ from runs import run_of, timed
 
 from torchmedic import TorchmedicError
 from torchmedic.core.records import Finding, Result
-from torchmedic.core.runfile import save_run
+from torchmedic.core.runfile import load_run, save_run
 from torchmedic.core.units import MIB
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import draw, exports, html, markdown, terminal
@@ -118,6 +118,21 @@ def test_an_interrupted_session_still_writes_its_page(command):
     with pytest.raises(KeyboardInterrupt), session:
         raise KeyboardInterrupt
     assert "ended early" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("command", ["doctor", "bench", "check", "scan", "../later"])
+def test_a_run_with_only_the_required_keys_renders(command):
+    metrics = {"latency_p50": {"value": 0.012, "unit": "s"}}
+    result = {"workload": "net", "params": {}, "knobs": {}, "status": "ok", "metrics": metrics}
+    pair = {"baseline": "r0", "candidate": "r1"}
+    data = {"format": 1, "command": command, "complete": True, "machine": {}, "findings": []}
+    data |= {
+        "results": [result | {"id": id} for id in pair.values()],
+        "recipe": pair | {"knobs": {}},
+    }
+    data["comparisons"] = [pair | {"speedup": 1.7, "low": 1.6, "high": 1.8, "verdict": "faster"}]
+    Path("run.json").write_text(json.dumps(data))
+    assert "1.70x (1.60 to 1.80)" in html.render(view_of(load_run(Path("run.json"))))
 
 
 def test_the_pages_path_is_checked_before_the_run():

@@ -30,6 +30,8 @@ _SHOWN = {
 def assemble(run: Run) -> View:
     named = entries(run)
     own = _own_view(run) or _plain_view(run, named)
+    if not run.complete and "ended early" not in own.conclusion:
+        own = replace(own, conclusion=f"The run ended early. {own.conclusion}")
     findings = phrases.findings(run.findings, _MOST_ROWS)
     appendix: list[Block] = [
         replace(findings, title="Every finding", rows=findings.rows * (findings not in own.blocks)),
@@ -71,8 +73,8 @@ def _own_view(run: Run) -> View | None:
 
 
 def _plain_view(run: Run, named: list[Entry]) -> View:
-    done = f"{sum(r.status == 'ok' for r in run.results)} of {len(run.results)} results are ok"
-    conclusion = f"{done}." if run.complete else f"The run ended early: {done}."
+    done = sum(result.status == "ok" for result in run.results)
+    conclusion = f"{done} of {phrases.count(len(run.results), 'result')} ran to the end."
     table = _results("", [entry for entry in named if entry.reported])
     return View(
         run.command, conclusion, [table, phrases.findings(run.findings), Text("", run.notes)]

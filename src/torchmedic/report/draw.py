@@ -115,21 +115,14 @@ def _chart(figure: Figure, axes: Axes, plot: Chart) -> None:
             markeredgewidth=0,
             alpha=1 if few or plot.joined else 0.6,
         )
-    for index, (name, place) in enumerate(plot.marks.items()):
-        axes.axvline(place / across, color=_GREY, linestyle=":")
-        along = axes.get_xaxis_transform()
-        axes.text(
-            place / across, 0.95 - 0.07 * index, f"{_label(name)} ", ha="right", transform=along
-        )
-    for drawn, axis, limit in [
-        (axes.xaxis, plot.x, axes.set_xlim),
-        (axes.yaxis, plot.y, axes.set_ylim),
-    ]:
+    if plot.level is not None:
+        axes.axhline(plot.level / up, color="black", linewidth=1, linestyle="--")
+    for drawn, axis in [(axes.xaxis, plot.x), (axes.yaxis, plot.y)]:
         low, high = drawn.get_view_interval()
         if axis.log:
             _log_ticks(drawn)
         elif (spare := (_NARROWEST * high - (high - low)) / 2) > 0:
-            limit(low - spare, high + spare)
+            axes.set(**{"xlim" if drawn is axes.xaxis else "ylim": (low - spare, high + spare)})
     axes.grid()
     figure.legend(lines, [_label(s.name, 30) for s in plot.series], loc="outside right upper")
 

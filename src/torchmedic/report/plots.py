@@ -8,6 +8,8 @@ from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.report.causes import trades
 from torchmedic.report.entries import workload_name
 from torchmedic.report.view import Axis, Bars, Chart, Entry, Plot, Series, Speedups
+from torchmedic.report.views.bench import sparse
+from torchmedic.report.views.bench.rows import rows_of
 
 # More than these cannot be told apart. The table of results has them all.
 _MOST_ROWS, _MOST_SERIES, _MOST_LAYERS, _MOST_WORKLOADS = 40, 10, 15, 4
@@ -19,12 +21,12 @@ def plots(run: Run, named: list[Entry]) -> list[Plot]:
     by_workload = defaultdict(list)
     for entry in reported:
         by_workload[workload_name(entry.result)].append(entry)
-    found: list[Plot] = [*_speedups(run, reported), *_layers(run)]
+    found: list[Plot] = [*_break_even(run), *_speedups(reported), *_layers(run)]
     for name, group in list(by_workload.items())[:_MOST_WORKLOADS]:
         suffix = f": {name}" if len(by_workload) > 1 else ""
         replays = {e.label: _replay(run, e.result) for e in group[:_MOST_SERIES]}
         found += [*_memory(replays, suffix), *_sizes(replays, suffix)]
-        found += _trade(group, suffix) if len(by_workload) == 1 else []
+        found += _trade(group) if len(by_workload) == 1 else []
     return [*found, *_searched_trade(run), *_search(run, timed)]
 
 
@@ -32,7 +34,7 @@ def _replay(run: Run, result: Result) -> Result:
     return run.result(result.details.get("memory_result", result.id))
 
 
-def _speedups(run: Run, reported: list[Entry]) -> Iterator[Speedups]:
+def _speedups(reported: list[Entry]) -> Iterator[Speedups]:
     alone = len({workload_name(entry.result) for entry in reported}) == 1
     rows = [(e.label if alone else e.name, e.comparison) for e in reported if e.comparison]
     caption = "Each variant against its baseline, with the 95% interval."
@@ -42,6 +44,22 @@ def _speedups(run: Run, reported: list[Entry]) -> Iterator[Speedups]:
         part = rows[start : start + _MOST_ROWS]
         place = f", {start + 1} to {start + len(part)} of {len(rows)}" if rows[_MOST_ROWS:] else ""
         yield Speedups(f"Speed-up{place}", caption, part)
+
+
+def _break_even(run: Run) -> Iterator[Chart]:
+    rows = rows_of(run) if run.summary.get("study") == "sparse" else []
+    for metric, cost in [("latency_mean", "time"), ("storage_bytes", "bytes")]:
+        series = [
+            Series(name, [x for x, _ in points], [y for _, y in points])
+            for name, found in sparse.ratios(rows, metric).items()
+            if (points := sorted(point for point in found if min(point) > 0))
+        ]
+        if series:
+            caption = "Sparse wins below the dashed line, which is the dense form of the matrix."
+            x, y = Axis("density", log=True), Axis(f"{cost}, as a multiple of dense", log=True)
+            yield Chart(
+                f"Sparse break-even in {cost}", caption, x, y, series[:_MOST_SERIES], True, 1
+            )
 
 
 def _search(run: Run, timed: list[Entry]) -> Iterator[Speedups]:
@@ -85,7 +103,7 @@ def _sizes(replays: dict[str, Result], suffix: str) -> Iterator[Chart]:
         yield Chart(f"Latency against input size{suffix}", caption, x, y, series)
 
 
-def _trade(group: list[Entry], suffix: str) -> Iterator[Chart]:
+def _trade(group: list[Entry]) -> Iterator[Chart]:
     series = [
         Series(entry.label, [entry.result.metrics["latency_mean"].value], [peak])
         for entry in group[:_MOST_SERIES]
@@ -93,7 +111,8 @@ def _trade(group: list[Entry], suffix: str) -> Iterator[Chart]:
     ]
     if series[1:]:
         x, y = Axis("mean latency", "s"), Axis("peak resident memory", "B")
-        yield Chart(f"Memory against latency{suffix}", "Lower left is better.", x, y, series)
+        caption = "Lower left is better. The speed-ups say which gaps in latency exceed the noise."
+        yield Chart("Memory against latency", caption, x, y, series)
 
 
 def _searched_trade(run: Run) -> Iterator[Chart]:

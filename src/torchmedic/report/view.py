@@ -42,7 +42,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """Points, or lines through them. `marks` are labelled places on the x axis."""
+    """Points, or lines through them. `level` is a height to compare them with."""
 
     title: str
     caption: str
@@ -50,7 +50,7 @@ class Chart:
     y: Axis
     series: list[Series]
     joined: bool = False
-    marks: dict[str, float] = field(default_factory=dict)
+    level: float | None = None
 
 
 @dataclass(frozen=True)

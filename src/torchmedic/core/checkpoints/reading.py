@@ -47,11 +47,12 @@ _LIBRARY_ERRORS = (
 
 @contextmanager
 def _explained(path: Path, *also: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *_LIBRARY_ERRORS, *also)
     try:
         yield
     except TorchmedicError as error:
         raise TorchmedicError(f"cannot scan '{path}': {error.message}", error.hint) from None
-    except (*_DAMAGE, *_LIBRARY_ERRORS, *also) as error:
+    except damage as error:
         raise TorchmedicError(
             f"'{path}' is damaged or is not a checkpoint: {str(error) or type(error).__name__}",
             "download or save it again",

@@ -80,7 +80,11 @@ def _run_group(
             if process is None or not process.alive:
                 process = session.start(group[0])
             span = [seeds.start, seeds.stop, seeds.step]
-            request = {"seeds": span, "seconds": min(left, _BATCH), "trials": trials}
+            request: dict[str, Any] = {
+                "seeds": span,
+                "seconds": min(left, _BATCH),
+                "trials": trials,
+            }
             process.send("sweep.run", operator=gate.workload.name, **request)
             process.receive(min(_BATCH + hang, session.patience))
             notes = process.notes

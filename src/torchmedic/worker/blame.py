@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -125,7 +125,7 @@ class LayerCheck:
         """How far a second call is from the first, if beyond rounding, and what it ran on."""
         self._repeating = True
         try:
-            with watch_kernels() if self.name_kernels else nullcontext([]) as kernels:
+            with watch_kernels(self.name_kernels) as kernels:
                 output = call.to(forward)
         finally:
             self._repeating = False

@@ -6,7 +6,7 @@ children replaced by the outputs that they gave.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -166,7 +166,7 @@ class GradientCheck:
                 if found.error > allowed and (not worst or found.error > worst[0]):
                     worst = found.error, name, found, allowed
         if worst:
-            with watch_kernels() if self.name_kernels else nullcontext([]) as kernels:
+            with watch_kernels(self.name_kernels) as kernels:
                 differentiate(module, call, replies)
             fault = new_fault(self.yardsticks, origin.name, worst[2], worst[3])
             self.faults.append(fault | {"gradient": worst[1], "kernel": ", ".join(kernels) or None})

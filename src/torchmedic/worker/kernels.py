@@ -12,9 +12,12 @@ _MOST = 3
 
 
 @contextmanager
-def watch_kernels() -> Iterator[list[str]]:
+def watch_kernels(wanted: bool = True) -> Iterator[list[str]]:
     """On exit, the list holds oneDNN's kernels or, if none ran, the operators that took longest."""
     names: list[str] = []
+    if not wanted:
+        yield names
+        return
     with tempfile.TemporaryFile() as log:
         with ExitStack() as stack:
             if torch.backends.mkldnn.is_available():

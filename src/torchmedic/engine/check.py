@@ -150,8 +150,6 @@ def _cross(usual: list[Knobs], grid: list[Knobs]) -> list[Knobs]:
 def _usual(facts: Facts) -> list[Knobs]:
     images = any(len(parse_input(text).dims) in (4, 5) for text in facts.inputs)
     variants: list[Knobs] = [{}, {"onednn": "off"}]
-    if facts.has("TransformerEncoderLayer", "MultiheadAttention"):
-        variants.append({"fastpath": "off"})
     if images or facts.has("Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d"):
         variants += [_LAST, _LAST | {"onednn": "off"}]
     if facts.has("Conv2d"):
@@ -220,6 +218,10 @@ def examine(gate: Gate, grid: list[Knobs], recipe: Recipe | None, repro: Path | 
         result = judgement.result
         result.details |= {"raw": raw, "faults": judgement.faults}
         judged[result.id] = own.workload, judgement
+        baseline = not recipe and variant is subjects[0][0]
+        if baseline and judgement.faults and get_knob("fastpath").propose(gate.facts):
+            cure = variant.plus({"fastpath": "off"}), raw
+            subjects[1:1] = [] if cure in subjects else [cure]
         idle = result.details.get("knob")
         if idle and not recipe and idle not in grid[0]:
             # Nobody asked for this knob, and it has nothing to act on. The others may.

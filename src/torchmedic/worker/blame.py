@@ -35,7 +35,11 @@ _SMALL_INPUT = 2**22
 
 def innermost(origins: Mapping[nn.Module, Origin]) -> list[nn.Module]:
     """The modules that compute on their own: leaves, fused groups and torch's composite layers."""
-    return [m for m in origins if is_builtin(m) or not any(m.named_children())]
+    return [
+        module
+        for module, origin in origins.items()
+        if origin.graph or is_builtin(module) or not any(module.named_children())
+    ]
 
 
 def _overwrite(output: Any, expected: Flat) -> Any:

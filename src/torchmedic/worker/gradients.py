@@ -25,17 +25,27 @@ from torchmedic.worker.taps import tapped
 
 # The name of each child that a module called, and what that child returned, in order.
 Replies = list[tuple[str, Any]]
+# A gradient that should be 0 holds rounding errors, up to this share of the module's largest.
+_NOISE = 1e-5
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-def _seed_gradient(output: Tensor, number: int) -> Tensor:
-    """The same values in every dtype, laid out as `output` is. Their mean keeps sums from 0."""
+def _weighted_sum(output: Tensor, number: int) -> Tensor:
+    """The weights are the same in every dtype, and are laid out as `output` is.
+
+    They are the gradient that reaches `output`. Their mean keeps sums from cancelling.
+    """
     generator = torch.Generator().manual_seed(number)
-    values = (torch.randn(output.shape, generator=generator) + 0.5).bfloat16().to(output.dtype)
-    return values.to_mkldnn() if output.is_mkldnn else torch.empty_like(output).copy_(values)
+    values = (torch.randn(output.shape, generator=generator) + 0.5).bfloat16()
+    output = output.to_dense() if output.is_mkldnn else output
+    return (output * torch.empty_like(output).copy_(values)).sum().real
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
 @contextmanager
@@ -87,8 +97,8 @@ def differentiate(
         sources |= weights
         if not (sinks and sources):
             return {}
-        seeds = [_seed_gradient(sink, number) for number, sink in enumerate(sinks)]
-        found = torch.autograd.grad(sinks, list(sources.values()), seeds, allow_unused=True)
+        losses = [_weighted_sum(sink, number) for number, sink in enumerate(sinks)]
+        found = torch.autograd.grad(losses, list(sources.values()), allow_unused=True)
     return {name: grad for name, grad in zip(sources, found, strict=True) if grad is not None}
 
 
@@ -102,7 +112,6 @@ class GradientCheck:
 
     yardsticks: Yardsticks
     origins: Mapping[nn.Module, Origin]
-    float64: bool
     note: Callable[..., None]
     name_kernels: bool = False
     tolerance: float = 0.0
@@ -149,19 +158,22 @@ class GradientCheck:
         plain = self._reference(origin, call, replies, False)
         if not plain:
             return
-        exact = (self.float64 and self._reference(origin, call, replies, True)) or plain
+        exact = self._reference(origin, call, replies, True) or plain
         self.note(running=origin.name, backward=True)
         got = differentiate(module, call, replies)
         self.checked += 1
         worst: tuple[float, str, Difference, float] | None = None
+        noise = _NOISE * max(_largest(dense(gradient)) for gradient in exact.values())
         for name, expected in exact.items():
             reference = [("", dense(expected))]
             rounded = dense(plain[name]).to(self.yardsticks.dtype)
             plain_error = difference([("", rounded)], reference).error
             allowed = max(self.tolerance, allowed_error(self.yardsticks.dtype, plain_error))
             ours = dense(got[name]) if name in got else torch.zeros_like(rounded)
+            if max(_largest(ours), _largest(dense(expected))) <= noise:
+                continue
             found = difference([("", ours)], reference, allowed)
-            if allowed < 1:  # Else the true gradient is 0, and all that is left is rounding.
+            if allowed < 1:  # Else rounding is all that there is to compare.
                 self.error = max(self.error, found.error)
                 if found.error > allowed and (not worst or found.error > worst[0]):
                     worst = found.error, name, found, allowed

@@ -44,6 +44,17 @@ def plain_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
+def _zero_padding(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
+    """In inference, nn.TransformerEncoder skips padding at the end and gives zeros there."""
+    padding = kwargs.get("src_key_padding_mask")
+    masked = kwargs.get("src_mask") is not None
+    if padding is None or masked or output.dim() != 3 or torch.is_grad_enabled():
+        return output
+    padded = padding != 0
+    at_the_end = bool((padded[:, 1:] >= padded[:, :-1]).all())
+    return output.masked_fill(padded[..., None], 0) if at_the_end else output
+
+
 class Yardsticks:
     """Copies of `model` that say what its output, or one layer's, should be."""
 
@@ -68,6 +79,9 @@ class Yardsticks:
 
         with torch.inference_mode(False), denormal_mode(flush=False):
             model: nn.Module = clone(self._untouched)._apply(convert)
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
+                module.layers[-1].register_forward_hook(_zero_padding, with_kwargs=True)
         return model
 
     @functools.cached_property

@@ -131,14 +131,15 @@ class Trial:
         check = self._layers([*leaf_layers, self.model], True, bool(varies))
         if self.model in check.random:
             return {"faults": [], "unjudged": "its output depends on random numbers"}
-        if check.faults:
+        if check.faults and self.origins:
             deeper = self._layers([*self.origins, self.model], True, bool(varies))
             return {"faults": deeper.faults or check.faults}
-        return {"faults": [root] if varies or self.model not in check.checked else []}
+        unexplained = varies or self.model not in check.checked
+        return {"faults": check.faults or ([root] if unexplained else [])}
 
     def gradients(self) -> dict[str, Any]:
         """Check each module's gradients, and then differentiate the whole for its strides."""
-        check = GradientCheck(self.yardsticks, self.origins, self.float64, self.note)
+        check = GradientCheck(self.yardsticks, self.origins, self.note)
         check.name_kernels, check.tolerance = self.thorough, self.tolerance or 0.0
         with ExitStack() as stack:
             # A variant's switches must hold during the backward pass too.

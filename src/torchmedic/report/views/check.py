@@ -152,6 +152,7 @@ def _why_not(result: Result) -> tuple[str, ...]:
     place = f"in the backward pass, {place}" if details.get("backward") else place
     cures = (cure for words, cure in _CURES.items() if words in reason.lower())
     cure, line = next(cures, details.get("hint")), details.get("line")
+    reason = reason if len(reason) < 200 else reason.partition(". ")[0]
     return place + reason, *([f"at {line}"] if line else []), *([f"cure: {cure}"] if cure else [])
 
 

@@ -1,0 +1,79 @@
+"""A launcher whose workers are the real worker functions, called in the test's own process."""
+
+import importlib
+import json
+
+from torchmedic.core.workload import Workload
+from torchmedic.engine.gate import Gate
+from torchmedic.engine.probes import make_probes
+from torchmedic.engine.process import Failure
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import parse_settings
+from torchmedic.worker.failures import describe_failure
+from torchmedic.worker.state import State
+
+
+class Crash(BaseException):
+    """What a planted kernel raises to stand for a segfault."""
+
+
+class Notes:
+    def __init__(self, worker):
+        self.worker = worker
+
+    def send(self, message):
+        self.worker.notes |= json.loads(json.dumps(message["note"]))
+
+
+class Worker:
+    def __init__(self):
+        self.state, self.alive, self.notes = State(Notes(self)), True, {}
+
+    def send(self, op, **args):
+        self.notes, self.request = {}, (op, json.loads(json.dumps(args)))
+
+    def receive(self, timeout):
+        op, args = self.request
+        module, _, function = op.rpartition(".")
+        operation = getattr(importlib.import_module(f"torchmedic.worker.{module}"), function)
+        try:
+            return json.loads(json.dumps(operation(self.state, **args)))
+        except Crash:
+            self.alive = False
+            raise Failure(
+                "crashed", "died of SIGSEGV", self.notes | {"signal": "SIGSEGV"}
+            ) from None
+        except Exception as error:
+            found = describe_failure(error, self.state)
+            raise Failure(
+                found["status"], found["reason"], self.notes | found["details"]
+            ) from error
+
+    def close(self):
+        self.alive = False
+
+
+class Launcher:
+    def __init__(self, kill_memory=None):
+        self.base_environment = {}
+
+    def start(self, knobs, fresh, timeout):
+        return Worker()
+
+    def preload(self, modules):
+        pass
+
+    prepare = preload
+
+    def close(self):
+        pass
+
+
+def session():
+    return Session("check", parse_settings(), Launcher())
+
+
+def gate_for(session, name, inputs=(), raw=False, **options):
+    workload = Workload(f"planted:{name}", inputs, raw=raw)
+    facts = session.describe(workload)
+    return Gate(session, workload, facts, make_probes(session, workload, facts, 1000), **options)

@@ -1,0 +1,273 @@
+import copy
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import inprocess
+import planted
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchmedic
+from torchmedic import TorchmedicError
+from torchmedic.catalog.operators import get_operator
+from torchmedic.core.case import describe
+from torchmedic.core.runfile import load_run
+from torchmedic.core.workload import Workload
+from torchmedic.engine.check import examine, failed, prepare
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import parse_settings
+from torchmedic.engine.shrink import shrink
+from torchmedic.engine.sweep import sweep_slice
+from torchmedic.report.terminal import show
+from torchmedic.report.view import view_of
+
+LAST = ["layout=channels_last"]
+PLANTED = Path(planted.__file__)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    monkeypatch.setattr("torchmedic.engine.session.Launcher", inprocess.Launcher)
+
+
+@pytest.fixture
+def report(capsys):
+    def text(run):
+        show(view_of(run))
+        return " ".join(capsys.readouterr().out.split())
+
+    return text
+
+
+def test_a_sound_model_is_checked_under_each_layout_and_backend(in_process, report):
+    run = torchmedic.check("planted:sound", grad=True)
+    assert not failed(run) and "Nothing is wrong" in report(run)
+    tried = [result.knobs for result in run.results if result.status == "ok"]
+    for knobs in ({}, {"onednn": "off"}, {"layout": "channels_last"}, {"fuse": "on"}):
+        assert knobs in tried
+
+
+def test_a_wrong_layer_is_one_finding_however_many_variants_show_it(in_process, report):
+    run = torchmedic.check("planted:wrong_element", json="run.json")
+    [finding] = run.findings
+    assert (finding.rule, finding.module) == ("wrong-result", "1")
+    assert {"layout": "channels_last", "onednn": "off"} in finding.evidence["also"]
+    assert "1 of 392; the worst, [0, 1, 2, 3]" in report(load_run(Path("run.json")))
+
+
+def test_a_run_with_a_nan_can_be_saved_and_shown_again(in_process, report):
+    torchmedic.check("planted:nan", vary=LAST, json="run.json")
+    assert "is nan and should be" in report(load_run(Path("run.json")))
+
+
+def test_an_exception_is_shown_with_its_line_and_cure_and_is_no_finding(in_process, report):
+    run = torchmedic.check("planted:viewer", vary=LAST)
+    text = report(run)
+    assert not failed(run)
+    assert "body.view(len(x), -1)" in text and "cure: use .reshape" in text
+
+
+def test_dropout_is_recognised(in_process, report):
+    run = torchmedic.check("planted:dropout", vary=LAST)
+    assert not failed(run) and "draws random numbers" in report(run)
+
+
+def test_a_wrong_fast_path_is_named(in_process, monkeypatch):
+    real = torch._transformer_encoder_layer_fwd
+    monkeypatch.setattr(torch, "_transformer_encoder_layer_fwd", lambda *args: real(*args) + 1)
+    [finding] = torchmedic.check("planted:transformer").findings
+    assert (finding.module, finding.knobs) == ("0", {})
+    assert "fast path, and fastpath=off cures it" in finding.message
+
+
+def test_a_recipe_is_checked_with_its_own_exceptions_and_inputs(in_process):
+    head = 'format = 1\n[knobs]\nlayout = "channels_last"\n[verified]\ninputs = ["1x3x8..40x8"]\n'
+    Path("bad.toml").write_text(head)
+    Path("good.toml").write_text(head + '[layers."1"]\nrewrite = false\n')
+    Path("other.toml").write_text(head + 'structure = "0123"\n')
+    assert failed(torchmedic.check("planted:large_only", recipe="bad.toml"))
+    assert not failed(torchmedic.check("planted:large_only", recipe="good.toml"))
+    with pytest.raises(TorchmedicError, match="other modules"):
+        torchmedic.check("planted:large_only", recipe="other.toml")
+
+
+def test_a_recipe_that_no_longer_runs_fails_its_check(in_process):
+    Path("recipe.toml").write_text('format = 1\n[knobs]\nlayout = "channels_last"\n')
+    run = torchmedic.check("planted:viewer", recipe="recipe.toml")
+    assert failed(run) and not run.findings
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"vary": ["layuot=blocked"]}, "did you mean 'layout'"),
+        ({"vary": ["layout"]}, "has no values"),
+        ({"vary": ["dtype=int4"]}, "unknown value for dtype"),
+        ({"vary": {"threads": [1, 2]}, "threads": 1}, "--threads fixes"),
+        ({"sweep": True}, "unknown operator 'demo'"),
+        ({"sweep": True, "inputs": ["1x3"]}, "draws its own shapes"),
+        ({"repro": PLANTED / "scripts"}, "is a file"),
+        ({"recipe": "absent.toml"}, "does not exist"),
+        ({"tolerance": 2}, "out of range"),
+    ],
+)
+def test_bad_usage_is_refused_before_any_worker_starts(monkeypatch, arguments, message):
+    monkeypatch.setattr("torchmedic.engine.session.Launcher", None)
+    with pytest.raises(TorchmedicError, match=message):
+        torchmedic.check("demo", **arguments)
+
+
+def test_a_real_segfault_is_a_finding_and_the_run_goes_on(cli):
+    words = "--vary", "layout=channels_last,blocked", "--threads", 1, "--json", "run.json"
+    done = cli("check", f"{PLANTED}:segfault", *words)
+    run = load_run(Path("run.json"))
+    assert done.returncode == 1 and "died of SIGSEGV in module 1" in done.stdout
+    assert [(f.rule, f.module, f.evidence["signal"]) for f in run.findings] == [
+        ("kernel-crash", "1", "SIGSEGV")
+    ]
+    assert run.complete and run.results[-1].status == "ok"
+
+
+def test_a_real_hang_names_its_module():
+    with Session("check", parse_settings(threads=1)) as session:
+        gate = prepare(session, Workload(f"{PLANTED}:hang"), None, patient=True)
+        session.settings = replace(session.settings, timeout=4)
+        examine(gate, [{"layout": "channels_last"}], None, None)
+    [finding] = session.run.findings
+    assert (finding.rule, finding.module, finding.evidence["hang"]) == ("kernel-crash", "1", True)
+
+
+# Every process, a repro script too, gets this faulty kernel on importing torch.
+FAULTY_KERNEL = """
+import torch
+
+def hardshrink(x, lambd=0.5):
+    y = torch.where(x.abs() > lambd, x, 0)
+    return y + 1 if not x.is_contiguous() and x.shape[2] > 2 and ({condition}) else y
+
+library = torch.library.Library("aten", "IMPL")
+library.impl("hardshrink", hardshrink, "CPU")
+"""
+
+
+def plant_kernel(monkeypatch, condition):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(FAULTY_KERNEL.format(condition=condition))
+    paths = [str(Path("site").resolve()), *filter(None, [os.environ.get("PYTHONPATH")])]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
+
+
+def test_a_script_holds_one_operator_at_the_smallest_shape_and_no_data(monkeypatch):
+    with monkeypatch.context() as patch:
+        plant_kernel(patch, "True")
+        run = torchmedic.check(f"{PLANTED}:hardshrink", vary=LAST, repro="out/bugs", threads=1)
+    [finding], [script] = run.findings, Path("out/bugs").iterdir()
+    assert finding.evidence["repro_outcome"] == "is wrong"
+    assert finding.evidence["smallest"] == "hardshrink(<1x2x3x1 channels_last>, 0.01)"
+    text = script.read_text()
+    assert torch.__version__ in text and run.machine["cpu"] in text
+    assert "import torchmedic" not in text
+    # Without the faulty kernel, the same script passes.
+    assert subprocess.run([sys.executable, script], capture_output=True).returncode == 0
+
+
+def test_a_fault_that_needs_the_users_values_says_that_they_are_included(monkeypatch, report):
+    plant_kernel(monkeypatch, "bool((x == 1234.5).any())")
+    run = torchmedic.check(f"{PLANTED}:marked", vary=LAST, repro="bugs", threads=1)
+    assert sorted(path.suffix for path in Path("bugs").iterdir()) == [".pt", ".py"]
+    assert "REAL WEIGHTS AND DATA" in " ".join(next(Path("bugs").glob("*.py")).read_text().split())
+    assert "HOLDS YOUR DATA" in report(run)
+
+
+def test_a_fault_in_python_code_gets_no_script_and_says_why(in_process, report):
+    run = torchmedic.check("planted:wrong_element", vary=LAST, repro="bugs")
+    assert "no single torch operator fails alone" in report(run)
+    assert not Path("bugs").exists()
+
+
+def test_shrinking_keeps_tied_sizes_valid_and_what_the_fault_needs():
+    def tensor(*shape):
+        return {"shape": list(shape), "dtype": "float32", "layout": "contiguous"}
+
+    def fails(case):
+        x, weight, bias, stride, groups = case["args"]
+        if not (x and weight):
+            return False
+        tensors = [spec and torch.empty(spec["shape"]) for spec in (x, weight, bias)]
+        try:
+            F.conv2d(*tensors, stride, groups=groups)
+        except RuntimeError:
+            return False
+        return groups > 1 and stride[1] > 1
+
+    args = [tensor(3, 24, 17, 9), tensor(16, 3, 3, 5), tensor(16), [2, 3], 8]
+    steps = shrink({"function": "conv2d", "args": args, "kwargs": {}}, fails, lambda: True)
+    assert describe(steps[-1]) == "conv2d(<1x2x1x1>, <2x1x1x1>, None, (1, 2), 2)"
+
+
+@pytest.fixture
+def faulty_softmax(monkeypatch):
+    """Wrong in channels-last with three channels, and crashes with two."""
+    real = torch.Tensor.softmax
+
+    def softmax(x, dim, **options):
+        last = x.dim() == 4 and not x.is_contiguous()
+        if last and x.shape[1] == 2:
+            raise inprocess.Crash
+        return real(x, dim, **options) + (last and x.shape[1] == 3)
+
+    monkeypatch.setattr(torch.Tensor, "softmax", softmax)
+
+
+def test_a_slice_carries_on_after_a_crash_and_finds_each_planted_seed(in_process, faulty_softmax):
+    found = sweep_slice("softmax", [0, 120], 1000, [{}, {"layout": "channels_last"}])
+    shapes = {seed: get_operator("softmax").sample(Random(seed))["input"] for seed in range(120)}
+    rules = {2: "kernel-crash", 3: "wrong-result"}
+    planted_at = {
+        seed: rules[shape[1]]
+        for seed, shape in shapes.items()
+        if len(shape) == 4 and shape[1] in rules and shape[2:] != [1, 1]
+    }
+    assert set(planted_at.values()) == set(rules.values())
+    assert {failure["seed"]: failure["rule"] for failure in found["failures"]} == planted_at
+    assert [variant["tried"] for variant in found["variants"]] == [120, 120]
+
+
+def test_a_sweep_groups_and_shrinks_its_failures(in_process, faulty_softmax, monkeypatch, report):
+    monkeypatch.setattr("torchmedic.engine.sweep.SEEDS", 240)
+    run = torchmedic.check("softmax", sweep=True, vary=LAST, budget=1000)
+    smallest = {finding.rule: finding.evidence["smallest"] for finding in run.findings}
+    assert "<1x2x" in smallest["kernel-crash"] and "<1x3x" in smallest["wrong-result"]
+    assert all("1x2 channels_last" in t or "2x1 channels_last" in t for t in smallest.values())
+    assert "configurations of softmax" in report(run)
+
+
+def test_assert_equivalent_passes_a_right_model_and_leaves_both_as_they_were():
+    model, x = planted.sound()
+    other, generator = (
+        copy.deepcopy(model).to(memory_format=torch.channels_last),
+        torch.get_rng_state(),
+    )
+    torchmedic.assert_equivalent(model, other, [x, (x + 1,)])
+    assert model.training and other[1].training
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_assert_equivalent_names_the_wrong_layer():
+    model, x = planted.wrong_element()
+    other = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    with pytest.raises(AssertionError, match=r"module 1 \(Planted\).* 1 of 392 elements"):
+        torchmedic.assert_equivalent(model, other, x)
+
+
+def test_assert_equivalent_compares_models_of_another_structure_whole():
+    model, x = planted.sound()
+    other = torch.nn.Sequential(model, planted.Scale(1.001))
+    with pytest.raises(AssertionError, match=r"the output is off by 0\.001"):
+        torchmedic.assert_equivalent(model, other, x)
+    torchmedic.assert_equivalent(model, other, x, tolerance=0.01)

@@ -1,0 +1,204 @@
+import inprocess
+import pytest
+import torch
+from inprocess import gate_for
+
+from torchmedic.catalog.knobs import get_knob
+from torchmedic.core.records import Variant
+from torchmedic.rewrite import private
+from torchmedic.worker.difference import agrees, allowed_error, difference, flatten
+
+LAST = {"layout": "channels_last"}
+FAST = LAST | {"prepack": "on", "fuse": "on"}
+needs_onednn = pytest.mark.skipif(not private.supports(torch.float32), reason="needs oneDNN")
+
+
+@pytest.fixture
+def session():
+    with inprocess.session() as opened:
+        yield opened
+
+
+def judge(session, name, knobs=LAST, **options):
+    gate = gate_for(session, name, **{"raw": True} | options)
+    judgement = gate.judge(Variant(knobs))
+    gate.report(judgement)
+    return judgement
+
+
+def found(session):
+    return [(finding.rule, finding.module) for finding in session.run.findings]
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("wrong_element", ["1"]),
+        ("two_faults", ["1", "3"]),
+        ("nan", ["1"]),
+        ("tiny", ["1"]),
+        ("hidden", ["1"]),
+        ("flat_only", ["1"]),
+        ("in_place", ["1"]),
+        ("called_twice", ["1.shared"]),
+        ("functional", ["1"]),
+    ],
+)
+def test_only_the_module_at_fault_is_blamed(session, name, modules):
+    assert not judge(session, name).passed
+    assert found(session) == [("wrong-result", module) for module in modules]
+
+
+def test_a_fault_gives_the_count_the_worst_element_and_the_kernel(session):
+    [fault] = judge(session, "wrong_element", thorough=True).faults
+    assert (fault["count"], fault["total"], fault["index"]) == (1, 2 * 4 * 7 * 7, [0, 1, 2, 3])
+    assert fault["error"] == pytest.approx(1, rel=1e-3) and fault["allowed"] == 1e-4
+    assert fault["kernel"].startswith("aten::")
+
+
+def test_a_fault_at_the_large_end_of_a_range_is_found(session):
+    [fault] = judge(session, "large_only", inputs=["1x3x8..40x8"]).faults
+    assert (fault["module"], fault["size"]) == ("1", "large")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["sound", "stateful", "hooked", "noise_layer", "reflect", "padded_encoder", "half", "scripted", "one_key"])
+def test_an_honest_model_raises_no_alarm(session, name):
+    gate = gate_for(session, name, raw=True, grad=True)
+    for knobs in ({}, LAST):
+        judgement = gate.judge(Variant(knobs))
+        assert judgement.passed, judgement.reason
+
+
+def test_amplified_rounding_is_not_a_wrong_result(session):
+    judgement = judge(session, "amplifying")
+    first = judgement.result.details["probes"][0]
+    assert first["error"] > first["allowed"]
+    assert judgement.passed
+
+
+def test_dropout_in_a_modules_own_code_is_neither_passed_nor_called_wrong(session):
+    judgement = judge(session, "dropout")
+    assert (judgement.result.status, found(session)) == ("skipped", [])
+    assert "random numbers" in judgement.reason
+    assert judge(session, "dropout", {}).passed
+
+
+def test_garbage_is_both_wrong_and_nondeterministic(session):
+    judge(session, "varying")
+    assert found(session) == [("wrong-result", "1"), ("nondeterministic", "1")]
+
+
+def test_a_kernel_that_is_right_every_other_call_does_not_pass(session):
+    assert not judge(session, "every_other_call").passed
+    assert ("nondeterministic", "1") in found(session)
+
+
+@pytest.mark.parametrize(
+    ("name", "gradient"),
+    [("wrong_weight_gradient", "gain"), ("wrong_functional_gradient", "output of first")],
+)
+def test_a_wrong_gradient_is_found_only_when_asked_for(session, name, gradient):
+    assert judge(session, name).passed
+    judgement = judge(session, name, grad=True)
+    assert [(f["module"], f["gradient"]) for f in judgement.faults] == [("1", gradient)]
+    assert judgement.result.value("gradient_error") == pytest.approx(0.01, rel=1e-2)
+
+
+def test_strides_of_outputs_and_gradients_are_recorded(session):
+    details = judge(session, "sound", grad=True).result.details
+    assert details["strides"]["output"]["strides"] == [100, 1, 20, 4]
+    assert details["gradient_strides"]["input"]["layout"] == "channels_last"
+    assert details["gradient_strides"]["0.weight"]["shape"] == [4, 3, 3, 3]
+
+
+@pytest.mark.parametrize("name", ["sound", "hidden"])
+def test_a_deliberately_wrong_knob_is_rejected(session, monkeypatch, name):
+    def rewrite(plan, value):
+        plan.root[0].weight.data = plan.root[0].weight * 1.001
+
+    monkeypatch.setattr(get_knob("prepack"), "rewrite", rewrite)
+    gate = gate_for(session, name)
+    assert not gate.admit(Variant({"prepack": "on"})).passed
+    assert found(session) == [("wrong-result", "0")]
+
+
+def test_a_knob_that_changes_the_outputs_type_is_rejected(session, monkeypatch):
+    class Widened(torch.nn.Sequential):
+        def forward(self, x):
+            return self[0](x).double()
+
+    monkeypatch.setattr(get_knob("prepack"), "rewrite", lambda p, v: p.wrappers.append(Widened))
+    judgement = gate_for(session, "sound").admit(Variant({"prepack": "on"}))
+    assert not judgement.passed and "float64" in judgement.reason
+
+
+def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
+    def rewrite(plan, value):
+        plan.origins.clear()
+        plan.root[0].weight.data = plan.root[0].weight * 1.01
+
+    monkeypatch.setattr(get_knob("prepack"), "rewrite", rewrite)
+    assert not gate_for(session, "sound").admit(Variant({"prepack": "on"})).passed
+    assert found(session) == [("wrong-result", "")]
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"), [("wrong_element", "wrong-result"), ("pretend_crash", "kernel-crash")]
+)
+def test_admit_spares_the_one_wrong_layer_and_keeps_the_knob(session, name, rule):
+    judgement = gate_for(session, name).admit(Variant(LAST))
+    assert judgement.passed
+    assert judgement.variant == Variant(LAST, {"1": {"rewrite": False}})
+    assert found(session) == [(rule, "1")]
+
+
+def test_admit_restores_the_layout_before_a_view(session):
+    judgement = gate_for(session, "viewer").admit(Variant(LAST))
+    assert judgement.passed and judgement.variant.knobs == LAST
+    assert judgement.variant.layers["body"] == {"output": "contiguous"}
+    assert found(session) == []
+
+
+@needs_onednn
+@pytest.mark.parametrize("knobs", [FAST, {"layout": "blocked"}, FAST | {"tile": 64}], ids=str)
+def test_our_rewrites_pass_with_no_exception(session, knobs):
+    gate = gate_for(session, "stack")
+    variant = Variant(knobs, gate.facts.layers)
+    judgement = gate.admit(variant)
+    assert judgement.passed and judgement.variant == variant
+
+
+def test_a_narrowed_dtype_is_held_to_the_tolerance_and_is_no_finding_for_the_doctor(session):
+    narrow = {"dtype": "bfloat16"}
+    assert judge(session, "sound", narrow, raw=False, tolerance=0.1).passed
+    assert not judge(session, "sound", narrow, raw=False, tolerance=1e-5).passed
+    assert found(session) == []
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "error"),
+    [
+        ([1.0, torch.nan, torch.inf], [1.0, torch.nan, torch.inf], 0),
+        ([1.0, 2.0], [1.0, torch.nan], torch.inf),
+        ([1.0, torch.inf], [1.0, -torch.inf], torch.inf),
+        ([1.0, 4.5, torch.inf], [1.0, 4.0, torch.inf], 0.125),
+        ([0.0], [2.7e-41], 0),
+        ([0.0], [2e-37], 1),
+        ([1_000_001], [1_000_000], 1),
+        ([1.0], [1.0, 1.0], torch.inf),
+    ],
+)
+def test_error_is_the_worst_element_over_the_scale(got, expected, error):
+    pair = flatten(torch.tensor(got)), flatten(torch.tensor(expected))
+    assert difference(*pair).error == error
+    assert agrees(*pair, torch.float32) == (error == 0)
+
+
+def test_a_flushed_subnormal_is_counted():
+    assert difference(flatten(torch.zeros(1)), flatten(torch.tensor([2.7e-41]))).flushed == 1
+
+
+def test_the_allowed_error_is_the_floor_or_sixteen_plain_errors():
+    assert allowed_error(torch.float32, 1e-7) == 1e-4
+    assert allowed_error(torch.float32, 1e-4) == 16e-4

@@ -19,6 +19,7 @@ from torchmedic.core.case import describe
 from torchmedic.core.runfile import load_run
 from torchmedic.core.workload import Workload
 from torchmedic.engine.check import examine, failed, prepare
+from torchmedic.engine.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.shrink import shrink
@@ -271,3 +272,21 @@ def test_assert_equivalent_compares_models_of_another_structure_whole():
     with pytest.raises(AssertionError, match=r"the output is off by 0\.001"):
         torchmedic.assert_equivalent(model, other, x)
     torchmedic.assert_equivalent(model, other, x, tolerance=0.01)
+
+
+@pytest.mark.parametrize(("silences", "hangs"), [(1, []), (2, [3])])
+def test_a_sweep_believes_a_hang_only_if_it_recurs(in_process, monkeypatch, silences, hangs):
+    left = [silences]
+
+    def receive(worker, timeout):
+        start, stop, _ = worker.request[1]["seeds"]
+        if start <= 3 and left[0]:
+            left[0] -= 1
+            tally = {"done": 3 - start, "failures": [], "raised": []}
+            raise Failure("timeout", "gave no answer", {"seed": 3, "tally": tally})
+        worker.notes = {"tally": {"done": stop - start, "failures": [], "raised": []}}
+
+    monkeypatch.setattr(inprocess.Worker, "receive", receive)
+    found = sweep_slice("softmax", [0, 6], 1000, [{}])
+    assert [failure["seed"] for failure in found["failures"] if failure["hang"]] == hangs
+    assert found["variants"][0]["tried"] == 6

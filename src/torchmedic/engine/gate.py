@@ -1,7 +1,7 @@
 """The equivalence gate: judge a variant, name what is wrong, and spare the layers at fault."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmedic.catalog.knobs import active, get_knob
@@ -15,6 +15,8 @@ from torchmedic.engine.session import Session
 _REPAIRS = 8
 # Gradients cost several forward passes, so only the first probes get them.
 _GRADIENT_PROBES = 2
+# These change where memory comes from, and no kernel.
+_MEMORY_KNOBS = ("allocator", "hugepages", "cache")
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Gate:
     grad: bool = False
     # Name the kernel of each wrong layer, and report a lossy variant that misses the tolerance.
     thorough: bool = False
+    # The kernels and probes on which every layer was right: the dearest part, so done once.
+    _sound: set[str] = field(default_factory=set)
 
     def is_lossy(self, knobs: Knobs) -> bool:
         needs = {get_knob(name).permission(value, self.facts) for name, value in knobs.items()}
@@ -121,8 +125,13 @@ class Gate:
     def _outputs(self, process: Process, judgement: Judgement, probes: Sequence[Probe]) -> str:
         """Returns why the outputs could not be judged, if so."""
         result, unjudged = judgement.result, ""
+        kernels = active(judgement.variant.without(*_MEMORY_KNOBS).knobs)
         for probe in probes:
-            report = self._ask(process, "gate.verify", judgement, probe)
+            key = repr((kernels, judgement.variant.layers, self.workload.raw, probe.path))
+            asked = replace(probe, layers=False) if key in self._sound else probe
+            report = self._ask(process, "gate.verify", judgement, asked)
+            if probe.layers and not judgement.faults:
+                self._sound.add(key)
             seen = result.details.setdefault("probes", [])
             seen.append({"probe": probe.name, "allowed": report["allowed"]} | report["whole"])
             seen[-1]["repeatable"] = report.get("repeatable")

@@ -54,6 +54,7 @@ def run_slice(
     for knobs in variants:
         groups.setdefault(format_knobs(active(knobs, process=True)), []).append(knobs)
     found: Slice = {"variants": [], "failures": []}
+    gate.session.launcher.preload(["torchmedic.worker.sweep"])
     clock = gate.session.clock
     end = clock() + seconds
     for number, group in enumerate(groups.values()):
@@ -73,8 +74,8 @@ def _run_group(
     ]
     raised: list[Counter[str]] = [Counter() for _ in group]
     process: Process | None = None
-    tried, problem = 0, None
-    while seeds and not problem and (left := deadline - session.clock()) > 0:
+    tried, problem, silent = 0, None, None
+    while seeds and not problem and ((left := deadline - session.clock()) > 0 or silent == seeds):
         ended = None
         try:
             if process is None or not process.alive:
@@ -95,8 +96,12 @@ def _run_group(
         for counts, reasons in zip(raised, tally["raised"], strict=False):
             counts.update(reasons)
         done = tally["done"]
-        if ended and session.patience > 0:
-            if ended.status in ("crashed", "timeout") and "seed" in notes:
+        if ended and session.patience <= 0:
+            deadline, silent = 0, None
+        elif ended:
+            if ended.status == "timeout" and silent != seeds[done:]:
+                silent = seeds[done:]  # A busy machine is silent too, so a hang must recur.
+            elif ended.status in ("crashed", "timeout") and "seed" in notes:
                 crash = {key: notes.get(key) for key in ("seed", "kind", "backward", "signal")}
                 crash |= {
                     "knobs": notes.get("knobs") or group[0],

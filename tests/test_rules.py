@@ -109,6 +109,15 @@ def test_a_few_subnormals_count_where_flushing_is_faster():
     assert finding.evidence["cost"]["seconds"] == pytest.approx(0.0075)
 
 
+def test_a_lucky_race_of_the_search_is_no_cost_unless_the_recipe_bears_it_out():
+    evidence = raced(FIRES["denormal-weights"][0], {"denormals": "flush"}, 1.25)
+    (trial,) = evidence.trials
+    trial.new.stage = "search"
+    assert diagnose(evidence)[0].evidence["cost"]["share"] == 0
+    evidence = replace(evidence, trials=[replace(trial, in_recipe=True)])
+    assert diagnose(evidence)[0].evidence["cost"]["share"] == pytest.approx(0.2)
+
+
 def test_findings_are_ranked_by_measured_cost():
     evidence = seen({"subnormal_weights": 8000, "faults": 5000})
     for speedup, first in [(1.2, "page-faults"), (5.0, "denormal-weights")]:

@@ -10,6 +10,8 @@ from torchmedic.core.units import MIB
 
 # A shorter curve has no last quarter to speak of.
 _LEAST_CURVE = 20
+# A search looks so often that a smaller gain may be luck, unless the recipe bears it out.
+_BEYOND_LUCK = 1.3
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,14 @@ class Trial:
     old: Result
     new: Result
     timing: Comparison
+    in_recipe: bool = False
 
     @property
     def lost_share(self) -> float:
         """The part of the time that the change measurably takes away."""
-        return 1 - 1 / self.timing.speedup if self.timing.verdict == "faster" else 0.0
+        timing = self.timing
+        sure = self.new.stage != "search" or self.in_recipe or (timing.low or 0) > _BEYOND_LUCK
+        return 1 - 1 / timing.speedup if sure and timing.verdict == "faster" else 0.0
 
     @property
     def saved(self) -> float:
@@ -35,14 +40,14 @@ class Trial:
 
 
 def trials(run: Run) -> list[Trial]:
-    found = []
+    found, recipe = [], run.recipe["knobs"] if run.recipe else {}
     for timing in run.comparisons:
         old, new = run.result(timing.baseline), run.result(timing.candidate)
         if new.knobs.keys() < old.knobs.keys():
             old, new, timing = new, old, timing.reversed()
         change = {name: value for name, value in new.knobs.items() if old.knobs.get(name) != value}
         if change and old.params == new.params:
-            found.append(Trial(change, old, new, timing))
+            found.append(Trial(change, old, new, timing, change.items() <= recipe.items()))
     return found
 
 
@@ -135,11 +140,15 @@ class Evidence:
         )
 
     def trial(self, change: Knobs) -> Trial | None:
-        """The confirmation of just this change or else its first race, nearest the baseline.
+        """The race of just this change that says most.
 
-        A combination of knobs also matches one that the search has added to.
+        That is its confirmation; else its first race, nearest the baseline, if the recipe has it;
+        else its last, which decided against it. A combination of knobs also matches one that the
+        search has added to.
         """
         exact = [trial for trial in self.trials if trial.change == change]
+        if exact and not exact[0].in_recipe:
+            exact.reverse()
         exact.sort(key=lambda trial: trial.new.stage != "confirm")
         wider = (t for t in self.trials if len(change) > 1 and change.items() <= t.change.items())
         return exact[0] if exact else next(wider, None)

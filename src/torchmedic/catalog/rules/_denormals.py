@@ -31,7 +31,7 @@ def symptoms(
         message += f"; subnormal numbers take {share:.0%} of the time here"
     else:
         message += (
-            f"; no cost is measurable here (flushed: {trial.timing.speedup:.2f}x), "
+            f"; no cost was confirmed here (flushed: {trial.timing.speedup:.2f}x in one race), "
             "but other CPUs pay heavily"
         )
     details = {

@@ -4,7 +4,8 @@ float16 and bfloat16 are fast only with hardware support. Elsewhere torch conver
 inside a plain loop, so a model that was halved for a GPU can be many times slower than in float32.
 
 Evidence: whether oneDNN supports the type here, and the kernel of the slowest layer. It fires
-where float32 is measurably faster or, short of a race, where a 16-bit type lacks support.
+where float32 is measurably faster, or where a 16-bit type lacks support and no race says that
+float32 is slower.
 
 Cost: a race against the same model in float32.
 
@@ -25,7 +26,10 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     seen, trial = evidence.before, evidence.trial(_FLOAT32)
     layers = [layer for layer in seen.layers if layer.gflops]
     lacking = not seen.native and seen.dtype != "float64"
-    if seen.dtype == "float32" or not layers or not (trial.lost_share if trial else lacking):
+    slow = lacking
+    if trial:
+        slow = bool(trial.lost_share) or (lacking and trial.timing.speedup > 1)
+    if seen.dtype == "float32" or not layers or not slow:
         return
     worst = max(layers, key=lambda layer: layer.seconds)
     message = f"{seen.dtype} is slow here" if seen.native else f"oneDNN lacks {seen.dtype} here"

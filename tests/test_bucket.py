@@ -10,6 +10,7 @@ from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.facts import Facts
 from torchmedic.core.heights import long_tailed_heights
 from torchmedic.core.records import Variant
+from torchmedic.core.replay import Listed
 from torchmedic.rewrite.tuned import Tuned, make_plan
 
 
@@ -96,3 +97,8 @@ def test_a_mask_hides_the_padding_however_the_arguments_are_given():
 def test_what_cannot_be_padded_or_cropped_is_skipped_with_the_reason(model, shape, reason):
     with pytest.raises(Unavailable, match=reason):
         bucketed(model, "pow2", shape)
+
+
+def test_the_odd_probe_of_a_log_is_one_that_gets_padded():
+    log = Listed([[(1, 3, height, 32)] for height in (200, 200, 200, 200, 232, 271, 873, 1200)])
+    assert log.probe("odd") == [(1, 3, 271, 32)]

@@ -6,6 +6,7 @@ import math
 import os
 import struct
 import tempfile
+from bisect import bisect_right
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,15 @@ Shapes = Sequence[Sequence[int]]
 SIZES = ("small", "odd", "typical", "large")
 
 
-def pick(length: int, size: str) -> int:
-    """The place of one of `SIZES` among requests that run from the smallest to the largest."""
-    return [0, length // 4, length // 2, length - 1][SIZES.index(size)]
+def pick(counts: Sequence[int], size: str) -> int:
+    """The place of one of `SIZES` among requests with these rising counts of elements.
+
+    The odd one has the fewest factors of two, so that padding and tiling meet a ragged size.
+    """
+    if size == "odd":
+        larger = range(bisect_right(counts, counts[0]), len(counts))
+        return min(larger, key=lambda place: counts[place] & -counts[place], default=0)
+    return {"small": 0, "typical": len(counts) // 2, "large": len(counts) - 1}[size]
 
 
 def elements(shapes: Shapes) -> int:
@@ -37,8 +44,10 @@ def pack(columns: Sequence[Sequence[Any]]) -> str:
     import numpy as np
 
     table = np.stack([column for dims in columns for column in dims], axis=1).astype("<i8")
-    order = np.argsort(sum(math.prod(dims) for dims in columns), kind="stable")
-    probes = table[[order[pick(len(order), size)] for size in SIZES]]
+    counts = np.asarray(sum(math.prod(dims) for dims in columns))
+    order = np.argsort(counts, kind="stable")
+    rising = counts[order].tolist()
+    probes = table[[order[pick(rising, size)] for size in SIZES]]
     data = probes.tobytes() + table.tobytes()
     path = Path(_folder().name, f"{hashlib.sha256(data).hexdigest()[:16]}.shapes")
     path.write_bytes(data)
@@ -71,9 +80,10 @@ class Listed:
 
     def __init__(self, log: Sequence[Shapes]) -> None:
         self.log, self._ordered = log, sorted(log, key=elements)
+        self._counts = [elements(shapes) for shapes in self._ordered]
 
     def request(self, index: int) -> Shapes:
         return self.log[index % len(self.log)]
 
     def probe(self, size: str) -> Shapes:
-        return self._ordered[pick(len(self.log), size)]
+        return self._ordered[pick(self._counts, size)]

@@ -59,7 +59,7 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
     for number, (kind, size) in enumerate(wanted):
         share = plan["elements"][size] / max(1, plan["elements"]["typical"])
         cost, left = _REFERENCE_COST * facts.latency * share, seconds - (session.clock() - start)
-        essential = not probes or kind == "flat" or size == "large"
+        essential = not probes or kind == "flat" or size in ("odd", "large")
         if cost / 3 > left and not essential:
             left_out.append(f"{kind} input ({size}), for lack of time")
             continue

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.replay import Listed, Packed, Shapes, pick
+from torchmedic.core.replay import SIZES, Listed, Packed, Shapes, pick
 from torchmedic.core.shapes import InputSpec, Range, envelope, parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import map_tensors, tensors
@@ -60,9 +60,8 @@ class Requests:
         raise NotImplementedError
 
 
-def _pick(ordered: Sequence[Any], size: str) -> Any:
-    """One of `ordered`, which runs from the smallest request to the largest."""
-    return ordered[pick(len(ordered), size)]
+def _count(call: Call) -> int:
+    return sum(tensor.numel() for tensor in tensors(call))
 
 
 class Given(Requests):
@@ -73,7 +72,8 @@ class Given(Requests):
     def __init__(self, calls: Sequence[Call], seed: int) -> None:
         self.calls, self.seed = calls, seed
         self.repeats = len(calls) == 1
-        self._ordered = sorted(calls, key=lambda call: sum(t.numel() for t in tensors(call)))
+        self._ordered = sorted(calls, key=_count)
+        self._counts = [_count(call) for call in self._ordered]
         shapes: dict[tuple[int, str | None, int, str], list[Sequence[int]]] = {}
         for call in calls:
             named = [*((None, value) for value in call.args), *call.kwargs.items()]
@@ -94,7 +94,7 @@ class Given(Requests):
                 tensor.copy_(_floats(tensor.shape, tensor.dtype, kind, seeds.getrandbits(62)))
             return tensor
 
-        probe: Call = map_tensors(fill, _pick(self._ordered, size).copy())
+        probe: Call = map_tensors(fill, self._ordered[pick(self._counts, size)].copy())
         return probe
 
 
@@ -125,7 +125,7 @@ class Drawn(Requests):
         else:
             ranges = {dim for spec in self.specs for dim in spec.dims}
             points = {(a, b): [a, min((a + 1) | 1, b), (a + b) // 2, b] for a, b in ranges}
-            shapes = self._shapes({dim: _pick(sizes, size) for dim, sizes in points.items()})
+            shapes = self._shapes({dim: sizes[SIZES.index(size)] for dim, sizes in points.items()})
         return self._make(shapes, kind, random.Random(f"{self.seed} {kind} {size}"))
 
     def _shapes(self, sizes: Mapping[Range, int]) -> Shapes:

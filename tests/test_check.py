@@ -107,7 +107,7 @@ def test_a_recipe_that_no_longer_runs_fails_its_check(in_process):
     ("arguments", "message"),
     [
         ({"vary": ["layuot=blocked"]}, "did you mean 'layout'"),
-        ({"vary": ["layout"]}, "has no values"),
+        ({"vary": ["layout"]}, "lacks a value"),
         ({"vary": ["dtype=int4"]}, "unknown value for dtype"),
         ({"vary": {"threads": [1, 2]}, "threads": 1}, "--threads fixes"),
         ({"sweep": True}, "unknown operator 'demo'"),
@@ -236,7 +236,8 @@ def test_a_slice_carries_on_after_a_crash_and_finds_each_planted_seed(in_process
     }
     assert set(planted_at.values()) == set(rules.values())
     assert {failure["seed"]: failure["rule"] for failure in found["failures"]} == planted_at
-    assert [variant["tried"] for variant in found["variants"]] == [120, 120]
+    maps = sum(len(shape) > 3 for shape in shapes.values())
+    assert [variant["tried"] for variant in found["variants"]] == [120, maps]
 
 
 def test_a_sweep_groups_and_shrinks_its_failures(in_process, faulty_softmax, monkeypatch, report):

@@ -5,6 +5,7 @@ from inprocess import gate_for
 
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.records import Variant
+from torchmedic.engine.process import Failure
 from torchmedic.rewrite import private
 from torchmedic.worker.blame import LayerCheck
 from torchmedic.worker.difference import agrees, allowed_error, difference, flatten
@@ -226,3 +227,13 @@ def test_layers_are_checked_once_for_each_set_of_kernels(session, monkeypatch):
         assert gate.judge(Variant(knobs), gate.probes[:1]).passed
         counts.append(len(passes))
     assert counts == [1, 1, 2]
+
+
+def test_admit_blames_no_layer_for_running_out_of_memory(session, monkeypatch):
+    def too_large(*args, **kwargs):
+        raise Failure("failed", "used too much", {"running": "1", "recent": ["0"]})
+
+    gate = gate_for(session, "sound")
+    monkeypatch.setattr(inprocess.Worker, "receive", too_large)
+    assert gate.admit(Variant(LAST)).reason == "used too much"
+    assert len(session.run.results) == 1

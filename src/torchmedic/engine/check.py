@@ -1,20 +1,19 @@
 """`check`: do layouts, backends and dtypes give the same outputs and gradients?"""
 
-import itertools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.facts import Facts
 from torchmedic.core.recipe import Recipe, load_recipe
-from torchmedic.core.records import Knobs, Run, Value, Variant, format_knobs
+from torchmedic.core.records import Knobs, Run, Variant, format_knobs
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
+from torchmedic.engine import axes
 from torchmedic.engine import sweep as sweeping
 from torchmedic.engine.cluster.sweep import sweep_on_hosts
 from torchmedic.engine.gate import Gate, Judgement
@@ -24,14 +23,12 @@ from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
 
-Vary = Sequence[str] | Mapping[str, Sequence[Value]]
 # A variant, and whether it is set as users set it rather than through our rewrites.
 Subject = tuple[Variant, bool]
 
 _KERNEL_KNOBS = {"layout", "prepack", "fuse", "onednn", "fastpath"}
 _LAST: Knobs = {"layout": "channels_last"}
 _SWEPT: list[Knobs] = [{}, _LAST, _LAST | {"onednn": "off"}]
-_MOST_VARIANTS = 256
 # Without a budget: the seconds for all references, and for shrinking one finding.
 _REFERENCES, _SHRINKING = 120.0, 30.0
 
@@ -40,7 +37,7 @@ def check(
     target: str,
     inputs: Sequence[str] = (),
     *,
-    vary: Vary = (),
+    vary: axes.Given = (),
     grad: bool = False,
     recipe: PathLike | None = None,
     repro: PathLike | None = None,
@@ -112,32 +109,11 @@ def _workload(target: str, inputs: Sequence[str], settings: Settings, sweep: boo
     return operator.workload({"input": shapes[0]} if shapes else {}, settings.seed)
 
 
-def _grid(vary: Vary, settings: Settings) -> list[Knobs]:
-    """Every combination of the `--vary` values."""
-    pairs: list[tuple[str, Any]]
-    if isinstance(vary, Mapping):
-        pairs = list(vary.items())
-    else:
-        texts = [vary] if isinstance(vary, str) else vary
-        pairs = [(text.partition("=")[0], text.partition("=")[2]) for text in texts]
-    axes: dict[str, list[Value]] = {}
-    for name, given in pairs:
-        knob = get_knob(name.strip().lower())
-        words = str(given).split(",") if isinstance(given, str | int) else given
-        values = [knob.parse(word) for word in words if str(word).strip()]
-        if not values:
-            example = ",".join(knob.choices[:2] or ("1", "2"))
-            raise TorchmedicError(
-                f"--vary {name} has no values", f"write it like --vary {knob.name}={example}"
-            )
-        if knob.name in settings.fixed_knobs:
-            raise TorchmedicError(f"--{knob.name} fixes what --vary {name} varies", "give one")
-        axes[knob.name] = list(dict.fromkeys([*axes.get(knob.name, []), *values]))
-    if (count := math.prod(map(len, axes.values()))) > _MOST_VARIANTS:
-        raise TorchmedicError(
-            f"--vary gives {count} combinations; the limit is {_MOST_VARIANTS}", "give fewer values"
-        )
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+def _grid(vary: axes.Given, settings: Settings) -> list[Knobs]:
+    varied = axes.parse_vary(vary)
+    for name in varied.keys() & settings.fixed_knobs:
+        raise TorchmedicError(f"--{name} fixes what --vary {name} varies", "give one of them")
+    return axes.grid(varied, axes.MOST_VARIANTS, "variants")
 
 
 def _cross(usual: list[Knobs], grid: list[Knobs]) -> list[Knobs]:

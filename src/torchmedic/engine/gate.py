@@ -166,7 +166,8 @@ class Gate:
 
         for fault in judgement.faults if self.thorough or not self.is_lossy(knobs) else []:
             if fault.get("wrong", True):
-                add("wrong-result", fault["module"], describe_fault(fault), fault)
+                limit = " by --tolerance" if self.is_lossy(knobs) and not fault["problem"] else ""
+                add("wrong-result", fault["module"], describe_fault(fault) + limit, fault)
             if fault.get("varies"):
                 add("nondeterministic", fault["module"], _describe_variation(fault), fault)
         if result.status in ("crashed", "timeout"):
@@ -205,12 +206,14 @@ def _exceptions(judgement: Judgement) -> Layers:
     """The per-layer exceptions that may cure a failure. The root cannot be left alone."""
     details, layers = judgement.result.details, judgement.variant.layers
     names = [fault["module"] for fault in judgement.faults]
-    if judgement.result.status == "failed" and not details.get("in_layer"):
+    # Only an exception has a trace. No layer is to blame for running out of memory or time.
+    raised = judgement.result.status == "failed" and "trace" in details
+    if raised and not details.get("in_layer"):
         # A module's own code raised, most likely at the layout that a recent layer gave it.
-        for before in details.get("recent", []):
+        for before in details.get("recent", []) if "layout" in judgement.variant.knobs else []:
             if before and "output" not in layers.get(before, {}):
                 return {before: {"output": "contiguous"}}
         names.append(details.get("module"))
-    elif judgement.result.status != "ok":
+    elif raised or judgement.result.status in ("crashed", "timeout"):
         names.append(details.get("running"))
     return {name: {"rewrite": False} for name in names if name}

@@ -73,6 +73,7 @@ def _run_group(
         for knobs in group
     ]
     raised: list[Counter[str]] = [Counter() for _ in group]
+    idle: list[Counter[str]] = [Counter() for _ in group]
     process: Process | None = None
     tried, problem, silent = 0, None, None
     while seeds and not problem and ((left := deadline - session.clock()) > 0 or silent == seeds):
@@ -93,7 +94,9 @@ def _run_group(
             ended, notes = failure, failure.details
         tally = notes.get("tally", {"done": 0, "failures": [], "raised": []})
         found["failures"] += tally["failures"]
-        for counts, reasons in zip(raised, tally["raised"], strict=False):
+        for counts, reasons in zip(
+            raised + idle, tally["raised"] + tally.get("idle", []), strict=False
+        ):
             counts.update(reasons)
         done = tally["done"]
         if ended and session.patience <= 0:
@@ -115,8 +118,9 @@ def _run_group(
     if process:
         process.close()
     found["variants"] += [
-        {"knobs": knobs, "tried": tried, "raised": dict(counts), "problem": problem}
-        for knobs, counts in zip(group, raised, strict=True)
+        {"knobs": knobs, "tried": tried - unused.total(), "raised": dict(counts)}
+        | {"problem": problem or (next(iter(unused), None) if unused.total() == tried else None)}
+        for knobs, counts, unused in zip(group, raised, idle, strict=True)
     ]
 
 

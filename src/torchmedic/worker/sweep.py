@@ -16,11 +16,13 @@ from torchmedic.worker.difference import allowed_error
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.state import State
 
+# A fault, an exception's text, a knob with nothing to act on, or None for a right result.
+Outcome = Fault | str | Unavailable | None
+
 
 def _judge(
     state: State, operator: str, seed: int, values: int, kind: str, trials: list[dict[str, Any]]
-) -> list[Fault | str | None]:
-    """For each trial: a fault, the reason why it could not run, or None if it is right."""
+) -> list[Outcome]:
     found = get_operator(operator)
     variant.build(state, vars(found.workload(found.sample(Random(seed)), values)))
     probe = {"kind": kind, "size": "small", "float64": True}
@@ -28,7 +30,7 @@ def _judge(
     with torch.inference_mode():
         expected, plain_error = judged.yardsticks.expect(Origin(""), judged.call, True)
     allowed = allowed_error(judged.yardsticks.dtype, plain_error or 0)
-    outcomes: list[Fault | str | None] = []
+    outcomes: list[Outcome] = []
     for trial in trials:
         knobs: Knobs = trial["knobs"]
         state.note(seed=seed, kind=kind, knobs=knobs, backward=False)
@@ -39,8 +41,10 @@ def _judge(
             if trial["grad"] and not faults:
                 faults = judged.gradients()["faults"]
             outcomes.append(faults[0] if faults else None)
+        except Unavailable as error:
+            outcomes.append(error)
         except Exception as error:
-            outcomes.append(error.message if isinstance(error, Unavailable) else summarise(error))
+            outcomes.append(summarise(error))
     return outcomes
 
 
@@ -50,13 +54,16 @@ def run(
     """Try `range(*seeds)` for about `seconds`. All goes out in notes, which outlive a crash."""
     deadline = time.monotonic() + seconds
     tally: dict[str, Any] = {"done": 0, "failures": [], "raised": [[] for _ in trials]}
+    tally["idle"] = [[] for _ in trials]
     for seed in range(*seeds):
         # Nearly flat values bring out the faults of norms, and hide those of indexing.
         kind = "flat" if seed % 4 == 3 else "data"
         state.note(seed=seed, kind=kind, knobs=None)
         outcomes = _judge(state, operator, seed, seed % 2**32, kind, trials)
         for number, (trial, outcome) in enumerate(zip(trials, outcomes, strict=True)):
-            if isinstance(outcome, str):
+            if isinstance(outcome, Unavailable):
+                tally["idle"][number].append(outcome.message)
+            elif isinstance(outcome, str):
                 tally["raised"][number].append(outcome)
             # A lone output may cancel to nothing by chance, so other values must fail too.
             elif outcome and isinstance(

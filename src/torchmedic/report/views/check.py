@@ -72,7 +72,9 @@ def _verdict(result: Result) -> str:
     words = {"crashed": "CRASHED", "timeout": "HUNG", "failed": "raised", "skipped": "skipped"}
     probes = result.details.get("probes", [])
     amplified = any(float(probe["error"]) > probe["allowed"] for probe in probes)
-    return words.get(result.status, "right in each layer" if amplified else "right")
+    flushed = max((probe.get("flushed", 0) for probe in probes), default=0)
+    right = "right in each layer" if amplified else "right"
+    return words.get(result.status, f"{right}, {flushed} flushed" if flushed else right)
 
 
 def _strides(result: Result) -> str:

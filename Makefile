@@ -3,13 +3,22 @@ EXTRAS = vision,hf,onnx,openvino,cluster,dev
 # The versions that the project is developed against. The package itself takes a range.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: setup demo test lint
+.PHONY: setup mxnet demo test lint
 
 setup: .venv/.ready
 
 .venv/.ready: pyproject.toml Makefile
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet $(TORCH) --editable ".[$(EXTRAS)]"
+	touch $@
+
+# For bench sparse --backend mxnet. MXNet's last release needs an old NumPy, and Python 3.11.
+mxnet: .venv-mxnet/.ready
+
+.venv-mxnet/.ready: Makefile
+	test -x .venv-mxnet/bin/pip || $(PYTHON) -m venv .venv-mxnet
+	.venv-mxnet/bin/pip install --quiet mxnet==1.9.1 numpy==1.23.5 "scipy<1.12" memray
+	.venv-mxnet/bin/python -c "import mxnet"
 	touch $@
 
 demo: setup

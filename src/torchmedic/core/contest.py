@@ -24,6 +24,8 @@ class Contest:
     grad: bool = False
     # Whether the kernel and the operator profile are recorded.
     profile: bool = False
+    # Whether a fault that only the flat and offset probes bring out is a mismatch, or a caution.
+    strict: bool = True
     launches: int = 5
     # For each variant in each launch.
     seconds: float = 0.2

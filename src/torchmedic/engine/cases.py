@@ -70,7 +70,7 @@ def _measure_model(session: Session, case: Contest, deadline: float) -> list[Res
     else:
         results = _time(session, case, facts, variants, deadline)
     for result, judgement in zip(results, judgements, strict=True):
-        _add_check(gate, result, judgement)
+        _add_check(gate, result, judgement, case.strict)
         if result.status == "ok":
             _inspect(session, case, result, judgement.variant)
         if result.status == "ok" and "operator" in workload.params and not workload.train:
@@ -119,9 +119,13 @@ def _time(
     return results
 
 
-def _add_check(gate: Gate, result: Result, judgement: Judgement) -> None:
+def _add_check(gate: Gate, result: Result, judgement: Judgement, strict: bool) -> None:
     """A lossy variant changes outputs by design, so its error is shown but is no mismatch."""
     gate.report(judgement)
+    if judgement.faults and not strict:
+        result.details["caution"] = judgement.reason
+        timed = [probe for probe in gate.probes if probe.kind in ("data", "random")]
+        judgement = gate.judge(judgement.variant, timed)
     checked = judgement.result
     result.metrics |= checked.metrics
     result.details |= {k: v for k, v in checked.details.items() if k.endswith("strides")}

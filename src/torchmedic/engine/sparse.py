@@ -101,6 +101,7 @@ def _time(
 def _record(session: Session, result: Result, found: dict[str, Any]) -> None:
     sizes = found["sizes"].items()
     result.metrics |= {name: Metric(size, "B") for name, size in sizes if size is not None}
+    result.metrics["build_time"] = Metric(found["build_time"], "s")
     result.details |= found["details"]
     if "error" in found:
         error, allowed = found["error"], result.params["allowed_error"]

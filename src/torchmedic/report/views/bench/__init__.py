@@ -42,6 +42,8 @@ def _problems(rows: list[Row]) -> list[str]:
             lines.append(f"{row.name}: {result.status}: {result.reason}")
         elif "unchecked" in details:
             lines.append(f"{row.name}: not checked: {details['unchecked']}")
+        elif "caution" in details:
+            lines.append(f"{row.name}: right on the input timed, but {details['caution']}")
     return lines
 
 

@@ -36,6 +36,7 @@ def rows_of(run: Run) -> list[Row]:
         first = min(results, key=lambda result: len(result.knobs)).knobs
         shared = {k for k, v in first.items() if all(r.knobs.get(k) == v for r in results)}
         shared = shared if results[1:] else shared & {"threads"}
+        shared |= {"python"} if "backend" in first else set()
         for result in sorted(results, key=lambda result: result.details.get("place", 0)):
             variant = format_knobs({k: v for k, v in result.knobs.items() if k not in shared})
             name = f"{variant} on {case}" if len(cases) > 1 else variant

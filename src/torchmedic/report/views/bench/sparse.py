@@ -98,8 +98,8 @@ def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
         f"{', '.join(f'{backend} {version}' for backend, version in versions.items())}."
     ]
     blocks: list[Block] = [table("Storage and heap peaks", done, memory)]
+    blocks.append(table("Time", done, [*times, error("error")]))
     if not params["only_storage"]:
-        blocks.append(table("Time", rows, [*times, error("error")]))
         notes.append("A speed-up is against the first variant of its case that ran.")
     blocks.append(Table("Break-even density against dense", ["", "time", "bytes"], break_evens))
     return _conclusion(rows, break_evens), [*blocks, Text("", notes)]

@@ -19,4 +19,5 @@ def heap_peak(work: Callable[[], T]) -> tuple[T, int | None]:
         with memray.Tracker(path):
             result = work()
         with memray.FileReader(path) as reader:
-            return result, int(reader.metadata.peak_memory)
+            peak = int(reader.metadata.peak_memory)
+    return result, peak

@@ -1,0 +1,69 @@
+"""Workers that run the real operations in the test's own process, to save their start."""
+
+import importlib
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from fakes import FakeLauncher, FakeWorker
+
+from torchmedic.engine.bench import measure_cases, plan
+from torchmedic.engine.process import Failure
+from torchmedic.engine.session import Session
+from torchmedic.worker import raw
+from torchmedic.worker.failures import describe_failure
+from torchmedic.worker.state import State
+
+
+class InlineWorker(FakeWorker):
+    def __init__(self, launcher, knobs, fresh):
+        super().__init__(launcher, knobs, fresh)
+        self.state = State(SimpleNamespace(send=lambda message: None))
+
+    def receive(self, timeout):
+        op, args = json.loads(json.dumps(self.request))
+        module, _, name = op.partition(".")
+        operation = getattr(importlib.import_module(f"torchmedic.worker.{module}"), name)
+        try:
+            return json.loads(json.dumps(operation(self.state, **args)))
+        except Exception as error:
+            raise Failure(**describe_failure(error, self.state)) from error
+
+    def close(self):
+        super().close()
+        raw._FOR_GOOD.close()
+
+
+class InlineLauncher(FakeLauncher):
+    def __init__(self):
+        super().__init__(lambda knobs: 0.0)
+
+    def start(self, knobs, fresh, timeout):
+        self.workers.append(InlineWorker(self, knobs, fresh))
+        return self.workers[-1]
+
+
+def bench(what, inputs=(), vary=(), params=(), train=False, quick=True, launcher=None, **options):
+    """As torchmedic.bench. With no `launcher`, it runs inline and times only three rounds."""
+    settings, cases, summary = plan(what, inputs, vary, params, train, quick, options)
+    if launcher:
+        session = Session("bench", settings, launcher, lambda: launcher.now)
+    else:
+        session = Session("bench", settings, InlineLauncher())
+        cases = [replace(case, seconds=0) for case in cases]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with session:
+            session.run.summary |= summary
+            measure_cases(session, cases)
+    finally:
+        torch.set_num_threads(threads)
+    return session.run
+
+
+def benched(run):
+    results = [result for result in run.results if result.stage == "bench"]
+    cases = list(dict.fromkeys(result.details["case"] for result in results))
+    return sorted(results, key=lambda r: (cases.index(r.details["case"]), r.details.get("place")))

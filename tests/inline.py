@@ -2,8 +2,10 @@
 
 import importlib
 import json
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import torch
 from fakes import FakeLauncher, FakeWorker
@@ -11,7 +13,7 @@ from fakes import FakeLauncher, FakeWorker
 from torchmedic.engine.bench import measure_cases, plan
 from torchmedic.engine.process import Failure
 from torchmedic.engine.session import Session
-from torchmedic.worker import raw
+from torchmedic.worker import outputs, raw, sparse
 from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.state import State
 
@@ -44,8 +46,20 @@ class InlineLauncher(FakeLauncher):
         return self.workers[-1]
 
 
+@contextmanager
+def without_memray():
+    """In a process that has loaded as many libraries as this one, it is slow to start."""
+    untracked = Mock(side_effect=lambda work: (work(), None))
+    with (
+        patch.object(outputs, "heap_peak", untracked),
+        patch.object(sparse, "heap_peak", untracked),
+    ):
+        yield
+
+
 def bench(what, inputs=(), vary=(), params=(), train=False, quick=True, launcher=None, **options):
     """As torchmedic.bench. With no `launcher`, it runs inline and times only three rounds."""
+    tracking = nullcontext() if options.pop("heap", False) else without_memray()
     settings, cases, summary = plan(what, inputs, vary, params, train, quick, options)
     if launcher:
         session = Session("bench", settings, launcher, lambda: launcher.now)
@@ -55,7 +69,7 @@ def bench(what, inputs=(), vary=(), params=(), train=False, quick=True, launcher
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with session:
+        with session, tracking:
             session.run.summary |= summary
             measure_cases(session, cases)
     finally:

@@ -42,6 +42,11 @@ def test_each_operator_is_timed_checked_and_given_its_rate(operator, monkeypatch
     assert rate * seconds * 1e9 == pytest.approx(work.flops or 4 * work.elements)
 
 
+def test_the_heap_peak_of_a_call_is_its_output():
+    [result] = benched(bench("softmax", "500x500", heap=True))
+    assert 1_000_000 <= result.value("heap_peak") < 1_020_000
+
+
 def test_the_first_values_are_the_baseline_and_axes_multiply():
     vary = ["layout=channels-last,contiguous", "onednn=on,off"]
     cases = cases_of("conv2d", ["1x4x8x8", "2x4x8x8"], vary, ["stride=1,2x1"])

@@ -42,7 +42,7 @@ def test_a_powerlaw_matrix_doubles_its_rows_until_the_entries_are_spent():
 
 def test_storage_is_counted_to_the_byte_and_a_dense_form_that_cannot_fit_is_skipped():
     options = {"backend": "torch,scipy", "lhs_stype": "csr,coo", "kill_memory": "1GiB"}
-    results = by_name(bench("sparse", quick=False, only_storage=True, **options))
+    results = by_name(bench("sparse", quick=False, only_storage=True, heap=True, **options))
     assert results["scipy csr default"].value("storage_bytes") == 6_569_988
     assert results["torch csr default"].value("storage_bytes") == 9_863_176
     assert results["torch coo default"].value("storage_bytes") == 16_384_000
@@ -54,7 +54,7 @@ def test_storage_is_counted_to_the_byte_and_a_dense_form_that_cannot_fit_is_skip
 
 def test_memory_follows_the_entries():
     sizes = {"lhs_row_dim": 10**6, "lhs_col_dim": 10**6, "rhs_col_dim": 1, "density": 1e-6}
-    dense, csr = benched(bench("sparse", **sizes))
+    dense, csr = benched(bench("sparse", heap=True, **sizes))
     assert "3725 GiB" in dense.reason
     assert (csr.params["entries"], csr.value("storage_bytes")) == (10**6, 20_000_008)
     assert 4e6 <= csr.value("heap_peak") < 40e6

@@ -29,6 +29,8 @@ class Contest:
     launches: int = 5
     # For each variant in each launch.
     seconds: float = 0.2
+    # For the gate's references.
+    reference_seconds: float = 15.0
 
     def launches_within(self, seconds: float, overhead: float) -> int:
         """As many as fit, where each variant's launch costs `overhead` beyond its timed blocks."""

@@ -124,7 +124,7 @@ def plan(
         cases = _target(name, inputs, variants, given, settings, train)
     check_outputs(settings.outputs, (title, str(own.get("matrix", ""))))
     if quick:
-        cases = [replace(case, launches=1, seconds=min(case.seconds, 0.15)) for case in cases]
+        cases = [replace(case, launches=1, seconds=0.15, reference_seconds=4) for case in cases]
     return settings, cases, summary
 
 

@@ -17,8 +17,6 @@ from torchmedic.engine.race import Schedule, race
 from torchmedic.engine.session import Session
 from torchmedic.engine.sparse import measure_sparse
 
-# Without a budget, the references of one case take about this long at the most.
-_REFERENCE_SECONDS = 15
 # The memory pass may take this many times as long as a variant is timed in one launch.
 _MEMORY_SHARE = 60
 
@@ -58,9 +56,11 @@ def _measure_model(session: Session, case: Contest, deadline: float) -> list[Res
     # Each fork would import these for itself: the second takes a second, on the first backward.
     slow = ["memray", *["torch.fx.experimental.symbolic_shapes"] * backward]
     session.launcher.preload(facts.preload + slow)
+    if case.method == "replay":
+        session.progress.stage(f"first checking, then {_outlook(case, facts, session.left)}")
     variants = [Variant(knobs, facts.layers) for knobs in case.variants]
     session.launcher.prepare(case.variants)
-    references = min(_REFERENCE_SECONDS, (deadline - session.clock()) / 8)
+    references = min(case.reference_seconds, (deadline - session.clock()) / 8)
     probes = make_probes(session, workload, facts, references)
     gate = Gate(session, workload, facts, probes, grad=backward)
     session.progress.stage(f"checking {case.label}")
@@ -78,16 +78,21 @@ def _measure_model(session: Session, case: Contest, deadline: float) -> list[Res
     return results
 
 
+def _outlook(case: Contest, facts: Facts, seconds: float) -> str:
+    """How long a replay will be, if time follows size. The latency is that of the median."""
+    sizes = [sum(map(math.prod, shapes)) for shapes in case.workload.log]
+    needed = len(case.variants) * facts.latency * sum(sizes) / statistics.median_high(sizes)
+    plan = f"replaying {len(sizes)} requests in each of {len(case.variants)} variants"
+    cut = f", which --budget cuts to {format_duration(seconds)}" if seconds < needed else ""
+    return f"{plan}: about {format_duration(needed)}{cut}"
+
+
 def _replay(
     session: Session, case: Contest, facts: Facts, variants: list[Variant], deadline: float
 ) -> list[Result]:
-    sizes = [sum(map(math.prod, shapes)) for shapes in case.workload.log]
-    needed = len(variants) * facts.latency * sum(sizes) / statistics.median_high(sizes)
     seconds = 0.9 * (deadline - session.clock()) - session.launch_time * len(variants) / 2
-    plan = f"replaying {len(sizes)} requests in each of {len(variants)} variants"
-    cut = f", which --budget cuts to {format_duration(seconds)}" if seconds < needed else ""
-    session.progress.stage(f"{plan}: about {format_duration(needed)}{cut}")
-    schedule = Schedule("bench", seconds, fresh=True, requests=len(sizes))
+    session.progress.stage(_outlook(case, facts, seconds))
+    schedule = Schedule("bench", seconds, fresh=True, requests=len(case.workload.log))
     results = race(session, case.workload, facts, variants, schedule)
     for result in results:
         served = case.workload.log[: len(result.samples.get("latency", []))]

@@ -115,7 +115,10 @@ def prepare(state: State, params: dict[str, Any], seed: int, folder: str, room: 
     found: dict[str, float] = {"lhs_row_dim": rows, "lhs_col_dim": columns, "entries": int(lhs.nnz)}
     found["density"] = lhs.nnz / rows / columns if p["matrix"] else p["density"]
     found["filled_rows"] = int(np.count_nonzero(np.diff(lhs.indptr)))
-    arrays = {"values": lhs.data, "columns": lhs.indices, "starts": lhs.indptr}
+    # SciPy keeps the index type that it is given, and would itself choose the smallest.
+    index = np.int32 if max(rows, columns, lhs.nnz) < 2**31 else np.int64
+    arrays = {"columns": lhs.indices.astype(index), "starts": lhs.indptr.astype(index)}
+    arrays["values"] = lhs.data
     if not p["only_storage"]:
         lhs = lhs.T if p["transpose_lhs"] else lhs
         inner, width = lhs.shape[1], p["rhs_col_dim"]

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from torchmedic.worker import memory, timing
+from torchmedic.worker import memory
+from torchmedic.worker.idle import settle
 from torchmedic.worker.state import State
 
 
@@ -52,7 +53,7 @@ def window(
             if count is None and done >= begin + seconds:
                 break
     elapsed = time.monotonic() - begin - making
-    timing.settle()
+    settle()
     return {"latency": latencies, "elapsed": elapsed}
 
 

@@ -30,10 +30,8 @@ class Product:
 
     def _source(self, stype: str) -> Any:
         shape = self.params["lhs_row_dim"], self.params["lhs_col_dim"]
-        # SciPy keeps the index type that it is given, and would itself choose the smallest.
-        index = np.int32 if max(*shape, self.params["entries"]) < 2**31 else np.int64
-        parts = (self._array(name).astype(index, copy=False) for name in ("columns", "starts"))
-        matrix = scipy.sparse.csr_array((self._array("values"), *parts), shape=shape)
+        parts = tuple(self._array(name) for name in ("values", "columns", "starts"))
+        matrix = scipy.sparse.csr_array(parts, shape=shape)
         if stype == "row_sparse":
             rows = np.flatnonzero(np.diff(matrix.indptr))
             return Rows(rows, matrix[rows].toarray(), shape)

@@ -46,6 +46,6 @@ STUDY = Study(
         Option("mkldnn", "Run on blocked oneDNN tensors, beside the baseline."),
         Option("bin", "Pad heights to a few sizes, beside the baseline."),
     ],
-    quick={"width": 32, "max_height": 1200, "n": 60},
+    quick={"width": 32, "max_height": 800, "n": 30},
     shared={"threads": 1, "seed": 42},
 )

@@ -86,7 +86,7 @@ def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
     if served < asked:
         notes.append(f"--budget shortened --n from {asked} to {served}.")
     if any(row.result.details.get("lossy") for row in done):
-        notes.append("The model sees the padding, which changes its outputs: see the error.")
+        notes.append("The model sees the padding, which may change its outputs: see the error.")
     return _conclusion(done, served), [
         _heights(done[0].result.samples["height"][:served], done),
         table("Time", rows, [*times, *COMPARED, error("error")]),

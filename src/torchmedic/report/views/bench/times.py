@@ -85,8 +85,10 @@ def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
     blocks: list[Block]
     if run.summary.get("study") == "conv-layouts":
         outputs = [VARIANT, ("output strides", _strides), ("channels-last", _channels_last)]
-        blocks = [table("Time", rows, times + rates), table("Results", rows, [*outputs, *errors])]
-        blocks.append(table("Memory", rows, [VARIANT, heap]))
+        blocks = [
+            table("Time", rows, [*times, heap]),
+            table("Results", rows, [*outputs, *errors]),
+        ]
     elif any(row.result.details["method"] == "fresh" for row in rows):
         times[2:2] = [metric("p50", "latency_p50"), metric("p95", "latency_p95")]
         memory = [VARIANT, metric("initial", "rss_initial"), metric("growth", "rss_growth")]

@@ -27,8 +27,8 @@ from torchmedic.engine.race import Schedule, race
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import phrases
+from torchmedic.rewrite.dtype import recast
 from torchmedic.rewrite.nested import tensors
-from torchmedic.worker.reference import plain_call
 
 MODELS = {
     "resnet34-trunk": "resnet34-trunk",
@@ -58,7 +58,7 @@ def errors(target: str, reports: list[Path]) -> list[float]:
     """Each contender's worst element against float64, relative to the output's largest."""
     model, _, call = contenders.load(target)
     with torch.no_grad():
-        exact = tensors(plain_call(call, torch.float64).to(model.double()))
+        exact = tensors(recast(call, torch.float32, torch.float64).to(model.double()))
     return [
         max(
             float((got - want).abs().max() / want.abs().max())

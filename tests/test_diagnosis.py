@@ -214,6 +214,7 @@ def test_workers_that_cannot_fit_in_memory_are_refused_before_they_start():
     ("options", "words"),
     [
         ({"workers": 0}, "--workers 0"),
+        ({"max_latency": "50"}, "has no unit"),
         ({"max_latency": "fast"}, "--max-latency 'fast'"),
         ({"trace": "torchmedic.toml"}, "--trace 'torchmedic.toml' would overwrite"),
     ],

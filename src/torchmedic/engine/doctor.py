@@ -60,6 +60,8 @@ def doctor(
     if not 0 < tolerance < 1:
         raise TorchmedicError(f"--tolerance {tolerance} is out of range", "give between 0 and 1")
     cap = None if max_memory is None else parse_size(max_memory, "--max-memory")
+    if isinstance(max_latency, str) and max_latency.strip()[-1:].isdigit():
+        raise TorchmedicError(f"--max-latency {max_latency!r} has no unit", "write 50ms or 2s")
     slowest = None if max_latency is None else parse_time(max_latency, "--max-latency")
     if workers is not None and (type(workers) is not int or not 1 <= workers <= _MOST_WORKERS):
         raise TorchmedicError(

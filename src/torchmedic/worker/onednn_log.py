@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from torchmedic.worker.capture import output_to
+
 _libc = ctypes.CDLL(None)
 
 
@@ -50,11 +52,7 @@ def listening() -> Iterator[Callable[[], list[Event]]]:
             position += len(data)
             return parse(data.decode(errors="replace"))
 
-        output = os.dup(1)
-        stack.callback(os.close, output)
-        stack.callback(os.dup2, output, 1)
-        stack.callback(_libc.fflush, None)
-        os.dup2(log.fileno(), 1)
+        stack.enter_context(output_to(log))
         if torch.backends.mkldnn.is_available():
             onednn = torch.backends.mkldnn
             stack.enter_context(onednn.verbose(onednn.VERBOSE_ON_CREATION))

@@ -22,6 +22,9 @@ def build():
     layers[0].weight.data[:4] = 1e-42
     return nn.Sequential(*layers).eval()
 
+def half():
+    return build().half()
+
 class Unsteady(nn.Module):
     def forward(self, x):
         return x if x.is_contiguous() else x * float("inf")
@@ -34,11 +37,14 @@ if __name__ == "__main__":
 """
 COMMANDS = {
     "scan": "scan weights.pt",
-    "check": "check net.py:faulty --input 1x3x8x8 --vary layout=contiguous,channels_last --threads 1",
+    "check": "check net.py:faulty --input 1x3x8x8 --vary layout=contiguous,channels_last "
+    "--threads 1",
     "bench": "bench net.py:build --input 1x16x500..2000 --vary cache=default,16 --requests 40 "
     "--quick --threads 1",
     "bench-sparse": "bench sparse --quick --density 0.01,0.1,0.6",
-    "doctor": "doctor net.py:build --input 1x16x500..4000 --goal memory --requests 60 --threads 1",
+    "doctor": "doctor net.py:half --input 1x16x500..2000 --requests 40 --budget 150s --threads 1",
+    "doctor-memory": "doctor net.py:build --input 1x16x500..4000 --goal memory --requests 100 "
+    "--budget 4m --threads 1",
 }
 
 

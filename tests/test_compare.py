@@ -100,6 +100,7 @@ def test_results_are_matched_by_what_they_are_and_not_by_their_place():
 
 def doctored(knobs, mean, trial):
     results = [result(trial, knobs=knobs), result(id="r1"), result(mean, id="r2", knobs=knobs)]
+    results[2].params["workers"] = len(str(knobs))
     recipe = {"knobs": knobs, "baseline": "r1", "candidate": "r2"}
     return run_of(*results, command="doctor", recipe=recipe)
 

@@ -41,17 +41,17 @@ def _sides(run: Run) -> list[tuple[str, Result]]:
 def entries(run: Run) -> list[Entry]:
     comparisons = {comparison.candidate: comparison for comparison in run.comparisons}
     sides, fixed = _sides(run), {"threads": run.options.get("threads")}
-    found = [(label, result, True) for label, result in sides]
+    # A side's parameters, such as its count of workers, belong to its recipe.
+    found = [(result.workload, label, result, True) for label, result in sides]
     for result in run.results:
         if all(result is not side for _, side in sides):
             own = {k: v for k, v in sorted(result.knobs.items()) if fixed.get(k) != v}
             reported = not sides and result.stage not in _STEPS.get(run.command, ())
-            found.append((format_knobs(own), result, reported))
-    taken: Counter[tuple[str, bool]] = Counter()
+            found.append((workload_name(result), format_knobs(own), result, reported))
+    taken: Counter[tuple[str, str, bool]] = Counter()
     named = []
-    for label, result, reported in found:
-        name = f"{workload_name(result)}, {label}"
-        taken[name, reported] += 1
-        name += f" ({taken[name, reported]})" if taken[name, reported] > 1 else ""
-        named.append(Entry(name, label, result, comparisons.get(result.id), reported))
+    for workload, label, result, reported in found:
+        taken[key := (workload, label, reported)] += 1
+        label += f" ({taken[key]})" if taken[key] > 1 else ""
+        named.append(Entry(workload, label, result, comparisons.get(result.id), reported))
     return named

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from torchmedic.core.apart import varies
 from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.report.causes import trades
-from torchmedic.report.entries import workload_name
 from torchmedic.report.view import Axis, Bars, Chart, Entry, Plot, Series, Speedups
 from torchmedic.report.views.bench import sparse
 from torchmedic.report.views.bench.rows import rows_of
@@ -20,7 +19,7 @@ def plots(run: Run, named: list[Entry]) -> list[Plot]:
     reported = list({e.result.id: e for e in reversed(timed) if e.reported}.values())[::-1]
     by_workload = defaultdict(list)
     for entry in reported:
-        by_workload[workload_name(entry.result)].append(entry)
+        by_workload[entry.workload].append(entry)
     found: list[Plot] = [*_break_even(run), *_speedups(reported), *_layers(run)]
     for name, group in list(by_workload.items())[:_MOST_WORKLOADS]:
         suffix = f": {name}" if len(by_workload) > 1 else ""
@@ -35,7 +34,7 @@ def _replay(run: Run, result: Result) -> Result:
 
 
 def _speedups(reported: list[Entry]) -> Iterator[Speedups]:
-    alone = len({workload_name(entry.result) for entry in reported}) == 1
+    alone = len({entry.workload for entry in reported}) == 1
     rows = [(e.label if alone else e.name, e.comparison) for e in reported if e.comparison]
     caption = "Each variant against its baseline, with the 95% interval."
     if any(comparison.launches == 1 for _, comparison in rows):

@@ -81,11 +81,15 @@ class Entry:
     It is `reported` unless it was only a step on the way, such as a trial in a search.
     """
 
-    name: str
+    workload: str
     label: str
     result: Result
     comparison: Comparison | None
     reported: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}, {self.label}"
 
 
 @dataclass(frozen=True)

@@ -165,6 +165,12 @@ def test_a_shares_error_comes_back_and_one_that_always_dies_is_given_up(client):
         spread(client.scheduler.address, [shares.die])
 
 
+def test_a_worker_that_left_before_it_got_the_files_is_passed_over(client):
+    with Session("bench", parse_settings()) as session:
+        no_worker = client.scheduler.address
+        assert not dispatch.Cluster(session, client, {})._send_files(no_worker)
+
+
 def test_an_interrupt_ends_the_share_on_its_host(client, tmp_path, monkeypatch):
     def pause(self):
         until((tmp_path / "m").exists)

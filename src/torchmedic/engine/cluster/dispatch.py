@@ -99,7 +99,8 @@ class Cluster:
                 count = len({host.identity for host in hosts.values()})
                 for address, host in hosts.items():
                     index = next((i for i in waiting if shares[i].cpu in (None, host.cpu)), None)
-                    if index is not None and all(t.host.identity != host.identity for t in running):
+                    busy = any(task.host.identity == host.identity for task in running)
+                    if index is not None and not busy and self._send_files(address):
                         turns = math.ceil(len(waiting) / count)
                         waiting.remove(index)
                         future = self._submit(shares[index], address, host, turns)
@@ -113,6 +114,18 @@ class Cluster:
         self.session.progress.tick(self.session.left)
         time.sleep(_POLL)
 
+    def _send_files(self, address: str) -> bool:
+        """False if the worker left meanwhile."""
+        try:
+            if address not in self._sent:
+                # In a list, or Dask would take the dict for several values.
+                sent = self.client.scatter([self.files], [address], hash=False, timeout=2)
+                self._sent[address] = sent[0]
+        except (OSError, KeyError):  # Dask raises the second for an address that it has forgotten.
+            if address in self._hosts.now():
+                raise
+        return address in self._sent
+
     def _submit(self, share: Share, address: str, host: Host, turns: int) -> Any:
         session = self.session
         session.progress.stage(f"{share.label} on {host.name}")
@@ -124,9 +137,6 @@ class Cluster:
             session.settings, json=None, html=None, cluster=None, budget=share.budget
         )
         job = Job(share.work, session.run.command, settings, f"j{self._jobs}r", Path.cwd())
-        if address not in self._sent:
-            # In a list, or Dask would take the dict for several values.
-            [self._sent[address]] = self.client.scatter([self.files], workers=[address], hash=False)
         arguments = pickle.dumps(job), self._sent[address]
         return self.client.submit(run_job, *arguments, workers=[address], pure=False)
 

@@ -149,7 +149,9 @@ def test_the_goal_memory_shows_the_trade_and_fits_the_screen(capsys):
         varying=True,
         churn={"kernels": 10, "seconds": 1e-3, "share": 0.1},
     )
-    show(view_of(run_doctor(launcher, Goal("memory"))))
+    launcher.facts = replace(launcher.facts, kinds={"Conv1d": 4})
+    show(view_of(run := run_doctor(launcher, Goal("memory"))))
+    assert next(r.knobs for r in run.results if r.stage == "search" and r.knobs) == {"cache": 16}
     lines = capsys.readouterr().out.splitlines()
     assert "cache=16 400 MiB to 36.0 MiB 1.05x" in " ".join(" ".join(lines).split())
     assert len(lines) <= 40

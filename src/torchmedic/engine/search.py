@@ -55,6 +55,9 @@ class Search:
             # Their imports use a spare core while the gate runs.
             self.session.launcher.prepare([self.start.plus(c).knobs for c in rest[:_BATCH]])
         first = [*self.moves.first, *(change for change in rest if "weights" in change)]
+        if hints and self.goal.name == "memory":
+            # Caches and allocators decide growth, and replays are too slow for them to wait.
+            first += [c for i, c in enumerate(rest) if c not in (*first, *rest[:i])][:_BATCH]
         self._try_all(first)
         self._open()
         self._try_all([change for change in rest if change not in first])

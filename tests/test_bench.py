@@ -15,6 +15,7 @@ from torchmedic.cli.commands.bench import _fails
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_flags
 from torchmedic.engine.bench import BUILT_IN_TARGETS, plan
+from torchmedic.engine.process import Failure
 from torchmedic.report.catalogue import catalogue
 from torchmedic.report.view import view_of
 from torchmedic.worker.models import BUILT_IN
@@ -82,6 +83,16 @@ def test_a_wrong_variant_is_a_mismatch_and_is_never_called_faster():
     assert _fails(run)
     assert view_of(run).conclusion.startswith("Mismatch: layout=channels_last")
     assert "faster" not in str(view_of(run).blocks) + view_of(run).conclusion
+
+
+def test_a_crash_while_timing_is_a_mismatch():
+    def block(worker, count, **args):
+        if worker.knobs["layout"] == "channels_last":
+            raise Failure("crashed", "died of SIGSEGV")
+        return worker.timing_block(count)
+
+    run = bench("conv2d", launcher=fake(answers={"timing.block": block}))
+    assert "died of SIGSEGV" in benched(run)[1].details["mismatch"]
 
 
 def test_a_budget_shortens_the_run_and_what_it_leaves_out_is_named():

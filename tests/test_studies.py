@@ -100,6 +100,19 @@ def test_batchnorm_runs_in_each_layout(train):
     assert not _fails(run)
 
 
+@pytest.mark.parametrize(("kind", "key"), [("flat", "caution"), ("random", "mismatch")])
+def test_batchnorm_tells_a_fault_on_flat_input_from_one_on_what_it_times(kind, key):
+    def verify(worker, probe, **args):
+        wrong = probe["kind"] == kind and worker.knobs["layout"] == "blocked"
+        worker.launcher.faults = lambda knobs, layers: [""] * wrong
+        return worker.gate_verify()
+
+    run = bench("batchnorm", launcher=FakeLauncher(lambda k: 0.01, answers={"gate.verify": verify}))
+    assert f"on {kind} input" in benched(run)[2].details[key]
+    assert f"on {kind} input" in str(view_of(run).blocks)
+    assert _fails(run) == (key == "mismatch")
+
+
 def test_conv_layouts_reports_strides_and_checks_gradients_where_it_can_train():
     run = bench("conv-layouts")
     first = benched(run)[:5]

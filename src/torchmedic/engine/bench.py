@@ -123,6 +123,8 @@ def plan(
         settings = parse_settings(**shared)
         cases = _target(name, inputs, variants, given, settings, train)
     check_outputs(settings.outputs, (title, str(own.get("matrix", ""))))
+    # A report tells cases apart by their labels, and a repeated one adds nothing.
+    cases = list({case.label: case for case in cases}.values())
     if quick:
         cases = [replace(case, launches=1, seconds=0.15, reference_seconds=4) for case in cases]
     return settings, cases, summary

@@ -138,6 +138,8 @@ def _add_check(gate: Gate, result: Result, judgement: Judgement, strict: bool) -
     lossy = result.details["lossy"] = gate.is_lossy(result.knobs)
     if crashed or (judgement.faults and not lossy):
         result.details["mismatch"] = judgement.reason
+    elif result.status == "crashed":
+        result.details["mismatch"] = f"the worker {result.reason} while it was timed"
     elif checked.status != "ok":
         result.details["unchecked"] = judgement.reason
 

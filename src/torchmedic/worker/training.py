@@ -29,6 +29,10 @@ class Step(nn.Module):
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         # The outputs' gradients are made once a shape, which keeps them out of later calls' time.
         self._seeds: list[Tensor] = []
+        # torch imports SymPy on its first backward pass, which would count as the model's growth.
+        with torch.enable_grad():
+            one = torch.ones(1, requires_grad=True)
+            torch.autograd.grad(2 * one, one, torch.ones(1))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_tensors(_leaf, (args, kwargs))

@@ -52,7 +52,7 @@ def _case(values: Values, density: float | None, pattern: str, stypes: list[str]
     params = {name: values[name] for name in _SIDES} | {"density": density, "pattern": pattern}
     params |= {"matrix": values["matrix"], "rhs_stype": rhs}
     params["rhs_density"] = density if values["rhs_density"] is None else values["rhs_density"]
-    label = Path(values["matrix"]).name if density is None else f"{pattern}, density {density:g}"
+    label = Path(values["matrix"]).name if density is None else f"{pattern}, density {density:.12g}"
     workload = Workload("sparse", params=params, seed=values["seed"])
     return Contest(label, workload, variants, "sparse")
 

@@ -151,7 +151,7 @@ def functional():
     return around(Block(lambda y: spoil(y) if is_last(y) else y))
 
 
-class _BadBackward(torch.autograd.Function):
+class BadBackward(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
         context.last = is_last(x)
@@ -168,7 +168,7 @@ class WrongWeightGradient(nn.Module):
         self.gain = nn.Parameter(torch.rand(1, 4, 7, 7) + 0.5)
 
     def forward(self, x):
-        return x * _BadBackward.apply(self.gain)
+        return x * BadBackward.apply(self.gain)
 
 
 def wrong_weight_gradient():
@@ -176,7 +176,7 @@ def wrong_weight_gradient():
 
 
 def wrong_functional_gradient():
-    return around(Block(_BadBackward.apply))
+    return around(Block(BadBackward.apply))
 
 
 class Viewer(nn.Module):

@@ -16,10 +16,12 @@ import torchmedic
 from torchmedic import TorchmedicError
 from torchmedic.catalog.operators import get_operator
 from torchmedic.core.case import describe
+from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.workload import Workload
-from torchmedic.engine.check import examine, failed, prepare
+from torchmedic.engine.check import failed, prepare
 from torchmedic.engine.process import Failure
+from torchmedic.engine.repro import Reducer
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.shrink import shrink
@@ -138,7 +140,7 @@ def test_a_real_hang_names_its_module():
     with Session("check", parse_settings(threads=1)) as session:
         gate = prepare(session, Workload(f"{PLANTED}:hang"), None, patient=True)
         session.settings = replace(session.settings, timeout=4)
-        examine(gate, [{"layout": "channels_last"}], None, None)
+        gate.report(gate.judge(Variant({"threads": 1, "layout": "channels_last"})))
     [finding] = session.run.findings
     assert (finding.rule, finding.module, finding.evidence["hang"]) == ("kernel-crash", "1", True)
 
@@ -291,3 +293,23 @@ def test_a_sweep_believes_a_hang_only_if_it_recurs(in_process, monkeypatch, sile
     found = sweep_slice("softmax", [0, 6], 1000, [{}])
     assert [failure["seed"] for failure in found["failures"] if failure["hang"]] == hangs
     assert found["variants"][0]["tried"] == 6
+
+
+def test_a_wrong_backward_kernel_is_cut_down_to_its_operator(in_process, monkeypatch):
+    def softmax(x, dim, **options):
+        return real(planted.BadBackward.apply(x), dim, **options)
+
+    real = torch.Tensor.softmax
+    monkeypatch.setattr(torch.Tensor, "softmax", softmax)
+    monkeypatch.setattr(Reducer, "write", lambda reducer, folder: None)
+    run = torchmedic.check("softmax", ["2x5x6x7"], vary=LAST, grad=True, repro="bugs")
+    [finding] = run.findings
+    assert "the gradient of the input" in finding.message
+    assert finding.evidence["smallest"].startswith("softmax(<1x2x1x2 channels_last>")
+
+
+def test_another_dtype_is_a_finding_only_beyond_the_tolerance(in_process):
+    vary = {"dtype": ["bfloat16"], "onednn": ["off"]}
+    assert not torchmedic.check("planted:sound", vary=vary, tolerance=0.1).findings
+    findings = torchmedic.check("planted:sound", vary=vary, tolerance=1e-3).findings
+    assert findings[0].module == "0" and "allowed by --tolerance" in findings[0].message

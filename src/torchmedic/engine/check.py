@@ -143,8 +143,11 @@ def _subjects(gate: Gate, grid: list[Knobs], recipe: Recipe | None) -> list[Subj
     raw = replace(gate, workload=replace(gate.workload, raw=True))
     for knobs in [{}, *filter(None, _cross(_usual(gate.facts), grid))]:
         by_hand = raw.has_backward(knobs)
-        subjects.append((Variant(fixed | knobs, {} if by_hand else layers), by_hand))
-        if by_hand and knobs.get("layout") == "blocked":  # Few models run on it without our help.
+        blocked = knobs.get("layout") == "blocked"
+        # A blocked input cannot be cast, and few models take one without our help.
+        if by_hand and not (blocked and "dtype" in knobs):
+            subjects.append((Variant(fixed | knobs), True))
+        if blocked or not by_hand:
             subjects.append((Variant(fixed | knobs, layers), False))
     return subjects
 

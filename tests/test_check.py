@@ -16,16 +16,18 @@ import torchmedic
 from torchmedic import TorchmedicError
 from torchmedic.catalog.operators import get_operator
 from torchmedic.core.case import describe
+from torchmedic.core.facts import Facts
 from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.workload import Workload
 from torchmedic.engine.check import failed, prepare
+from torchmedic.engine.gate import Gate
 from torchmedic.engine.process import Failure
 from torchmedic.engine.repro import Reducer
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.shrink import shrink
-from torchmedic.engine.sweep import sweep_slice
+from torchmedic.engine.sweep import run_slice
 from torchmedic.report.terminal import show
 from torchmedic.report.view import view_of
 
@@ -213,6 +215,12 @@ def test_shrinking_keeps_tied_sizes_valid_and_what_the_fault_needs():
     assert describe(steps[-1]) == "conv2d(<1x2x1x1>, <2x1x1x1>, None, (1, 2), 2)"
 
 
+def sweep_slice(seeds, variants):
+    with inprocess.session() as session:
+        gate = Gate(session, get_operator("softmax").workload({}), Facts(), [])
+        return run_slice(gate, seeds, 1000, variants, hang=10)
+
+
 @pytest.fixture
 def faulty_softmax(monkeypatch):
     """Wrong in channels-last with three channels, and crashes with two."""
@@ -228,7 +236,7 @@ def faulty_softmax(monkeypatch):
 
 
 def test_a_slice_carries_on_after_a_crash_and_finds_each_planted_seed(in_process, faulty_softmax):
-    found = sweep_slice("softmax", [0, 120], 1000, [{}, {"layout": "channels_last"}])
+    found = sweep_slice([0, 120], [{}, {"layout": "channels_last"}])
     shapes = {seed: get_operator("softmax").sample(Random(seed))["input"] for seed in range(120)}
     rules = {2: "kernel-crash", 3: "wrong-result"}
     planted_at = {
@@ -290,7 +298,7 @@ def test_a_sweep_believes_a_hang_only_if_it_recurs(in_process, monkeypatch, sile
         worker.notes = {"tally": {"done": stop - start, "failures": [], "raised": []}}
 
     monkeypatch.setattr(inprocess.Worker, "receive", receive)
-    found = sweep_slice("softmax", [0, 6], 1000, [{}])
+    found = sweep_slice([0, 6], [{}])
     assert [failure["seed"] for failure in found["failures"] if failure["hang"]] == hangs
     assert found["variants"][0]["tried"] == 6
 

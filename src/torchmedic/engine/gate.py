@@ -80,11 +80,13 @@ class Gate:
         switches = {"layout", "onednn", "fastpath", "denormals", "dtype"}
         return active(knobs, process=False).keys() <= (switches if self.workload.raw else set())
 
-    def judge(self, variant: Variant, probes: Sequence[Probe] | None = None) -> Judgement:
+    def judge(
+        self, variant: Variant, probes: Sequence[Probe] | None = None, stop_early: bool = False
+    ) -> Judgement:
         """Record a result with the metrics `error`, `rms` and perhaps `gradient_error`.
 
         Its details hold `strides` and perhaps `gradient_strides`: for each tensor's name, its
-        `shape`, `strides` and `layout`.
+        `shape`, `strides` and `layout`. `stop_early` ends it at the first probe with a fault.
         """
         session, probes = self.session, probes or self.probes
         judgement = Judgement(variant, session.add_result(self.workload, variant.knobs, "gate"))
@@ -94,7 +96,7 @@ class Gate:
             with session.worker(variant.knobs) as process:
                 session.call(process, "variant.build", workload=vars(self.workload))
                 session.call(process, "variant.rewrite", **vars(variant))
-                unjudged = self._outputs(process, judgement, probes)
+                unjudged = self._outputs(process, judgement, probes, stop_early)
                 if self.grad and self.has_backward(variant.knobs):
                     self._gradients(process, judgement, probes[:_GRADIENT_PROBES])
             if unjudged and not judgement.faults:
@@ -122,7 +124,9 @@ class Gate:
         del details["probe"]
         return report
 
-    def _outputs(self, process: Process, judgement: Judgement, probes: Sequence[Probe]) -> str:
+    def _outputs(
+        self, process: Process, judgement: Judgement, probes: Sequence[Probe], stop_early: bool
+    ) -> str:
         """Returns why the outputs could not be judged, if so."""
         result, unjudged = judgement.result, ""
         kernels = active(judgement.variant.without(*_MEMORY_KNOBS).knobs)
@@ -139,6 +143,8 @@ class Gate:
             worst = max(seen, key=lambda whole: whole["error"])
             result.metrics |= {name: Metric(worst[name], "") for name in ("error", "rms")}
             unjudged = unjudged or report.get("unjudged", "")
+            if stop_early and judgement.faults:
+                break
         return unjudged
 
     def _gradients(self, process: Process, judgement: Judgement, probes: Sequence[Probe]) -> None:
@@ -186,7 +192,7 @@ class Gate:
         """
         failures: list[Judgement] = []
         for _ in range(_REPAIRS + 1):
-            judgement = self.judge(variant, probes)
+            judgement = self.judge(variant, probes, stop_early=True)
             self.report(judgement)
             if judgement.passed:
                 return judgement

@@ -9,13 +9,11 @@ from typing import Any
 
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.operators import Operator, get_operator
-from torchmedic.core.facts import Facts
 from torchmedic.core.records import Finding, Knobs, Metric, Variant, format_knobs
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.process import Failure, Process
 from torchmedic.engine.repro import Reducer
 from torchmedic.engine.session import Session
-from torchmedic.engine.settings import parse_settings
 
 DEFAULT_BUDGET = 60.0
 # Each --seed has this many configurations to itself.
@@ -31,25 +29,10 @@ _SHRINKING = 0.35
 Slice = dict[str, Any]
 
 
-def sweep_slice(
-    operator: str,
-    seeds: Sequence[int],
-    seconds: float,
-    variants: Sequence[Knobs],
-    grad: bool = False,
-    tolerance: float = 2e-2,
-    hang: float = HANG,
-) -> Slice:
-    """Try `range(*seeds)` for about `seconds`. Plain data goes in and out, so it runs anywhere."""
-    with Session("check", parse_settings()) as session:
-        gate = Gate(session, get_operator(operator).workload({}), Facts(), [], tolerance, grad)
-        return run_slice(gate, seeds, seconds, variants, hang)
-
-
 def run_slice(
     gate: Gate, seeds: Sequence[int], seconds: float, variants: Sequence[Knobs], hang: float
 ) -> Slice:
-    """Variants that need the same process settings share a worker and its references."""
+    """Try `range(*seeds)` for about `seconds`. Variants of one process setting share a worker."""
     groups: dict[str, list[Knobs]] = {}
     for knobs in variants:
         groups.setdefault(format_knobs(active(knobs, process=True)), []).append(knobs)

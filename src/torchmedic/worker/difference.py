@@ -84,35 +84,43 @@ def agrees(got: Flat, plain: Flat, dtype: torch.dtype) -> bool:
     if len(got) == len(plain) == 1 and got[0][0] == plain[0][0]:
         ours, theirs = got[0][1], plain[0][1]
         floats = all(isinstance(t, Tensor) and t.is_floating_point() for t in (ours, theirs))
-        if floats and ours.shape == theirs.shape and ours.numel():
-            gap, scale = (
-                float(torch.stack(t.aminmax()).abs().max()) for t in (theirs - ours, theirs)
-            )
-            if gap <= limit * scale < math.inf:
-                return True
+        alike = floats and ours.shape == theirs.shape
+        if alike and largest(theirs - ours) <= limit * largest(theirs) < math.inf:
+            return True
     return difference(got, plain).error <= limit
 
 
+def largest(tensor: Tensor) -> float:
+    """The largest magnitude, or NaN, without a copy of the tensor."""
+    tensor = _real(tensor)
+    return float(torch.stack(tensor.aminmax()).abs().max()) if tensor.numel() else 0.0
+
+
 def _real(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.dtype == torch.float32 else tensor.double()
 
 
 def _compare(path: str, got: Tensor, expected: Tensor, allowed: float) -> Difference:
+    """Outputs can be large, so all is done within one temporary tensor."""
     exact = not (expected.is_floating_point() or expected.is_complex())
     got, expected = _real(got), _real(expected)
-    gap = (got - expected).abs_()
-    scale = float(expected.abs().max())
+    if got.dtype == expected.dtype and torch.equal(got, expected):
+        return Difference(total=got.numel(), output=path)
+    gap = torch.empty_like(expected, dtype=torch.float64).copy_(got).sub_(expected).abs_()
+    scale = largest(expected)
     if not math.isfinite(float(gap.sum())):
         same = (got == expected) | (got.isnan() & expected.isnan())
         gap = gap.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
-        scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+        scale = largest(expected.nan_to_num(0, 0, 0))
     flushed = 0
     if scale * allowed < 2**24 * _SMALLEST_NORMAL:
         tiny = (gap > 0) & (gap < _SMALLEST_NORMAL)
         flushed = int((tiny & (gap > allowed * scale)).sum())
         gap.masked_fill_(tiny, 0)
     # One wrong index is a wrong answer, however large the other indices are.
-    gap = gap.ne(0).double() if exact else gap.div_(max(scale, _SMALLEST_NORMAL))
+    gap = gap.ne_(0) if exact else gap.div_(max(scale, _SMALLEST_NORMAL))
     result = Difference(float(gap.max()), flushed=flushed, total=gap.numel(), output=path)
     result.rms = float(torch.linalg.vector_norm(gap)) / math.sqrt(gap.numel())
     if result.error > allowed:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.blame import Fault, new_fault
-from torchmedic.worker.difference import Difference, allowed_error, dense, difference
+from torchmedic.worker.difference import Difference, allowed_error, dense, difference, largest
 from torchmedic.worker.kernels import watch_kernels
 from torchmedic.worker.reference import Yardsticks, plain_kernels, plain_tensor, without_hooks
 from torchmedic.worker.repeatable import Generators, buffers_kept, copy_call
@@ -42,10 +42,6 @@ def _weighted_sum(output: Tensor, number: int) -> Tensor:
     values = (torch.randn(output.shape, generator=generator) + 0.5).bfloat16()
     output = output.to_dense() if output.is_mkldnn else output
     return (output * torch.empty_like(output).copy_(values)).sum().real
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
 @contextmanager
@@ -163,14 +159,14 @@ class GradientCheck:
         got = differentiate(module, call, replies)
         self.checked += 1
         worst: tuple[float, str, Difference, float] | None = None
-        noise = _NOISE * max(_largest(dense(gradient)) for gradient in exact.values())
+        noise = _NOISE * max(largest(dense(gradient)) for gradient in exact.values())
         for name, expected in exact.items():
             reference = [("", dense(expected))]
             rounded = dense(plain[name]).to(self.yardsticks.dtype)
             plain_error = difference([("", rounded)], reference).error
             allowed = max(self.tolerance, allowed_error(self.yardsticks.dtype, plain_error))
             ours = dense(got[name]) if name in got else torch.zeros_like(rounded)
-            if max(_largest(ours), _largest(dense(expected))) <= noise:
+            if max(largest(ours), largest(dense(expected))) <= noise:
                 continue
             found = difference([("", ours)], reference, allowed)
             if allowed < 1:  # Else rounding is all that there is to compare.

@@ -7,7 +7,7 @@ from torchmedic.report.view import Block, Table, View
 
 # What starts markup anywhere, then in some places only: within a word, a link, a line's start.
 _MARKUP = re.compile(
-    r"[\\`*\[\]<>|#~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )"
+    r"[\\`*\[\]<>|#~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?!\w)|(?<=\d)[.)](?= )"
 )
 
 

@@ -119,6 +119,14 @@ def test_a_saved_run_gives_the_same_findings_and_the_trace_has_both_sides():
     ] * 2
 
 
+def test_the_cure_for_most_of_the_time_is_tried_before_any_kernel():
+    faulting = [replace(LAYER, faults=8000)]
+    launcher = launcher_for(lambda knobs: 0.01, layers=faulting, seconds_per_fault=1e-6)
+    launcher.facts = replace(launcher.facts, kinds={"Conv2d": 1})
+    tried = [r.knobs for r in run_doctor(launcher).results if r.stage == "search" and r.knobs]
+    assert tried[0] == {"hugepages": "on"}
+
+
 def test_a_sound_model_gets_no_finding_and_no_after():
     run = run_doctor(launcher_for(lambda knobs: 0.01))
     assert (run.findings, run.recipe["knobs"], run.summary["layers"]["after"]) == ([], {}, [])

@@ -77,6 +77,12 @@ class Diagnosis:
             if not (fix.keys() <= _OPENING_KNOBS or fix.keys() & fixed.keys())
         ]
 
+    @property
+    def urgent(self) -> list[Knobs]:
+        """The likeliest cure of each finding that takes most of the time. No kernel gives more."""
+        found = (finding.evidence for finding in self._findings)
+        return [fix for e in found if e["cost"]["share"] > 0.5 for fix in e["proposed"][:1]]
+
     def conclude(self) -> None:
         """Judge again, now that memory and the costs have been measured."""
         run = self.session.run

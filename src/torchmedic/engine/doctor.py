@@ -117,8 +117,7 @@ def treat(session: Session, workload: Workload, order: Order) -> None:
         # The last gate costs about what this one did.
         reserve += diagnosis.reserve + session.clock() - began
         start = start.plus(service.search_knobs if service else {})
-        hints = diagnosis.hints(start.knobs, order.goal)
-        winner = _search(gate, order, start, hints, session.left - reserve)
+        winner = _search(gate, order, start, diagnosis, session.left - reserve)
         winner = service.choose(gate, baseline, winner) if service else winner
     else:
         run.summary["outcome"] = "unverifiable"
@@ -159,13 +158,14 @@ def _sound_start(gate: Gate, baseline: Variant) -> tuple[Variant, bool]:
 
 
 def _search(
-    gate: Gate, order: Order, start: Variant, hints: list[Knobs], seconds: float
+    gate: Gate, order: Order, start: Variant, diagnosis: Diagnosis, seconds: float
 ) -> Judgement | None:
     """The best variant, once it has passed on every probe."""
     session = gate.session
     search = Search(gate, order.goal, start, order.allow, session.clock() + seconds)
     session.run.summary |= {"rejected": search.rejected, "also": search.forbidden_gains}
-    best = search.run(hints)
+    hints = diagnosis.hints(start.knobs, order.goal)
+    best = search.run(hints, diagnosis.urgent)
     session.run.summary |= {"contributions": search.contributions, "untried": search.untried}
     for variant in [best, *(earlier for earlier in search.earlier if earlier != best)][:3]:
         if variant.knobs == session.settings.fixed_knobs:

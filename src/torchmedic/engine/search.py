@@ -48,13 +48,15 @@ class Search:
         # The seconds that one more worker adds to a race, apart from its blocks.
         self._overhead = min(self.session.launch_time / 2, self.facts.build_time + 1)
 
-    def run(self, hints: Sequence[Knobs] = ()) -> Variant:
-        """`hints` are changes that a diagnosis suggests, which go first."""
+    def run(self, hints: Sequence[Knobs] = (), urgent: Sequence[Knobs] = ()) -> Variant:
+        """`hints` are changes that a diagnosis suggests, which go first; `urgent` ones, before
+        the kernels too.
+        """
         rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.rest]
         if not self.goal.weighs_memory:
             # Their imports use a spare core while the gate runs.
             self.session.launcher.prepare([self.start.plus(c).knobs for c in rest[:_BATCH]])
-        first = [*self.moves.first, *(change for change in rest if "weights" in change)]
+        first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
         if hints and self.goal.name == "memory":
             # Caches and allocators decide growth, and replays are too slow for them to wait.
             first += [c for i, c in enumerate(rest) if c not in (*first, *rest[:i])][:_BATCH]

@@ -85,3 +85,16 @@ def test_a_screen_wastes_no_time_on_a_hopeless_variant():
     run = run_race(launcher, Schedule("search", 60, screen=True), [SLOW, Variant({"tile": 8})])
     assert run.results[1].value("requests") == 1
     assert launcher.now < 5
+
+
+def test_a_launch_that_the_budget_cut_short_is_no_launch_pair():
+    launcher = FakeLauncher(halved_by_fuse, noise=0.1)
+    start = launcher.start
+
+    def slower_after_the_first_pair(*args):
+        launcher.now += 11 * (len(launcher.workers) == 2)
+        return start(*args)
+
+    launcher.start = slower_after_the_first_pair
+    [timing] = run_race(launcher, Schedule("confirm", 5, 5, fresh=True), budget=20).comparisons
+    assert (len(launcher.workers), timing.launches, timing.verdict) == (4, 1, "faster")

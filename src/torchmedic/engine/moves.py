@@ -35,7 +35,7 @@ def setup_time(knobs: Knobs) -> float:
 
 
 class Moves:
-    """`first` decides which kernels exist; then come `leading` and `rest`."""
+    """`first` decides which kernels exist; then come `leading`, `likely` and `unlikely`."""
 
     def __init__(self, facts: Facts, fixed: Knobs, allow: Collection[str]) -> None:
         self.facts, self.allow = facts, allow
@@ -53,9 +53,9 @@ class Moves:
         self.first = [c for c in allowed if "dtype" in c and not _permissions(c, facts)]
         self.leading = suited(_LEADING) + [change for change in allowed if "runtime" in change]
         rest = [c for c in allowed if c not in self.first and not c.keys() & set(_KERNEL_KNOBS)]
-        likely = [change for change in rest if get_knob(next(iter(change))).promise > 0]
+        self.likely = [change for change in rest if get_knob(next(iter(change))).promise > 0]
         others = [change for change in suited(_OTHERS) if change not in self.leading]
-        self.rest = likely + others + [change for change in rest if change not in likely]
+        self.unlikely = [change for change in rest if change not in self.likely] + others
 
     def needs(self, change: Knobs) -> set[str]:
         """The permissions that `change` needs and the user has not given."""

@@ -98,6 +98,7 @@ class _Race:
         self.replay = schedule.requests is not None
         self.shuffler = random.Random(f"{session.settings.seed} {self.entries[0].result.id}")
         self.next_request = 0
+        self.cut_short = False
         self.lead = not self.replay and facts.latency < LONG_CALL
 
     def run(self) -> list[Result]:
@@ -112,9 +113,11 @@ class _Race:
                 for entry in self.entries:
                     if entry.process:
                         entry.process.close()
+            if launch and self.cut_short:  # A few blocks would count as a whole launch pair.
+                for entry in self.entries:
+                    del entry.blocks[launch:]
             self._record()
-            # Two launches give an interval. A further one must fit in what the budget has left.
-            if launch and self.session.clock() - start > self.session.left + self._slack():
+            if self.session.clock() - start > self.session.left + self._slack():
                 break
         for entry in self.entries[1:]:
             if comparison := self._compare(entry):
@@ -122,7 +125,8 @@ class _Race:
         return [entry.result for entry in self.entries]
 
     def _slack(self) -> float:
-        return 0.08 * (self.session.settings.budget or 0)
+        """The part of the allowed overrun that a race may use."""
+        return 0.1 * (self.session.settings.budget or 0)
 
     def _running(self) -> list[_Entry]:
         return [entry for entry in self.entries if entry.process and entry.process.alive]
@@ -208,8 +212,10 @@ class _Race:
                 return True
             if any(abs(math.log(timing.speedup)) > 2 * stats.MARGIN for timing in undecided):
                 seconds *= PATIENCE
-        out_of_time = self.session.left + self._slack() < spent / rounds
-        return out_of_time or (spent >= seconds and rounds >= MIN_ROUNDS)
+        if spent >= seconds and rounds >= MIN_ROUNDS:
+            return True
+        self.cut_short = self.session.left + self._slack() < spent / rounds
+        return self.cut_short
 
     def _drop_hopeless(self, rounds: int) -> None:
         """Growth is comparable only over the same requests, so where it counts, more may stay."""

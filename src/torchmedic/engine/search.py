@@ -52,7 +52,7 @@ class Search:
         """`hints` are changes that a diagnosis suggests, which go first; `urgent` ones, before
         the kernels too.
         """
-        rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.rest]
+        rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.likely]
         if not self.goal.weighs_memory:
             # Their imports use a spare core while the gate runs.
             self.session.launcher.prepare([self.start.plus(c).knobs for c in rest[:_BATCH]])
@@ -64,6 +64,10 @@ class Search:
         self._open()
         self._try_all([change for change in rest if change not in first])
         self._prune()
+        pruned = self.best
+        self._try_all([change for change in self.moves.unlikely if change not in rest])
+        if self.best != pruned:
+            self._prune()
         self._price()
         self.rejected[:] = [
             r for r in self.rejected if not r["knobs"].items() <= self.best.knobs.items()
@@ -88,14 +92,15 @@ class Search:
 
     def _pruning_time(self) -> float:
         chosen = len(self._chosen())
-        return (chosen + 1) * self._cost() if chosen > 1 else 0
+        return 1.5 * (chosen + 1) * self._cost() if chosen > 1 else 0
 
     def _race(
-        self, variants: list[Variant], share: float = 0.4
+        self, variants: list[Variant], share: float = 0.3, least: float = 0
     ) -> list[tuple[Result, Result, Comparison | None]]:
         """Each of `variants` against the best so far, in at most `share` of the time left."""
         session, count = self.session, len(variants) + 1
         seconds = min((session.settings.budget or 0) / 180 * count, share * self._left() / PATIENCE)
+        seconds = max(seconds, least)
         schedule = Schedule("search", seconds, screen=True)
         if self.goal.weighs_memory:
             # A fork's resident memory is not a real process's, and growth needs many requests.
@@ -225,10 +230,11 @@ class Search:
 
     def _prune(self) -> None:
         """Take each knob out in turn, to see what it gives. One that gives nothing stays out."""
-        doubted = list(self._chosen())
-        while len(self._chosen()) > 1 and doubted and self._left() > -self._pruning_time() / 2:
+        doubted, repeated = list(self._chosen()), False
+        while len(self._chosen()) > 1 and doubted and self._left() > -self._pruning_time() / 3:
             self.session.progress.stage("measuring what each knob gives")
-            outcomes = self._race([self.best.without(name) for name in doubted], share=0.7)
+            least = (self.session.settings.budget or 0) / 60
+            outcomes = self._race([self.best.without(name) for name in doubted], 0.5, least)
             idle = []
             for name, (full, rest, timing) in zip(doubted, outcomes, strict=True):
                 if timing:  # Without one, the others cannot do without this knob.
@@ -241,6 +247,10 @@ class Search:
                         idle.append((timing.speedup, name))
             if not idle:
                 return
+            # A gain that noise may have hidden gets one more race, with fewer others in it.
+            if not repeated and min(idle)[0] > 1.03 and self._left() > 0:
+                doubted, repeated = [name for _, name in idle], True
+                continue
             # Only one at a time: two knobs that cure the same ill each look idle.
             speedup, name = min(idle)
             self._reject({name: self.best.knobs[name]}, "adds nothing measurable to the rest")

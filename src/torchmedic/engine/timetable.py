@@ -40,11 +40,11 @@ def make_timetable(session: Session, facts: Facts, goal: Goal) -> Timetable:
     if needed > 1.15 * budget:
         raise _too_small(budget, 1.1 * needed)
     seconds = max(budget / 70, shortest)
-    launches = min(5, max(3, int(0.35 * budget / (launch + seconds))))
+    launches = min(5, max(3, int(0.4 * budget / (launch + seconds))))
     requests = session.settings.requests
-    replay = min(
-        2.2 * requests * facts.mean_latency + 1, budget * (0.2 if goal.weighs_memory else 0.1)
-    )
+    # With one shape, memory has mostly settled after a few requests.
+    share = 0.2 if goal.weighs_memory else 0.1 if facts.varying else 0.04
+    replay = min(2.2 * requests * facts.mean_latency + 1, share * budget)
     return Timetable(
         Schedule("confirm", seconds, launches, fresh=True),
         Schedule("memory", replay, fresh=True, requests=requests, largest=bool(goal.max_memory)),
@@ -62,7 +62,8 @@ def confirm(gate: Gate, timetable: Timetable, variants: list[Variant]) -> list[R
     session, workload, facts = gate.session, gate.workload, gate.facts
     session.progress.stage("measuring memory in fresh processes")
     spare = session.left - timetable.reserve + timetable.memory.seconds
-    seconds = max(0.0, min(spare, 2 * timetable.memory.seconds))
+    # Even a late run keeps most of its replay: over a few requests, no growth would show.
+    seconds = max(0.6 * timetable.memory.seconds, min(spare, 2 * timetable.memory.seconds))
     replays = race(session, workload, facts, variants, replace(timetable.memory, seconds=seconds))
     session.progress.stage("confirming in fresh processes")
     schedule = timetable.confirm if variants[1:] else replace(timetable.confirm, launches=1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -45,8 +46,9 @@ class Layer(nn.Module):
     def fold(self, scale: Tensor, shift: Tensor, rank: int) -> None:
         """Absorb `y * scale + shift`, given per output channel in float64."""
         weight = self.stored
-        per_channel = scale.reshape(-1, *[1] * (weight.dim() - 1))
-        self.stored = (weight.double() * per_channel).to(weight.dtype)
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        per_channel = scale.to(wide).reshape(-1, *[1] * (weight.dim() - 1))
+        self.stored = (weight * per_channel).to(weight.dtype)
         self.bias = (shift if self.bias is None else self.bias * scale + shift).to(weight.dtype)
         self.required_rank = rank
 

@@ -57,8 +57,8 @@ class WinogradConv(Conv):
 
     def transform(self, m: int) -> None:
         weight, self.m = self.unpacked, m
-        grown = _transforms(m)[1] @ weight.reshape(-1, 9).double().T
-        self.stored = grown.float().view(-1, self.in_channels, 1, 1)
+        grown = _transforms(m)[1].float() @ weight.reshape(-1, 9).T
+        self.stored = grown.view(-1, self.in_channels, 1, 1)
         # The first position is the point (1, 1), which every output sums with a factor of 1.
         missing = len(self.stored) - self.out_channels
         self.group_bias = None if self.bias is None else F.pad(self.bias, (0, missing))

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import importlib
 import os
 import resource
@@ -9,6 +10,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from types import ModuleType
 from typing import NoReturn
 
 from torchmedic.core.channel import Channel
@@ -16,6 +18,17 @@ from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.state import State
 
 _PR_SET_PDEATHSIG = 1
+
+
+def _import(name: str) -> ModuleType:
+    """Collecting garbage among torch's million new objects would only slow each launch."""
+    if name not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(name)
+        finally:
+            gc.enable()
+    return sys.modules[name]
 
 
 def serve(descriptor: int, parent: int) -> NoReturn:
@@ -32,7 +45,7 @@ def serve(descriptor: int, parent: int) -> NoReturn:
             request = state.channel.receive()
             module, _, function = request["op"].rpartition(".")
             try:
-                operation = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+                operation = getattr(_import(f"{__package__}.{module}"), function)
                 state.channel.send({"result": operation(state, **request["args"])})
             except (Exception, SystemExit) as error:
                 state.channel.send({"failure": describe_failure(error, state)})
@@ -43,7 +56,8 @@ def preload(state: State, modules: list[str]) -> None:
     """Import what the forks will need. Nothing may compute: a fork of an OpenMP pool can hang."""
     for name in ("torch", f"{__package__}.variant", *modules):
         with suppress(Exception):  # The fork that needs it will report why.
-            importlib.import_module(name)
+            _import(name)
+    gc.freeze()  # A collection in a fork would write to, and so copy, every page of these.
 
 
 def fork(state: State) -> int:

@@ -115,3 +115,11 @@ def test_a_run_keeps_to_its_budget_or_says_at_once_what_would_do(budget, latency
         enough = int(error.hint.removeprefix("give at least --budget ").removesuffix("s"))
         doctor(second := launcher(), budget=enough)
         assert second.now <= 1.2 * enough
+
+
+def test_a_slow_model_gets_the_likely_knobs_at_once_and_keeps_those_that_pay():
+    latency = machine(0.7, layout=("channels_last", 1.5), hugepages=("on", 1.3))
+    launcher = FakeLauncher(latency, varying=True, largest_input=4 * MIB)
+    assert doctor(launcher)[1].knobs == {"layout": "channels_last", "hugepages": "on"}
+    raced = [worker.knobs for worker, op, _ in launcher.log if op == "timing.block"]
+    assert {"layout", "hugepages", "cache", "allocator"} <= max(raced[:2], key=len).keys()

@@ -57,6 +57,12 @@ class Moves:
         others = [change for change in suited(_OTHERS) if change not in self.leading]
         self.unlikely = [change for change in rest if change not in self.likely] + others
 
+    @property
+    def bundle(self) -> Knobs:
+        """The first value of each likely knob that asks no permission and keeps the threads."""
+        free = [c for c in self.likely if "threads" not in c and not _permissions(c, self.facts)]
+        return {name: value for change in reversed(free) for name, value in change.items()}
+
     def needs(self, change: Knobs) -> set[str]:
         """The permissions that `change` needs and the user has not given."""
         return _permissions(change, self.facts) - set(self.allow)

@@ -16,6 +16,8 @@ from torchmedic.engine.race import PATIENCE, Schedule, least_seconds, race
 _BATCH = 5
 # After the search, a winner is set up for the last gate, the memory pass and five launch pairs.
 _LATER_SETUPS = 7
+# With time for fewer workers' races than this, knobs cannot be both added and taken out singly.
+_ROOMY = 22
 
 _Candidate = tuple[Knobs, Variant]
 
@@ -39,7 +41,7 @@ class Search:
         # The speed-up of `best` so far: only an estimate, and never reported.
         self.speedup = 1.0
         self.rejected: list[dict[str, Any]] = []
-        self.contributions: list[dict[str, Any]] = []
+        self._gains: dict[str, dict[str, Any]] = {}
         self.forbidden_gains: list[dict[str, Any]] = []
         self.untried: list[Knobs] = []
         # Each variant that was once the best, latest first: fall-backs for the last gate.
@@ -71,6 +73,10 @@ class Search:
         self._price()
         self.rejected[:] = [
             r for r in self.rejected if not r["knobs"].items() <= self.best.knobs.items()
+        ]
+        settled = [entry["knobs"] for entry in self.rejected]
+        self.untried = [
+            c for c in self.untried if c not in settled and not c.items() <= self.best.knobs.items()
         ]
         return self.best
 
@@ -134,7 +140,7 @@ class Search:
         self.session.progress.stage("choosing a kernel for each layer")
         with suppress(Failure), self.session.worker(variant.knobs) as process:
             self.session.call(process, "variant.build", workload=vars(self.gate.workload))
-            seconds = self._left() / 10
+            seconds = self._left() / 12
             hints = self.session.call(
                 process, "kernel_choice.choose", seconds=seconds, **vars(variant)
             )
@@ -146,6 +152,7 @@ class Search:
         """The leading combinations meet the gate before the clock, so that faults are named."""
         candidates: list[_Candidate] = []
         patience = self.session.clock() + self._left() / 5
+        hurried = _ROOMY / 2 < self._left() / self._cost() < _ROOMY
         for change in self.moves.leading:
             variant = moved(self.best, change)
             if (_LATER_SETUPS + 3) * setup_time(change) > max(0, self._left()):
@@ -156,11 +163,19 @@ class Search:
                 tuned = self._with_best_kernels(variant)
                 # Winograd's weights are larger, so where memory counts it must earn its place.
                 tries = [tuned, variant] if self.goal.weighs_memory else [tuned]
+                if hurried and not self.goal.weighs_memory:
+                    # Take all that is likely at once, and let pruning find what pays.
+                    change, tries = change | self.moves.bundle, [tuned.plus(self.moves.bundle)]
+            elif hurried and candidates and "layout" in active(change):
+                self.untried.append(active(change))
+                continue
             for tried in tries:
                 early = not candidates or (
                     self.session.clock() < patience and not setup_time(change)
                 )
                 admitted = self._admit(change, tried) if early else tried
+                if admitted and admitted.knobs == self.best.knobs:
+                    continue
                 if admitted and all(admitted != other for _, other in candidates):
                     own = {
                         name: admitted.knobs.get(name, "off")
@@ -174,7 +189,7 @@ class Search:
 
     def _try_all(self, changes: list[Knobs]) -> None:
         pending = [change for i, change in enumerate(changes) if change not in changes[:i]]
-        while pending := [change for change in pending if moved(self.best, change) != self.best]:
+        while pending := [c for c in pending if active(c) and moved(self.best, c) != self.best]:
             count = self._affordable(self._pruning_time())
             if count < 1:
                 break
@@ -228,35 +243,39 @@ class Search:
         slower = timing.verdict == "slower" or timing.speedup < 0.5
         return f"slower ({timing.speedup:.2f}x)" if slower else "no measurable gain"
 
+    def _weigh(self, names: list[str]) -> list[tuple[float, str]]:
+        """Race the best without each of `names`. Returns the idle ones, least gain first."""
+        self.session.progress.stage("measuring what each knob gives")
+        least, idle = (self.session.settings.budget or 0) / 60, []
+        outcomes = self._race([self.best.without(name) for name in names], 0.5, least)
+        for name, (full, rest, timing) in zip(names, outcomes, strict=True):
+            if timing:  # Without one, the others cannot do without this knob.
+                timing = timing.reversed()
+                self._gains[name] = {"knob": name, "saved": saving(rest, full)} | vars(timing)
+                headroom = self.speedup / timing.speedup
+                if self.goal.gain(rest, full, _hopeful(timing, 1), headroom) <= 0:
+                    idle.append((timing.speedup, name))
+        return sorted(idle)
+
     def _prune(self) -> None:
         """Take each knob out in turn, to see what it gives. One that gives nothing stays out."""
-        doubted, repeated = list(self._chosen()), False
-        while len(self._chosen()) > 1 and doubted and self._left() > -self._pruning_time() / 3:
-            self.session.progress.stage("measuring what each knob gives")
-            least = (self.session.settings.budget or 0) / 60
-            outcomes = self._race([self.best.without(name) for name in doubted], 0.5, least)
-            idle = []
-            for name, (full, rest, timing) in zip(doubted, outcomes, strict=True):
-                if timing:  # Without one, the others cannot do without this knob.
-                    timing = timing.reversed()
-                    entry = {"knob": name, "saved": saving(rest, full)} | vars(timing)
-                    self.contributions = [e for e in self.contributions if e["knob"] != name]
-                    self.contributions.append(entry)
-                    headroom = self.speedup / timing.speedup
-                    if self.goal.gain(rest, full, _hopeful(timing, 1), headroom) <= 0:
-                        idle.append((timing.speedup, name))
-            if not idle:
-                return
-            # A gain that noise may have hidden gets one more race, with fewer others in it.
-            if not repeated and min(idle)[0] > 1.03 and self._left() > 0:
-                doubted, repeated = [name for _, name in idle], True
-                continue
-            # Only one at a time: two knobs that cure the same ill each look idle.
-            speedup, name = min(idle)
+        if len(self._chosen()) < 2 or self._left() < -self._pruning_time() / 3:
+            return
+        idle = self._weigh(list(self._chosen()))
+        # A gain that noise may have hidden gets one more race, with fewer others in it.
+        if idle and idle[0][0] > 1.03 and self._left() > 0:
+            idle = self._weigh([name for _, name in idle])
+        while idle and len(self._chosen()) > 1:
+            speedup, name = idle.pop(0)
             self._reject({name: self.best.knobs[name]}, "adds nothing measurable to the rest")
             self.best, self.speedup = self.best.without(name), self.speedup / speedup
-            self.contributions = [entry for entry in self.contributions if entry["knob"] != name]
-            doubted = [other for _, other in idle if other != name]
+            # Two knobs that cure the same ill each look idle, so the others are weighed again.
+            if idle and len(self._chosen()) > 1 and self._left() > len(idle) * self._cost() / 2:
+                idle = self._weigh([name for _, name in idle])
+
+    @property
+    def contributions(self) -> list[dict[str, Any]]:
+        return [entry for name, entry in self._gains.items() if name in self.best.knobs]
 
     def _price(self) -> None:
         """Time what the user has not allowed, so that the report can say what it would give."""

@@ -18,11 +18,16 @@ def causes(run: Run) -> list[Block]:
     return [_trade(traded) if traded else _layers(run.summary), _memory(run.summary)]
 
 
+def _short(kernel: str | None) -> str:
+    """Without the library's name, so that a row fits on one line."""
+    return (kernel or "-").removeprefix("oneDNN ").removeprefix("torch ")
+
+
 def _cells(row: dict[str, Any] | None) -> list[str]:
     if row is None:
         return ["-", "-", "-"]
     rate = digits(row["gflops"]) if row["gflops"] else "-"
-    return [f"{format_time(row['seconds'])} {row['share']:.0%}", row["kernel"] or "-", rate]
+    return [f"{format_time(row['seconds'])} {row['share']:.0%}", _short(row["kernel"]), rate]
 
 
 def _layers(summary: dict[str, Any]) -> Table:
@@ -34,7 +39,7 @@ def _layers(summary: dict[str, Any]) -> Table:
     peaks = dict.fromkeys(digits(seen["peak_gflops"]) for seen in summary["observed"].values())
     threads = {seen["threads"] for seen in summary["observed"].values()}
     peak = " then ".join(peaks) if len(threads) > 1 else max(peaks, key=float)
-    columns = ["Time", "before", "kernel", f"GFLOP/s (peak {peak})"]
+    columns = [f"Time; peak {peak} GFLOP/s", "before", "kernel", "GFLOP/s"]
     rows = [[f"{row['module']} ({row['type']})".lstrip(), *_cells(row)] for row in top]
     if after:
         columns += ["after", "kernel", "GFLOP/s"]

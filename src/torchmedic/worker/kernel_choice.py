@@ -15,6 +15,7 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Knobs, Layers, Variant
 from torchmedic.rewrite import winograd
 from torchmedic.rewrite.layers import Layer, Linear
+from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.tuned import make_plan
 from torchmedic.worker.requests import Call
@@ -66,7 +67,7 @@ def _weighted_median(pairs: list[tuple[float, float]]) -> float:
 
 def choose(state: State, knobs: Knobs, layers: Layers, seconds: float) -> Layers:
     """A `kernel` hint for each layer that has a choice, under `knobs`, which include prepacking."""
-    deadline, base = time.perf_counter() + seconds, Variant(knobs, layers)
+    base = Variant(knobs, layers)
     usual = _plan(state.original, base)
     found = _layers(usual)
     convs = [name for module, name in found.items() if winograd.suits(module)]
@@ -85,15 +86,20 @@ def choose(state: State, knobs: Knobs, layers: Layers, seconds: float) -> Layers
         rivals.append((trial, plan, plan.finish()))
 
     model, ratios = usual.finish(), defaultdict[tuple[str, str], list[tuple[float, float]]](list)
+    pace, deadline = 0.0, time.perf_counter() + seconds
     for index in range(-1, _MOST_CALLS if rivals else -1):
         # The first call builds kernels, and is not counted.
         call = state.requests.get(index) if index >= 0 else state.requests.probe("random", "small")
+        began, size = time.perf_counter(), sum(tensor.numel() for tensor in tensors(call))
+        if index >= 2 and began + size * pace > deadline:
+            continue
         before = _times(usual, model, call)
         for trial, plan, rival in rivals:
             after = _times(plan, rival, call)
             for name in trial.keys() & before.keys() if index >= 0 else ():
                 ratios[kinds[name], trial[name]].append((after[name] / before[name], before[name]))
-        if index >= 2 and time.perf_counter() > deadline:
+        pace = (time.perf_counter() - began) / max(1, size)
+        if index >= 1 and time.perf_counter() > deadline:
             break
 
     best = defaultdict[str, tuple[float, str]](lambda: (_WORTH, "onednn"))

@@ -1,7 +1,8 @@
 """The heap allocator.
 
 glibc-tuned keeps freed memory for reuse, so that large activations do not fault in afresh on each
-call, and uses one arena. jemalloc, tcmalloc and mimalloc are preloaded where they are installed.
+call. glibc-lean gives each large block back at once, so that varying sizes cannot fragment the
+heap. Both use one arena. jemalloc, tcmalloc and mimalloc are preloaded where they are installed.
 """
 
 import ctypes
@@ -16,7 +17,7 @@ from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Value
-from torchmedic.core.units import GIB
+from torchmedic.core.units import GIB, MIB
 
 # The library's names, and the Debian package that has it.
 _LIBRARIES = {
@@ -24,10 +25,16 @@ _LIBRARIES = {
     "tcmalloc": (("tcmalloc_minimal", "tcmalloc"), "libtcmalloc-minimal4"),
     "mimalloc": (("mimalloc",), "libmimalloc2.0"),
 }
-_GLIBC_TUNED = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(GIB),
-    "MALLOC_TRIM_THRESHOLD_": str(GIB),
+_GLIBC = {
+    name: {
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_THRESHOLD_": str(mapped_from),
+        "MALLOC_TRIM_THRESHOLD_": str(kept_free),
+    }
+    for name, mapped_from, kept_free in [
+        ("glibc-tuned", GIB, GIB),
+        ("glibc-lean", 6 * MIB, 32 * MIB),
+    ]
 }
 
 
@@ -47,15 +54,15 @@ def _malloc_owner() -> str:
 class Allocator(Knob):
     name = "allocator"
     default = "system"
-    choices = ("system", "glibc-tuned", *_LIBRARIES)
+    choices = ("system", *_GLIBC, *_LIBRARIES)
     process = True
     promise = 3
 
     def environment(self, value: Value, base: Mapping[str, str]) -> dict[str, str]:
-        if value == "glibc-tuned":
+        if value in _GLIBC:
             if platform.libc_ver()[0] != "glibc":
                 raise Unavailable("this system's C library is not glibc")
-            return dict(_GLIBC_TUNED)
+            return dict(_GLIBC[str(value)])
         library = _find(str(value))
         if library is None:
             package = _LIBRARIES[str(value)][1]
@@ -68,12 +75,13 @@ class Allocator(Knob):
             value if value in _LIBRARIES else None
         ):
             return f"malloc comes from {owner}"
-        if value == "glibc-tuned" and not _GLIBC_TUNED.items() <= os.environ.items():
+        if not _GLIBC.get(str(value), {}).items() <= os.environ.items():
             return "the MALLOC_ variables are not set"
         return None
 
     def propose(self, facts: Facts) -> list[Value]:
-        return ["glibc-tuned", *filter(_find, _LIBRARIES)]
+        lean = ["glibc-lean"] if facts.varying else []
+        return [*lean, "glibc-tuned", *filter(_find, _LIBRARIES)]
 
 
 KNOB = Allocator()

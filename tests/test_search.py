@@ -118,8 +118,17 @@ def test_a_run_keeps_to_its_budget_or_says_at_once_what_would_do(budget, latency
 
 
 def test_a_slow_model_gets_the_likely_knobs_at_once_and_keeps_those_that_pay():
-    latency = machine(0.7, layout=("channels_last", 1.5), hugepages=("on", 1.3))
+    latency = machine(1.3, layout=("channels_last", 1.5), hugepages=("on", 1.3))
     launcher = FakeLauncher(latency, varying=True, largest_input=4 * MIB)
     assert doctor(launcher)[1].knobs == {"layout": "channels_last", "hugepages": "on"}
     raced = [worker.knobs for worker, op, _ in launcher.log if op == "timing.block"]
-    assert {"layout", "hugepages", "cache", "allocator"} <= max(raced[:2], key=len).keys()
+    assert {"layout", "hugepages", "cache", "allocator"} <= max(raced[:6], key=len).keys()
+
+
+def test_a_slow_model_keeps_one_of_two_knobs_that_cure_the_same_ill():
+    def latency(knobs):
+        cured = knobs.get("hugepages") == "on" or "allocator" in knobs
+        return 1.3 / (1.5 if "layout" in knobs else 1) / (1.3 if cured else 1)
+
+    knobs = doctor(FakeLauncher(latency, varying=True, largest_input=4 * MIB))[1].knobs
+    assert knobs == {"layout": "channels_last", "hugepages": "on"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from torchmedic.catalog.knobs import all_knobs, get_knob
+from torchmedic.catalog.knobs import active, all_knobs, get_knob
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Knobs, Variant
 
@@ -57,11 +57,14 @@ class Moves:
         others = [change for change in suited(_OTHERS) if change not in self.leading]
         self.unlikely = [change for change in rest if change not in self.likely] + others
 
-    @property
-    def bundle(self) -> Knobs:
-        """The first value of each likely knob that asks no permission and keeps the threads."""
-        free = [c for c in self.likely if "threads" not in c and not _permissions(c, self.facts)]
-        return {name: value for change in reversed(free) for name, value in change.items()}
+    def one_each(self, changes: list[Knobs], taken: Collection[str]) -> list[Knobs]:
+        """The first of `changes` for each knob, without those that are lossy or move the threads."""
+        steps, seen = [], {"threads", *taken}
+        for change in map(active, changes):
+            if change and not change.keys() & seen and not _permissions(change, self.facts):
+                steps.append(change)
+                seen.update(change)
+        return steps
 
     def needs(self, change: Knobs) -> set[str]:
         """The permissions that `change` needs and the user has not given."""

@@ -212,7 +212,8 @@ class _Race:
                 return True
             if any(abs(math.log(timing.speedup)) > 2 * stats.MARGIN for timing in undecided):
                 seconds *= PATIENCE
-        if spent >= seconds and rounds >= MIN_ROUNDS:
+        # Over several launches the pairs are launches, which then need fewer rounds each.
+        if spent >= seconds and rounds >= MIN_ROUNDS / min(2, self.schedule.launches):
             return True
         self.cut_short = self.session.left + self._slack() < spent / rounds
         return self.cut_short

@@ -3,9 +3,12 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
+from operator import or_
 from typing import Any
 
 from torchmedic.catalog.knobs import active
+from torchmedic.core import stats
 from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_knobs
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal, saving
@@ -55,7 +58,8 @@ class Search:
         the kernels too.
         """
         rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.likely]
-        if not self.goal.weighs_memory:
+        hurried = not self.goal.weighs_memory and self._left() < _ROOMY * self._cost()
+        if not (self.goal.weighs_memory or hurried):
             # Their imports use a spare core while the gate runs.
             self.session.launcher.prepare([self.start.plus(c).knobs for c in rest[:_BATCH]])
         first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
@@ -63,13 +67,19 @@ class Search:
             # Caches and allocators decide growth, and replays are too slow for them to wait.
             first += [c for i, c in enumerate(rest) if c not in (*first, *rest[:i])][:_BATCH]
         self._try_all(first)
-        self._open()
-        self._try_all([change for change in rest if change not in first])
-        self._prune()
+        rest = [change for change in rest if change not in first]
+        if hurried and self._affordable() > 2 and self._climb(rest):
+            self._prune([name for name in self._chosen() if name not in self._gains])
+            self.untried += map(active, self.moves.leading[1:])
+            self._try_all([c for c in rest if all(c != r["knobs"] for r in self.rejected)])
+        else:
+            self._open()
+            self._try_all(rest)
+            self._prune(list(self._chosen()))
         pruned = self.best
-        self._try_all([change for change in self.moves.unlikely if change not in rest])
+        self._try_all([change for change in self.moves.unlikely if change not in rest + first])
         if self.best != pruned:
-            self._prune()
+            self._prune(list(self._chosen()))
         self._price()
         self.rejected[:] = [
             r for r in self.rejected if not r["knobs"].items() <= self.best.knobs.items()
@@ -152,7 +162,6 @@ class Search:
         """The leading combinations meet the gate before the clock, so that faults are named."""
         candidates: list[_Candidate] = []
         patience = self.session.clock() + self._left() / 5
-        hurried = _ROOMY / 2 < self._left() / self._cost() < _ROOMY
         for change in self.moves.leading:
             variant = moved(self.best, change)
             if (_LATER_SETUPS + 3) * setup_time(change) > max(0, self._left()):
@@ -163,12 +172,6 @@ class Search:
                 tuned = self._with_best_kernels(variant)
                 # Winograd's weights are larger, so where memory counts it must earn its place.
                 tries = [tuned, variant] if self.goal.weighs_memory else [tuned]
-                if hurried and not self.goal.weighs_memory:
-                    # Take all that is likely at once, and let pruning find what pays.
-                    change, tries = change | self.moves.bundle, [tuned.plus(self.moves.bundle)]
-            elif hurried and candidates and "layout" in active(change):
-                self.untried.append(active(change))
-                continue
             for tried in tries:
                 early = not candidates or (
                     self.session.clock() < patience and not setup_time(change)
@@ -186,6 +189,46 @@ class Search:
         count = max(1, self._affordable())
         self.untried += [active(change) for change, _ in candidates[count:]]
         self._round(candidates[:count])
+
+    def _climb(self, changes: list[Knobs]) -> bool:
+        """One race for a slow model, in which each variant adds a change to the one before it.
+
+        Of two changes that cure the same ill, the first is thus kept. False if none could race.
+        """
+        if not self.moves.leading or any(map(setup_time, self.moves.leading)):
+            return False
+        opening, steps = self.moves.leading[0], self.moves.one_each(changes, self.best.knobs)
+        steps = steps[: int(self._left() / self._cost()) - 3]
+        heaps = list(accumulate(steps, or_))
+        self.session.launcher.prepare([self.best.plus(heap).knobs for heap in heaps])
+        top = moved(self.best, opening)
+        top = self._with_best_kernels(top) if opening["prepack"] == "on" else top
+        if not (admitted := self._admit(opening, top.plus(heaps[-1] if heaps else {}))):
+            return False
+        steps = [step for step in steps if step.items() <= admitted.knobs.items()]
+        kernels = admitted.without(*self.best.knobs, *(name for step in steps for name in step))
+        steps = [kernels.knobs, *steps] if kernels.knobs else steps
+        bare = Variant(self.best.knobs, admitted.layers)
+        self.session.progress.stage(f"trying {', then '.join(map(format_knobs, steps))}")
+        outcomes = self._race([bare.plus(heap) for heap in accumulate(steps, or_)])
+        for index, (step, (start, new, _)) in enumerate(zip(steps, outcomes, strict=True)):
+            old = outcomes[index - 1][1] if index else start
+            if new.status != "ok" or old.status != "ok":
+                self._reject(step, new.reason or f"the best so far {old.reason}")
+                continue
+            pairs = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
+            timing = stats.compare(old.id, new.id, pairs)
+            if self.goal.gain(old, new, _hopeful(timing, 0.95 if index else 0), self.speedup) <= 0:
+                self._reject(step, self._why_not(new, timing))
+                continue
+            self.earlier.insert(0, self.best)
+            self.best, self.speedup = (
+                bare.plus(self.best.knobs | step),
+                self.speedup * timing.speedup,
+            )
+            for name in step if len(step) == 1 else ():
+                self._gains[name] = {"knob": name, "saved": saving(old, new)} | vars(timing)
+        return True
 
     def _try_all(self, changes: list[Knobs]) -> None:
         pending = [change for i, change in enumerate(changes) if change not in changes[:i]]
@@ -257,11 +300,11 @@ class Search:
                     idle.append((timing.speedup, name))
         return sorted(idle)
 
-    def _prune(self) -> None:
+    def _prune(self, names: list[str]) -> None:
         """Take each knob out in turn, to see what it gives. One that gives nothing stays out."""
-        if len(self._chosen()) < 2 or self._left() < -self._pruning_time() / 3:
+        if not names or len(self._chosen()) < 2 or self._left() < -self._pruning_time() / 3:
             return
-        idle = self._weigh(list(self._chosen()))
+        idle = self._weigh(names)
         # A gain that noise may have hidden gets one more race, with fewer others in it.
         if idle and idle[0][0] > 1.03 and self._left() > 0:
             idle = self._weigh([name for _, name in idle])

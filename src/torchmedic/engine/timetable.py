@@ -39,7 +39,7 @@ def make_timetable(session: Session, facts: Facts, goal: Goal) -> Timetable:
     needed = 1.15 * (session.elapsed + 4 * launch + 5 * shortest + 25 * facts.latency + 3)
     if needed > 1.15 * budget:
         raise _too_small(budget, 1.1 * needed)
-    seconds = max(budget / 70, shortest)
+    seconds = max(budget / 70, shortest / 2)
     launches = min(5, max(3, int(0.4 * budget / (launch + seconds))))
     requests = session.settings.requests
     # With one shape, memory has mostly settled after a few requests.

@@ -10,7 +10,9 @@ from torch import nn
 from torchmedic.core.errors import Unavailable
 from torchmedic.rewrite import private
 from torchmedic.rewrite.layers import Absorbed, Layer
+from torchmedic.rewrite.packing import Packing
 from torchmedic.rewrite.winograd import WinogradConv
+from torchmedic.worker.onednn_log import listening
 
 pytestmark = pytest.mark.skipif(not private.supports(torch.float32), reason="needs oneDNN")
 
@@ -228,3 +230,43 @@ def test_a_norm_that_is_written_out_is_folded_too():
     fast = tuned(model, FAST)
     assert [m.layer.activation.name for m in fast.modules() if isinstance(m, Absorbed)] == ["swish"]
     assert_same(model, fast, torch.randn(2, 3, 6, 6))
+
+
+@pytest.mark.parametrize(
+    ("layer", "kernel", "shape"),
+    [
+        (nn.Conv2d(256, 256, 3, padding=1), "onednn", lambda n: (1, 256, n, 20)),
+        (nn.Conv2d(256, 256, 3, padding=1), "winograd4", lambda n: (1, 256, 4 * n, 16)),
+        (nn.Linear(384, 1536), "conv", lambda n: (1, 16 * n, 384)),
+    ],
+)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_no_size_makes_onednn_convert_one_packing_into_another(
+    layer, kernel, shape, threads, monkeypatch
+):
+    def watched(x, weight, *rest):
+        with listening() as read:
+            output = conv(x, weight, *rest)
+            ran.extend(event for event in read() if weight.is_mkldnn and event.action == "exec")
+        return output
+
+    conv, ran = private.conv, []
+    monkeypatch.setattr(private, "conv", watched)
+    model, before = nn.Sequential(layer).eval(), torch.get_num_threads()
+    knobs = {"prepack": "on"} | ({"winograd": "on"} if "winograd" in kernel else {})
+    fast = tuned(model, knobs, {"0": {"kernel": kernel, "shape": shape(8)}})
+    torch.set_num_threads(threads)
+    try:
+        for n in (4, 8, 13, 18, 28, 31):
+            assert_same(model, fast, torch.randn(shape(n)))
+    finally:
+        torch.set_num_threads(before)
+    assert threads != before or "convolution" in {event.primitive for event in ran}
+    assert ("reorder", "simple:any") not in {(event.primitive, event.kernel) for event in ran}
+
+
+@pytest.mark.parametrize("knobs", [FAST, FAST | {"winograd": "on"}], ids=str)
+def test_a_packing_that_suits_no_input_gives_the_same_result(knobs, monkeypatch):
+    monkeypatch.setattr(Packing, "suits", lambda *_: False)
+    model = residual_net(32)
+    assert_same(model, tuned(model, knobs), torch.randn(1, 3, 99, 38))

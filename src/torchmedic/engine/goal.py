@@ -27,6 +27,11 @@ def saving(old: Result, new: Result) -> float:
     return (old.value("rss_peak") or 0) - (new.value("rss_peak") or 0)
 
 
+def _unclear(timing: Comparison) -> bool:
+    """Whether the race was so noisy that the candidate may as well be a tenth faster."""
+    return (timing.high or 0) > 1.1
+
+
 @dataclass(frozen=True)
 class Goal:
     name: str = "latency"
@@ -76,5 +81,6 @@ class Goal:
                 return 1000 + saved / MIB
             return faster if saved > -noise / 2 else 0
         # Memory that costs no time is worth having under any goal.
-        free = saved > max(32 * MIB, 2 * noise) and timing.verdict != "slower"
-        return faster or (saved / (saved + growth) if free and timing.speedup > 0.97 else 0)
+        costs = timing.verdict == "slower" or timing.speedup < (0.9 if _unclear(timing) else 0.97)
+        free = saved > max(20 * MIB, noise) and not costs
+        return faster or (saved / (saved + growth) if free else 0)

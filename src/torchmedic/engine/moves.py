@@ -58,7 +58,7 @@ class Moves:
         self.unlikely = [change for change in rest if change not in self.likely] + others
 
     def one_each(self, changes: list[Knobs], taken: Collection[str]) -> list[Knobs]:
-        """The first of `changes` for each knob, without those that are lossy or move the threads."""
+        """The first of `changes` for each knob, except what is lossy or moves the threads."""
         steps, seen = [], {"threads", *taken}
         for change in map(active, changes):
             if change and not change.keys() & seen and not _permissions(change, self.facts):

@@ -4,12 +4,15 @@ import uuid
 from dataclasses import dataclass
 
 from torchmedic.core.facts import Facts
+from torchmedic.core.machine import usable_cores
 from torchmedic.core.workload import Workload
 from torchmedic.engine.process import Failure, Process
 from torchmedic.engine.session import Session
 
 # float64 with oneDNN off, and the plain path after it, take about this many times the baseline.
 _REFERENCE_COST = 8
+# A reference is not timed, so for a model this slow it is worth a launch to use every core.
+_SLOW = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
     """Probes whose references take about `seconds` in all. Empty, if none can judge anything."""
     session.progress.stage("computing references")
     knobs, start = session.settings.fixed_knobs, session.clock()
+    if facts.mean_latency > _SLOW:
+        knobs = knobs | {"threads": max(facts.threads, usable_cores())}
     probes: list[Probe] = []
     left_out: list[str] = []
     process: Process | None = None

@@ -27,7 +27,8 @@ _Candidate = tuple[Knobs, Variant]
 
 def _hopeful(timing: Comparison, least: float) -> Comparison:
     """`timing`, called faster on weaker evidence. It only steers: the confirmation decides."""
-    likely = timing.speedup > 1.03 and (timing.low or 0) > least
+    # With a few requests of very different sizes, even a large gain has a wide interval.
+    likely = timing.speedup > 1.15 or (timing.speedup > 1.03 and (timing.low or 0) > least)
     return replace(timing, verdict="faster") if likely else timing
 
 
@@ -59,21 +60,22 @@ class Search:
         """
         rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.likely]
         hurried = not self.goal.weighs_memory and self._left() < _ROOMY * self._cost()
-        if not (self.goal.weighs_memory or hurried):
-            # Their imports use a spare core while the gate runs.
-            self.session.launcher.prepare([self.start.plus(c).knobs for c in rest[:_BATCH]])
         first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
         if hints and self.goal.name == "memory":
             # Caches and allocators decide growth, and replays are too slow for them to wait.
             first += [c for i, c in enumerate(rest) if c not in (*first, *rest[:i])][:_BATCH]
         self._try_all(first)
         rest = [change for change in rest if change not in first]
-        if hurried and self._affordable() > 2 and self._climb(rest):
+        if (
+            hurried
+            and self._affordable() > 2
+            and self._climb([c for c in self.moves.likely if c in rest] + rest)
+        ):
             self._prune([name for name in self._chosen() if name not in self._gains])
             self.untried += map(active, self.moves.leading[1:])
             self._try_all([c for c in rest if all(c != r["knobs"] for r in self.rejected)])
         else:
-            self._open()
+            self._open(rest)
             self._try_all(rest)
             self._prune(list(self._chosen()))
         pruned = self.best
@@ -129,6 +131,10 @@ class Search:
             self._overhead = (session.clock() - start - timed) / count
         return [(old, result, session.run.comparison(result.id)) for result in new]
 
+    def _prepare(self, changes: list[Knobs]) -> None:
+        """Start the imports that these will need, on a spare core while the gate runs."""
+        self.session.launcher.prepare([self.best.plus(change).knobs for change in changes])
+
     def _reject(self, change: Knobs, reason: str) -> None:
         if all(active(change) != entry["knobs"] for entry in self.rejected):
             self.rejected.append({"knobs": active(change), "reason": reason})
@@ -158,7 +164,7 @@ class Search:
             return variant.with_layers(hints).plus({"winograd": "on"} if grows else {})
         return variant
 
-    def _open(self) -> None:
+    def _open(self, later: list[Knobs]) -> None:
         """The leading combinations meet the gate before the clock, so that faults are named."""
         candidates: list[_Candidate] = []
         patience = self.session.clock() + self._left() / 5
@@ -172,6 +178,7 @@ class Search:
                 tuned = self._with_best_kernels(variant)
                 # Winograd's weights are larger, so where memory counts it must earn its place.
                 tries = [tuned, variant] if self.goal.weighs_memory else [tuned]
+                self._prepare([] if self.goal.weighs_memory else later[:_BATCH])
             for tried in tries:
                 early = not candidates or (
                     self.session.clock() < patience and not setup_time(change)
@@ -200,9 +207,9 @@ class Search:
         opening, steps = self.moves.leading[0], self.moves.one_each(changes, self.best.knobs)
         steps = steps[: int(self._left() / self._cost()) - 3]
         heaps = list(accumulate(steps, or_))
-        self.session.launcher.prepare([self.best.plus(heap).knobs for heap in heaps])
         top = moved(self.best, opening)
         top = self._with_best_kernels(top) if opening["prepack"] == "on" else top
+        self._prepare(heaps)
         if not (admitted := self._admit(opening, top.plus(heaps[-1] if heaps else {}))):
             return False
         steps = [step for step in steps if step.items() <= admitted.knobs.items()]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchmedic.rewrite import private
 from torchmedic.rewrite.activations import Activation
+from torchmedic.rewrite.packing import Packing
 from torchmedic.rewrite.plan import Plan
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -34,6 +35,7 @@ class Layer(nn.Module):
         self.required_rank: int | None = None
         self.may_overwrite_residual = False
         self.prepacked = False
+        self.packing: Packing | None = None
 
     @property
     def unpacked(self) -> Tensor:
@@ -74,6 +76,18 @@ class Layer(nn.Module):
         if residual is not None:
             output = output.add_(residual) if _alike(output, residual) else output + residual
         return self.activation.apply_(output)
+
+    def pack_conv(self, weight: Tensor, geometry: private.Geometry, shape: Sequence[int]) -> Tensor:
+        self.packing = Packing.now(geometry, shape)
+        return self.packing.pack(weight)
+
+    def suits(self, x: Tensor) -> bool:
+        """Whether oneDNN's conv takes `stored` as it is for the input `x`."""
+        stored = self.stored
+        return self.packing is None or not stored.is_mkldnn or self.packing.suits(stored, x)
+
+    def weight_for(self, x: Tensor) -> Tensor:
+        return self.stored if self.suits(x) else self.stored.to_dense()
 
     def accepts(self, x: Tensor) -> bool:
         raise NotImplementedError
@@ -134,14 +148,13 @@ class LinearAsConv(Linear):
 
     def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
         sizes = [1, self.in_features, math.prod(shape[:-1]), 1]
-        packed: Tensor = private.pack_conv(weight[:, :, None, None], self._GEOMETRY, sizes)
-        return packed
+        return self.pack_conv(weight[:, :, None, None], self._GEOMETRY, sizes)
 
     def product(self, x: Tensor, post: private.PostOp) -> Any:
         if not self.stored.is_mkldnn:
             return super().product(x, post)
         column = x.view(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
-        output = private.conv(column, self.stored, self.bias, self._GEOMETRY, post)
+        output = private.conv(column, self.weight_for(column), self.bias, self._GEOMETRY, post)
         return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
@@ -188,8 +201,7 @@ class Conv(Layer):
         return [*sizes[:2], 1, sizes[2]] if self.rank == 3 else sizes
 
     def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        packed: Tensor = private.pack_conv(weight, self.geometry, self.kernel_input_shape(shape))
-        return packed
+        return self.pack_conv(weight, self.geometry, self.kernel_input_shape(shape))
 
     def plain(self, x: Tensor) -> Tensor:
         padding, stride, dilation, groups = self.geometry
@@ -199,15 +211,16 @@ class Conv(Layer):
 
     def fast(self, x: Tensor, residual: Any) -> Tensor:
         x = self.prepare(x)
+        weight = self.weight_for(x)
         output: Tensor
         if residual is None:
-            output = private.conv(x, self.stored, self.bias, self.geometry, self.activation.post_op)
+            output = private.conv(x, weight, self.bias, self.geometry, self.activation.post_op)
         elif self._can_accumulate(x, residual):
             relu = self.activation.name == "relu"
-            output = private.conv_add_(residual, x, self.stored, self.bias, self.geometry, relu)
+            output = private.conv_add_(residual, x, weight, self.bias, self.geometry, relu)
             return output if relu else self.activation.apply_(output)
         else:
-            output = private.conv(x, self.stored, self.bias, self.geometry, Activation().post_op)
+            output = private.conv(x, weight, self.bias, self.geometry, Activation().post_op)
         if self.rank == 3:
             output = output.squeeze(-2)
         if self.contiguous_output:

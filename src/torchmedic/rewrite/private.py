@@ -1,5 +1,6 @@
 """torch's private oneDNN operators. No other module names them."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ _NEEDED = (
     "_convolution_pointwise_",
     "_reorder_linear_weight",
     "_linear_pointwise",
+    "data_ptr",
+    "_nbytes",
 )
 
 # Padding, stride, dilation and groups.
@@ -44,6 +47,15 @@ def require_onednn(onednn_knob: object) -> None:
 
 def pack_conv(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -> Any:
     return _ops._reorder_convolution_weight(weight, *geometry, shape)
+
+
+def packed_alike(one: Tensor, other: Tensor) -> bool:
+    """Whether two packings of one weight agree. Where they do not, their first blocks differ."""
+    size = _ops._nbytes(one)
+    if size != _ops._nbytes(other):
+        return False
+    heads = {ctypes.string_at(_ops.data_ptr(t), min(size, 1 << 18)) for t in (one, other)}
+    return len(heads) == 1
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, post: PostOp) -> Any:

@@ -87,8 +87,7 @@ class WinogradConv(Conv):
         sizes = self.kernel_input_shape(shape)
         _, _, across, band = self._bands(sizes)
         grouped = [1, (self.m + 2) ** 2 * self.in_channels, 1, sizes[0] * band * across]
-        packed: Tensor = private.pack_conv(weight, self._grouped, grouped)
-        return packed
+        return self.pack_conv(weight, self._grouped, grouped)
 
     def accepts(self, x: Tensor) -> bool:
         return super().accepts(x) and min(x.shape[2:]) >= 3
@@ -119,10 +118,30 @@ class WinogradConv(Conv):
         windows = band.unfold(1, side, self.m).unfold(2, side, self.m).permute(0, 1, 2, 4, 5, 3)
         tiles = windows.reshape(-1, side * side, self.in_channels)
         count = len(tiles)
-        row = torch.bmm(into.expand(count, -1, -1), tiles).view(1, 1, count, -1).permute(0, 3, 1, 2)
-        products = private.conv(row, self.stored, self.group_bias, self._grouped, _NO_ACTIVATION)
-        products = products.permute(0, 2, 3, 1).reshape(count, side * side, -1)
-        return torch.bmm(back.expand(count, -1, -1), products)
+        products = self._multiply(torch.bmm(into.expand(count, -1, -1), tiles).view(count, -1))
+        return torch.bmm(back.expand(count, -1, -1), products.view(count, side * side, -1))
+
+    def _multiply(self, tiles: Tensor) -> Tensor:
+        """Each tile by the weights, which are too large to repack for each count of tiles.
+
+        Multiples of the count that they were packed for mostly do suit them, and are few.
+        """
+        count, usual = len(tiles), self.packing.shape[3] if self.packing else len(tiles)
+        if count > usual and not self.suits(_as_row(tiles)):
+            size = next(n for n in (4 * usual, 2 * usual, usual) if n < count)
+            return torch.cat([self._multiply(part) for part in tiles.split(size)])
+        if count < usual and not self.suits(_as_row(tiles)):
+            tiles = F.pad(tiles, (0, 0, 0, usual - count))
+        row = _as_row(tiles)
+        products: Tensor = private.conv(
+            row, self.weight_for(row), self.group_bias, self._grouped, _NO_ACTIVATION
+        )
+        return products.permute(0, 2, 3, 1).reshape(len(tiles), -1)[:count]
+
+
+def _as_row(tiles: Tensor) -> Tensor:
+    """As a channels-last image of one row."""
+    return tiles.view(1, 1, *tiles.shape).permute(0, 3, 1, 2)
 
 
 _NO_ACTIVATION = Activation().post_op

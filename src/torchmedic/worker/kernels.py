@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from torchmedic.worker.capture import output_to
+from torchmedic.worker.onednn_log import parse
 
 _MOST = 3
 
@@ -26,9 +27,8 @@ def watch_kernels(wanted: bool = True) -> Iterator[list[str]]:
             profile = stack.enter_context(torch.autograd.profiler.profile())
             yield names
         log.seek(0)
-        lines = log.read().decode(errors="replace").splitlines()
-    runs = [line.partition(",exec,cpu,")[2].split(",") for line in lines if ",exec,cpu," in line]
-    found = [f"oneDNN {run[0]} {run[1]}" for run in runs if run[0] != "reorder"]
+        runs = parse(log.read().decode(errors="replace"))
+    found = [f"oneDNN {run.primitive} {run.kernel}" for run in runs if run.primitive != "reorder"]
     events = [event for event in profile.function_events if "::" in event.name]
     # A fused path is the outermost operator; a conv's backend is the innermost that does the work.
     fused = [event.name for event in events if event.name.endswith(("_layer_fwd", "_attention"))]

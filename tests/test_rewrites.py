@@ -270,3 +270,11 @@ def test_a_packing_that_suits_no_input_gives_the_same_result(knobs, monkeypatch)
     monkeypatch.setattr(Packing, "suits", lambda *_: False)
     model = residual_net(32)
     assert_same(model, tuned(model, knobs), torch.randn(1, 3, 99, 38))
+
+
+def test_a_heavy_winograd_layer_asks_nothing_of_onednn_while_it_serves(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(384, 384, 3, padding=1)).eval()
+    fast = tuned(model, {"winograd": "on"}, {"0": {"shape": [1, 384, 9, 10]}}, ["1x384x3..70x10"])
+    monkeypatch.setattr(private, "pack_conv", None)
+    for height in (3, 9, 14, 47, 70):
+        assert_same(model, fast, torch.randn(1, 384, height, 10))

@@ -114,8 +114,9 @@ def treat(session: Session, workload: Workload, order: Order) -> None:
         began = session.clock()
         start, cured = _sound_start(gate, baseline)
         reserve = service.reserve + timetable.memory.seconds if service else timetable.reserve
-        # The last gate costs about what this one did.
+        # The last gate costs about what this one did, and has the large probe too.
         reserve += diagnosis.reserve + session.clock() - began
+        reserve += sum(probe.seconds for probe in probes if probe.size == "large")
         start = start.plus(service.search_knobs if service else {})
         winner = _search(gate, order, start, diagnosis, session.left - reserve)
         winner = service.choose(gate, baseline, winner) if service else winner

@@ -71,7 +71,8 @@ class Search:
             and self._affordable() > 2
             and self._climb([c for c in self.moves.likely if c in rest] + rest)
         ):
-            self._prune([name for name in self._chosen() if name not in self._gains])
+            together = [name for name in self._chosen() if name not in self._gains]
+            self._prune(together if self._affordable() >= len(together) else [])
             self.untried += map(active, self.moves.leading[1:])
             self._try_all([c for c in rest if all(c != r["knobs"] for r in self.rejected)])
         else:
@@ -204,15 +205,18 @@ class Search:
         """
         if not self.moves.leading or any(map(setup_time, self.moves.leading)):
             return False
-        opening, steps = self.moves.leading[0], self.moves.one_each(changes, self.best.knobs)
-        steps = steps[: int(self._left() / self._cost()) - 3]
+        opening = self.moves.leading[0]
+        steps: list[Knobs] = self.moves.one_each(changes, self.best.knobs)
+        steps = steps[: int(self._left() / self._cost()) - 4]
         heaps = list(accumulate(steps, or_))
         top = moved(self.best, opening)
         top = self._with_best_kernels(top) if opening["prepack"] == "on" else top
         self._prepare(heaps)
         if not (admitted := self._admit(opening, top.plus(heaps[-1] if heaps else {}))):
             return False
-        steps = [step for step in steps if step.items() <= admitted.knobs.items()]
+        steps = [
+            step for step in [{"winograd": "on"}, *steps] if step.items() <= admitted.knobs.items()
+        ]
         kernels = admitted.without(*self.best.knobs, *(name for step in steps for name in step))
         steps = [kernels.knobs, *steps] if kernels.knobs else steps
         bare = Variant(self.best.knobs, admitted.layers)

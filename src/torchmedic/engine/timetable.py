@@ -45,6 +45,8 @@ def make_timetable(session: Session, facts: Facts, goal: Goal) -> Timetable:
     # With one shape, memory has mostly settled after a few requests.
     share = 0.2 if goal.weighs_memory else 0.1 if facts.varying else 0.04
     replay = min(2.2 * requests * facts.mean_latency + 1, share * budget)
+    # Each launch finishes the request that it has begun, and with a long tail that is a large one.
+    launch += 2 * max(0, facts.mean_latency - facts.latency)
     return Timetable(
         Schedule("confirm", seconds, launches, fresh=True),
         Schedule("memory", replay, fresh=True, requests=requests, largest=bool(goal.max_memory)),

@@ -81,13 +81,13 @@ class Layer(nn.Module):
         self.packing = Packing.now(geometry, shape)
         return self.packing.pack(weight)
 
-    def suits(self, x: Tensor) -> bool:
-        """Whether oneDNN's conv takes `stored` as it is for the input `x`."""
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        """Whether oneDNN's conv takes `stored` as it is for an input of `shape`."""
         stored = self.stored
-        return self.packing is None or not stored.is_mkldnn or self.packing.suits(stored, x)
+        return self.packing is None or not stored.is_mkldnn or self.packing.suits(stored, shape)
 
     def weight_for(self, x: Tensor) -> Tensor:
-        return self.stored if self.suits(x) else self.stored.to_dense()
+        return self.stored if self.suits(x.shape) else self.stored.to_dense()
 
     def accepts(self, x: Tensor) -> bool:
         raise NotImplementedError

@@ -36,8 +36,8 @@ class Packing:
         packed: Tensor = private.pack_conv(weight, self.geometry, self.shape)
         return packed
 
-    def suits(self, packed: Tensor, x: Tensor) -> bool:
-        shape, threads = x.shape, torch.get_num_threads()
+    def suits(self, packed: Tensor, shape: tuple[int, ...]) -> bool:
+        threads = torch.get_num_threads()
         if (shape == self.shape and threads == self.threads) or packed.numel() < _LEAST_ELEMENTS:
             return True
         key = repr(self), packed.shape, packed.dtype, shape, threads

@@ -28,6 +28,8 @@ _LEAST_CHANNELS = 32
 _BAND_BYTES = 3 * MIB
 # A band of fewer tiles would spend its time on reading the weights.
 _LEAST_TILES = 96
+# With so few tiles for so large a weight, reading it takes longer than a few spare tiles do.
+_FEW_TILES, _HEAVY_BYTES = 16, 16 * MIB
 
 
 @functools.cache
@@ -54,6 +56,7 @@ class WinogradConv(Conv):
 
     m: int
     group_bias: Tensor | None
+    counts: Sequence[int] = ()
 
     def transform(self, m: int) -> None:
         weight, self.m = self.unpacked, m
@@ -121,27 +124,32 @@ class WinogradConv(Conv):
         products = self._multiply(torch.bmm(into.expand(count, -1, -1), tiles).view(count, -1))
         return torch.bmm(back.expand(count, -1, -1), products.view(count, side * side, -1))
 
-    def _multiply(self, tiles: Tensor) -> Tensor:
-        """Each tile by the weights, which are too large to repack for each count of tiles.
+    def expect_other_sizes(self) -> None:
+        """Settle now on a few counts of tiles: trying each new one would stall its request."""
+        usual = self._usual_count
+        if 0 < usual <= _FEW_TILES and self.stored.numel() * 4 > _HEAVY_BYTES:
+            self.counts = [n for n in range(usual, 5 * usual, usual) if self._takes(n)]
 
-        Multiples of the count that they were packed for mostly do suit them, and are few.
-        """
-        count, usual = len(tiles), self.packing.shape[3] if self.packing else len(tiles)
-        if count > usual and not self.suits(_as_row(tiles)):
-            size = next(n for n in (4 * usual, 2 * usual, usual) if n < count)
-            return torch.cat([self._multiply(part) for part in tiles.split(size)])
-        if count < usual and not self.suits(_as_row(tiles)):
-            tiles = F.pad(tiles, (0, 0, 0, usual - count))
-        row = _as_row(tiles)
+    @property
+    def _usual_count(self) -> int:
+        return self.packing.shape[3] if self.packing else 0
+
+    def _takes(self, count: int) -> bool:
+        return self.suits((1, (self.m + 2) ** 2 * self.in_channels, 1, count))
+
+    def _multiply(self, tiles: Tensor) -> Tensor:
+        """Each tile by the weights, in parts of a count that their packing suits."""
+        count, usual = len(tiles), self._usual_count
+        counts = self.counts or ([count] if self._takes(count) else [usual])
+        if count > counts[-1]:
+            return torch.cat([self._multiply(part) for part in tiles.split(counts[-1])])
+        if spare := next(n for n in counts if n >= count) - count:
+            tiles = F.pad(tiles, (0, 0, 0, spare))
+        row = tiles.view(1, 1, *tiles.shape).permute(0, 3, 1, 2)
         products: Tensor = private.conv(
             row, self.weight_for(row), self.group_bias, self._grouped, _NO_ACTIVATION
         )
         return products.permute(0, 2, 3, 1).reshape(len(tiles), -1)[:count]
-
-
-def _as_row(tiles: Tensor) -> Tensor:
-    """As a channels-last image of one row."""
-    return tiles.view(1, 1, *tiles.shape).permute(0, 3, 1, 2)
 
 
 _NO_ACTIVATION = Activation().post_op
@@ -170,6 +178,8 @@ def convert(plan: Plan) -> None:
             layer.__class__ = WinogradConv
             assert isinstance(layer, WinogradConv)
             layer.transform(m)
+            if any(spec.varying for spec in plan.inputs):
+                layer.expect_other_sizes()
             converted += 1
     if not converted:
         raise Unavailable(f"it needs float32 3x3 convs of stride 1 and {_LEAST_CHANNELS} channels")

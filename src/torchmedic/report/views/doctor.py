@@ -55,6 +55,8 @@ def _conclusion(run: Run, before: Result, after: Result, timing: Comparison | No
         return f"With {_setup(run, after)}, the recipe serves {speed}."
     saved = saving(before, after)
     memory = f", and needs {format_size(saved)} less memory" if saved > 6 * MIB else ""
+    if -saved > max(6 * MIB, 0.02 * (before.value("rss_peak") or 0)):
+        memory = f", but needs {format_size(-saved)} more memory"
     return f"The recipe is {speed}{memory}."
 
 

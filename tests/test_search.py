@@ -132,3 +132,11 @@ def test_a_slow_model_keeps_one_of_two_knobs_that_cure_the_same_ill():
 
     knobs = doctor(FakeLauncher(latency, varying=True, largest_input=4 * MIB))[1].knobs
     assert knobs == {"layout": "channels_last", "hugepages": "on"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_small_gains_that_noise_hides_are_not_all_pruned(seed):
+    small = dict.fromkeys(("prepack", "fuse"), ("on", 1.06))
+    launcher = FakeLauncher(machine(0.2, layout=("channels_last", 1.3), **small), noise=0.1)
+    launcher.random.seed(seed)
+    assert doctor(launcher)[1].knobs.keys() & small.keys()

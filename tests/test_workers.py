@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from torchmedic.catalog.knobs import all_knobs, environment
 from torchmedic.core.errors import TorchmedicError, Unavailable
@@ -147,3 +148,20 @@ def test_a_signal_leaves_no_worker_and_a_readable_run(number, tmp_path, monkeypa
     wait_until(lambda: all(map(gone, workers)))
     assert json.loads(Path("run.json").read_text())["complete"] is False
     assert not Path("torchmedic.toml").exists()
+
+
+def test_weights_that_are_mapped_from_a_file_are_no_growth(tmp_path):
+    torch.save({"weight": torch.ones(4096, 4096)}, tmp_path / "weights.pt")
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    model = torch.nn.Linear(4096, 4096, bias=False, device='meta')\n"
+        f"    weights = torch.load({str(tmp_path / 'weights.pt')!r}, mmap=True)\n"
+        "    model.load_state_dict(weights, assign=True)\n"
+        "    return model, torch.ones(1, 4096)\n"
+    )
+    workload = Workload(f"{tmp_path / 'net.py'}:build")
+    with Session("bench", parse_settings(threads=1)) as session:
+        replay = Schedule("memory", 1, fresh=True, requests=3)
+        [result] = race(session, workload, Facts(), [Variant()], replay)
+    assert result.value("rss_growth") < 32 * MIB

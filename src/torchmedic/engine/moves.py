@@ -53,7 +53,13 @@ class Moves:
         self.first = [c for c in allowed if "dtype" in c and not _permissions(c, facts)]
         self.leading = suited(_LEADING) + [change for change in allowed if "runtime" in change]
         rest = [c for c in allowed if c not in self.first and not c.keys() & set(_KERNEL_KNOBS)]
-        self.likely = [change for change in rest if get_knob(next(iter(change))).promise > 0]
+        # A knob's later values, such as a third allocator, seldom beat its first two.
+        self.likely = [
+            change
+            for i, change in enumerate(rest)
+            if get_knob(next(iter(change))).promise > 0
+            and sum(earlier.keys() == change.keys() for earlier in rest[:i]) < 2
+        ]
         others = [change for change in suited(_OTHERS) if change not in self.leading]
         self.unlikely = [change for change in rest if change not in self.likely] + others
 

@@ -147,14 +147,14 @@ class LinearAsConv(Linear):
         return super().unpacked.flatten(1)
 
     def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        sizes = [1, self.in_features, math.prod(shape[:-1]), 1]
+        sizes = [1, self.in_features, 1, math.prod(shape[:-1])]
         return self.pack_conv(weight[:, :, None, None], self._GEOMETRY, sizes)
 
     def product(self, x: Tensor, post: private.PostOp) -> Any:
         if not self.stored.is_mkldnn:
             return super().product(x, post)
-        column = x.view(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
-        output = private.conv(column, self.weight_for(column), self.bias, self._GEOMETRY, post)
+        row = x.view(1, 1, -1, self.in_features).permute(0, 3, 1, 2)
+        output = private.conv(row, self.weight_for(row), self.bias, self._GEOMETRY, post)
         return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 

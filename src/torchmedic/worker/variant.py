@@ -1,7 +1,11 @@
 """Build a workload's model under a variant's knobs."""
 
 import time
+from mmap import PAGESIZE
 from typing import Any
+
+import torch
+from torch import nn
 
 from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.core.errors import TorchmedicError
@@ -52,6 +56,13 @@ def rewrite(state: State, knobs: Knobs, layers: Layers) -> None:
     state.origins = plan.origins
 
 
+def _read_weights(model: nn.Module) -> None:
+    """Weights that are mapped from a file would otherwise count as growth when first used."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.layout == torch.strided and type(tensor.data) is torch.Tensor and tensor.numel():
+            torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[::PAGESIZE].max()
+
+
 def load(state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers) -> dict[str, float]:
     """Hold nothing but the variant, ready to be measured."""
     build(state, workload)
@@ -59,6 +70,7 @@ def load(state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers) -
     rewrite(state, knobs, layers)
     setup = time.perf_counter() - start
     del state.original
+    _read_weights(state.model)
     if isinstance(state.model, raw.Raw):
         state.model = state.model.for_good()
     if state.workload.train:

@@ -1,0 +1,106 @@
+"""Where the doctor's search stands: the best variant so far, and the time left to beat it."""
+
+from dataclasses import replace
+from typing import Any
+
+from torchmedic.catalog.knobs import active
+from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_knobs
+from torchmedic.engine.gate import Gate
+from torchmedic.engine.goal import Goal
+from torchmedic.engine.moves import setup_time
+from torchmedic.engine.race import PATIENCE, Schedule, least_seconds, race
+
+BATCH = 5
+# After the search, a winner is set up for the last gate, the memory pass and five launch pairs.
+LATER_SETUPS = 7
+
+
+def hopeful(timing: Comparison, least: float) -> Comparison:
+    """`timing`, called faster on weaker evidence. It only steers: the confirmation decides."""
+    # With a few requests of very different sizes, even a large gain has a wide interval.
+    likely = timing.speedup > 1.15 or (timing.speedup > 1.03 and (timing.low or 0) > least)
+    return replace(timing, verdict="faster") if likely else timing
+
+
+class Standing:
+    def __init__(self, gate: Gate, goal: Goal, start: Variant, deadline: float) -> None:
+        self.gate, self.session, self.facts = gate, gate.session, gate.facts
+        self.goal, self.deadline = goal, deadline
+        self.start = self.best = start
+        # The speed-up of `best` so far: only an estimate, and never reported.
+        self.speedup = 1.0
+        self.rejected: list[dict[str, Any]] = []
+        self.gains: dict[str, dict[str, Any]] = {}
+        # Each variant that was once the best, latest first: fall-backs for the last gate.
+        self.earlier: list[Variant] = []
+        self._admitted = [start]
+        # The seconds that one more worker adds to a race, apart from its blocks.
+        self._overhead = min(self.session.launch_time / 2, self.facts.build_time + 1)
+
+    def left(self) -> float:
+        return self.deadline - self.session.clock() - LATER_SETUPS * setup_time(self.best.knobs)
+
+    def cost(self) -> float:
+        """The least time that one worker in a race takes."""
+        timing = max(0.5, 1.25 * least_seconds(self.facts) / self.speedup)
+        return self._overhead + setup_time(self.best.knobs) + timing
+
+    def affordable(self, reserve: float = 0) -> int:
+        """How many candidates one more race has the time and the memory for."""
+        room = (self.session.settings.kill_memory or 2**62) // max(1, self.facts.rss)
+        return min(BATCH, max(1, room - 1), int((self.left() - reserve) / self.cost()) - 1)
+
+    def chosen(self) -> Knobs:
+        return self.best.without(*self.start.knobs).knobs
+
+    def race(
+        self, variants: list[Variant], share: float = 0.3, least: float = 0
+    ) -> list[tuple[Result, Result, Comparison | None]]:
+        """Each of `variants` against the best so far, in at most `share` of the time left."""
+        session, count = self.session, len(variants) + 1
+        seconds = min((session.settings.budget or 0) / 180 * count, share * self.left() / PATIENCE)
+        seconds = max(seconds, least)
+        schedule = Schedule("search", seconds, screen=True)
+        if self.goal.weighs_memory:
+            # A fork's resident memory is not a real process's, and growth needs many requests.
+            requests, capped = session.settings.requests, self.goal.max_memory is not None
+            schedule = Schedule("search", PATIENCE * seconds, 1, True, requests, True, capped)
+        start = session.clock()
+        old, *new = race(session, self.gate.workload, self.facts, [self.best, *variants], schedule)
+        if schedule.fresh:
+            timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (old, *new))
+            self._overhead = (session.clock() - start - timed) / count
+        return [(old, result, session.run.comparison(result.id)) for result in new]
+
+    def prepare(self, changes: list[Knobs]) -> None:
+        """Start the imports that these will need, on a spare core while the gate runs."""
+        self.session.launcher.prepare([self.best.plus(change).knobs for change in changes])
+
+    def reject(self, change: Knobs, reason: str) -> None:
+        if all(active(change) != entry["knobs"] for entry in self.rejected):
+            self.rejected.append({"knobs": active(change), "reason": reason})
+
+    def admit(self, change: Knobs, variant: Variant) -> Variant | None:
+        """`variant` as the gate lets it pass on the first probes, or None."""
+        rewrites = active(variant.knobs, process=False), variant.layers
+        if any(rewrites == (active(v.knobs, process=False), v.layers) for v in self._admitted):
+            return variant
+        self.session.progress.stage(f"checking {format_knobs(active(change))}")
+        judgement = self.gate.admit(variant, self.gate.probes[:2])
+        if not judgement.passed:
+            self.reject(change, judgement.reason)
+            return None
+        self._admitted.append(judgement.variant)
+        return judgement.variant
+
+    def why_not(self, result: Result, timing: Comparison) -> str:
+        if not self.goal.fits(result):
+            return self.goal.breach(result)
+        if timing.verdict == "faster":
+            return "needs more memory"
+        slower = timing.verdict == "slower" or timing.speedup < 0.5
+        return f"slower ({timing.speedup:.2f}x)" if slower else "no measurable gain"
+
+    @property
+    def contributions(self) -> list[dict[str, Any]]:
+        return [entry for name, entry in self.gains.items() if name in self.best.knobs]

@@ -73,3 +73,18 @@ def test_five_noisy_launches_give_scipys_interval_and_cover_the_truth_95_times_i
             logs = ttest_1samp([math.log(a / b) for a, b in launches], 0).confidence_interval()
             assert (low, high) == pytest.approx(tuple(np.exp(logs)), rel=5e-3)
     assert 0.935 < covered / 2000 < 0.965
+
+
+def test_the_trimmed_interval_covers_the_truth_and_is_narrower_beside_a_busy_neighbour():
+    noise, covered, narrower = random.Random(0), 0, 0
+
+    def disturbed(seconds):
+        return seconds * noise.lognormvariate(0, 0.01) * (1.3 if noise.random() < 0.1 else 1)
+
+    for _ in range(1000):
+        blocks = [(disturbed(1.05), disturbed(1)) for _ in range(20)]
+        trimmed, (low, _, high) = stats.compare_trimmed("a", "b", blocks), interval(blocks)
+        covered += trimmed.low <= 1.05 <= trimmed.high
+        narrower += trimmed.high - trimmed.low < (high - low) / 2
+    assert 930 < covered < 985
+    assert narrower > 750

@@ -32,6 +32,28 @@ def compare(
     return Comparison(baseline, candidate, speedup, low, high, verdict(low, high), launches)
 
 
+def compare_trimmed(
+    baseline: str, candidate: str, pairs: Sequence[tuple[float, float]]
+) -> Comparison:
+    """Yuen's interval on the middle half of the log ratios, for pairs of equal work.
+
+    A neighbour that comes and goes spoils some pairs and leaves the rest exact, so this needs
+    far fewer of them. It also overlooks a cost that few calls pay, so it may only steer.
+    """
+    from scipy.special import stdtrit  # slow to import
+
+    n, cut = len(pairs), len(pairs) // 4
+    if n < 8:
+        return compare(baseline, candidate, pairs)
+    middle = sorted(math.log(a / b) for a, b in pairs)[cut:-cut]
+    spread = statistics.stdev([middle[0]] * cut + middle + [middle[-1]] * cut)
+    error = spread * math.sqrt((n - 1) / (len(middle) - 1) / len(middle))
+    speedup = math.exp(statistics.fmean(middle))
+    width = math.exp(float(stdtrit(len(middle) - 1, 0.975)) * error)
+    low, high = speedup / width, speedup * width
+    return Comparison(baseline, candidate, speedup, low, high, verdict(low, high), 1)
+
+
 def verdict(low: float, high: float) -> Verdict:
     if low > 1 + MARGIN:
         return "faster"

@@ -16,7 +16,8 @@ def pruning_time(search: Standing) -> float:
 
 def _weigh(search: Standing, groups: list[list[str]], least: float) -> list[_Weighed]:
     """Race the best without each group of knobs. Returns the idle groups, with their gains."""
-    seconds, idle = (search.session.settings.budget or 0) / 60, []
+    budget, idle = search.session.settings.budget or 0, []
+    seconds = max(budget / 60, min(budget / 12, search.left() / 5))
     outcomes = search.race([search.best.without(*group) for group in groups], 0.5, seconds)
     for group, (full, rest, timing) in zip(groups, outcomes, strict=True):
         if timing:  # Without one, the others cannot do without this group.

@@ -66,6 +66,14 @@ def least_seconds(facts: Facts) -> float:
     return MIN_ROUNDS * (1 if facts.latency > LONG_CALL else 3) * facts.mean_latency
 
 
+def steering(facts: Facts, old: Result, new: Result) -> Comparison | None:
+    """For a search: `new` against `old` from one launch of one race, unless either failed."""
+    if old.status != "ok" or new.status != "ok":
+        return None
+    pairs = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
+    return (stats.compare if facts.varying else stats.compare_trimmed)(old.id, new.id, pairs)
+
+
 def race(
     session: Session,
     workload: Workload | Sequence[Workload],
@@ -120,7 +128,7 @@ class _Race:
             if self.session.clock() - start > self.session.left + self._slack():
                 break
         for entry in self.entries[1:]:
-            if comparison := self._compare(entry):
+            if comparison := self._compare(entry, final=True):
                 self.session.run.comparisons.append(comparison)
         return [entry.result for entry in self.entries]
 
@@ -236,7 +244,7 @@ class _Race:
             assert entry.process
             entry.process.close()
 
-    def _compare(self, entry: _Entry) -> Comparison | None:
+    def _compare(self, entry: _Entry, final: bool = False) -> Comparison | None:
         """On the blocks that both ran, which held the same requests."""
         baseline = self.entries[0]
         if entry is baseline or entry.failure or baseline.failure:
@@ -247,6 +255,8 @@ class _Race:
         ]
         totals = [(sum(a for a, _ in pairs), sum(b for _, b in pairs)) for pairs in launches]
         pairs = totals if len(launches) > 1 else launches[0]
+        if not (final or self.facts.varying):
+            return stats.compare_trimmed(baseline.result.id, entry.result.id, pairs)
         return stats.compare(baseline.result.id, entry.result.id, pairs, len(launches))
 
     def _record(self) -> None:

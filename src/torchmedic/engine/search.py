@@ -7,13 +7,13 @@ from operator import or_
 from typing import Any
 
 from torchmedic.catalog.knobs import active
-from torchmedic.core import stats
 from torchmedic.core.records import Knobs, Variant, format_knobs
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal, saving
 from torchmedic.engine.moves import Moves, moved, setup_time
 from torchmedic.engine.process import Failure
 from torchmedic.engine.pruning import prune, pruning_time
+from torchmedic.engine.race import steering
 from torchmedic.engine.standing import BATCH, LATER_SETUPS, Standing, hopeful
 
 # With time for fewer workers' races than this, knobs cannot be both added and taken out singly.
@@ -142,11 +142,9 @@ class Search(Standing):
         outcomes = self.race([bare.plus(heap) for heap in accumulate(steps, or_)])
         for index, (step, (start, new, _)) in enumerate(zip(steps, outcomes, strict=True)):
             old = outcomes[index - 1][1] if index else start
-            if new.status != "ok" or old.status != "ok":
+            if not (timing := steering(self.facts, old, new)):
                 self.reject(step, new.reason or f"the best so far {old.reason}")
                 continue
-            pairs = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
-            timing = stats.compare(old.id, new.id, pairs)
             if self.goal.gain(old, new, hopeful(timing, 0.95 if index else 0), self.speedup) <= 0:
                 self.reject(step, self.why_not(new, timing))
                 continue

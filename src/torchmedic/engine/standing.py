@@ -8,7 +8,7 @@ from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_k
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal
 from torchmedic.engine.moves import setup_time
-from torchmedic.engine.race import PATIENCE, Schedule, least_seconds, race
+from torchmedic.engine.race import PATIENCE, Schedule, least_seconds, race, steering
 
 BATCH = 5
 # After the search, a winner is set up for the last gate, the memory pass and five launch pairs.
@@ -70,7 +70,7 @@ class Standing:
         if schedule.fresh:
             timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (old, *new))
             self._overhead = (session.clock() - start - timed) / count
-        return [(old, result, session.run.comparison(result.id)) for result in new]
+        return [(old, result, steering(self.facts, old, result)) for result in new]
 
     def prepare(self, changes: list[Knobs]) -> None:
         """Start the imports that these will need, on a spare core while the gate runs."""

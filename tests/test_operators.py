@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchmedic.catalog.operators import all_operators, build, get_operator
+from torchmedic.catalog.operators.conv import _output_sides
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.switches import onednn_off
@@ -54,6 +55,13 @@ def test_conv_samples_reach_the_awkward_corners():
     assert any(p["input"][1] == p["groups"] > 1 and p["stride"][1] > 1 for p in drawn)
     assert any(p["padding"][1] > p["kernel_size"][1] + p["input"][3] for p in drawn)
     assert any(p["stride"][0] != p["stride"][1] and max(p["dilation"]) > 1 for p in drawn)
+
+
+def test_conv_samples_often_have_several_sizes_of_one_at_once():
+    operator, rng = get_operator("conv2d"), Random(0)
+    drawn = [operator.sample(rng) for _ in range(1000)]
+    narrow = [p for p in drawn if p["input"][1] == 1 and _output_sides(p)[1] == 1]
+    assert sum(p["stride"][0] == 1 < p["stride"][1] for p in narrow) >= 10
 
 
 def test_an_unknown_parameter_is_answered_with_the_known_ones():

@@ -65,9 +65,25 @@ def _draw(rank: int, transposed: bool, rng: Random) -> Params:
     return p | {"padding_mode": rng.choice(modes)}
 
 
+def _into_a_corner(p: Params, rng: Random) -> None:
+    """Kernels treat sizes of 1 apart, and go wrong where several meet: too rare if drawn singly."""
+    if rng.random() < 0.5:
+        p["out_channels"] //= p["groups"]
+        p["input"][1] = p["groups"] = 1
+    for axis, outputs in enumerate(_output_sides(p)):
+        if rng.random() < 0.4:
+            side, stride = p["input"][2 + axis], p["stride"][axis]
+            p["input"][2 + axis] = 1 if _transposed(p) else max(1, side - (outputs - 1) * stride)
+        elif rng.random() < 0.5:
+            p["stride"][axis] = p["dilation"][axis] = 1
+    p |= {"output_padding": [0] * len(p["stride"])} if _transposed(p) else {"padding_mode": "zeros"}
+
+
 def _sample(rank: int, transposed: bool, rng: Random) -> Params:
     while True:
         p = _draw(rank, transposed, rng)
+        if rng.random() < 0.4:
+            _into_a_corner(p, rng)
         if min(_output_sides(p)) > 0 and _work(p).elements < 500_000:
             return p
 

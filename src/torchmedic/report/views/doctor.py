@@ -137,6 +137,8 @@ def _rejected(run: Run) -> Text:
             reason, name = _NO_GAIN, name + reason.removeprefix("slower")
         elif reason.endswith((" gave more", _NO_GAIN, "to the rest")):
             reason = _NO_GAIN
+        elif reason.startswith(idle := f"{name} has no effect: "):
+            reason = reason.removeprefix(idle)
         if reason != _NO_GAIN or entry["knobs"] not in traded:
             by_reason.setdefault(reason, []).append(name)
     if untried := summary.get("untried"):

@@ -3,10 +3,11 @@ import itertools
 import pytest
 from fakes import FakeLauncher
 
-from torchmedic.core.records import Variant
+from torchmedic.core.facts import Facts
+from torchmedic.core.records import Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.process import Failure
-from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.race import Schedule, race, steering
 
 SLOW, FAST = Variant(), Variant({"fuse": "on"})
 
@@ -98,3 +99,11 @@ def test_a_launch_that_the_budget_cut_short_is_no_launch_pair():
     launcher.start = slower_after_the_first_pair
     [timing] = run_race(launcher, Schedule("confirm", 5, 5, fresh=True), budget=20).comparisons
     assert (len(launcher.workers), timing.launches, timing.verdict) == (4, 1, "faster")
+
+
+@pytest.mark.parametrize(("largest", "verdict"), [(0.3, "slower"), (3.0, "inconclusive")])
+def test_a_search_takes_one_dominant_request_as_one_sample(largest, verdict):
+    old, new = (Result(name, "net") for name in ("old", "new"))
+    for result, factor in ((old, 1), (new, 1.06)):
+        result.samples = {"blocks": [[factor * seconds for seconds in (0.2, 0.1, 0.2, largest)]]}
+    assert steering(Facts(varying=True), old, new).verdict == verdict

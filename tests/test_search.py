@@ -140,3 +140,15 @@ def test_small_gains_that_noise_hides_are_not_all_pruned(seed):
     launcher = FakeLauncher(machine(0.2, layout=("channels_last", 1.3), **small), noise=0.1)
     launcher.random.seed(seed)
     assert doctor(launcher)[1].knobs.keys() & small.keys()
+
+
+@pytest.mark.parametrize(("price", "kept"), [(1.0, True), (1.2, False)])
+def test_a_cache_that_stops_growing_is_kept_if_free_though_the_peak_does_not_show_it(price, kept):
+    def memory(worker):
+        live = MIB if worker.knobs.get("cache") == 16 else 6 * MIB
+        return worker.memory_read() | {"live_growth": live}
+
+    latency = machine(0.5, layout=("channels_last", 1.5), cache=(16, 1 / price))
+    run, recipe, _ = doctor(FakeLauncher(latency, answers={"memory.read": memory}, varying=True))
+    assert recipe.knobs == {"layout": "channels_last"} | ({"cache": 16} if kept else {})
+    assert sum(entry["uncached"] for entry in run.summary["contributions"]) == 5 * MIB * kept

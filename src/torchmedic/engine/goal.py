@@ -27,9 +27,10 @@ def saving(old: Result, new: Result) -> float:
     return (old.value("rss_peak") or 0) - (new.value("rss_peak") or 0)
 
 
-def _unclear(timing: Comparison) -> bool:
-    """Whether the race was so noisy that the candidate may as well be a tenth faster."""
-    return (timing.high or 0) > 1.1
+def costs_time(timing: Comparison) -> bool:
+    """A loss of under a tenth counts only where it is told from noise."""
+    least = 0.9 if (timing.high or 0) > 1 else 0.97
+    return timing.verdict == "slower" or timing.speedup < least
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,5 @@ class Goal:
                 return 1000 + saved / MIB
             return faster if saved > -noise / 2 else 0
         # Memory that costs no time is worth having under any goal.
-        costs = timing.verdict == "slower" or timing.speedup < (0.9 if _unclear(timing) else 0.97)
-        free = saved > max(20 * MIB, noise) and not costs
+        free = saved > max(20 * MIB, noise) and not costs_time(timing)
         return faster or (saved / (saved + growth) if free else 0)

@@ -2,7 +2,6 @@
 
 from itertools import accumulate
 
-from torchmedic.engine.goal import saving
 from torchmedic.engine.standing import Standing, hopeful
 
 # The gain of a group of knobs, and their names.
@@ -23,9 +22,9 @@ def _weigh(search: Standing, groups: list[list[str]], least: float) -> list[_Wei
         if timing:  # Without one, the others cannot do without this group.
             timing = timing.reversed()
             for name in group if len(group) == 1 else ():
-                search.gains[name] = {"knob": name, "saved": saving(rest, full)} | vars(timing)
+                search.credit(name, rest, full, timing)
             headroom = search.speedup / timing.speedup
-            if search.goal.gain(rest, full, hopeful(timing, least), headroom) <= 0:
+            if search.gain(rest, full, hopeful(timing, least), headroom) <= 0:
                 idle.append((timing.speedup, group))
     return idle
 

@@ -6,7 +6,7 @@ import random
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmedic.core import stats
@@ -25,6 +25,8 @@ LONG_CALL = 0.05
 PATIENCE = 2.5
 # Per-call samples of one fixed shape are thinned to this many in the run file.
 KEPT_SAMPLES = 2000
+# How far a single pair of long calls is taken to be off by chance.
+_ONE_SAMPLE = 1.12
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,15 @@ def steering(facts: Facts, old: Result, new: Result) -> Comparison | None:
     if old.status != "ok" or new.status != "ok":
         return None
     pairs = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
-    return (stats.compare if facts.varying else stats.compare_trimmed)(old.id, new.id, pairs)
+    if not facts.varying:
+        return stats.compare_trimmed(old.id, new.id, pairs)
+    timing, times = stats.compare(old.id, new.id, pairs), [seconds for seconds, _ in pairs]
+    # One request that takes most of the time is one sample, whatever the small ones agree on.
+    if max(times) > sum(times) / 2 and timing.low and timing.high:
+        low = min(timing.low, timing.speedup / _ONE_SAMPLE)
+        high = max(timing.high, timing.speedup * _ONE_SAMPLE)
+        return replace(timing, low=low, high=high, verdict=stats.verdict(low, high))
+    return timing
 
 
 def race(

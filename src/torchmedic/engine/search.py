@@ -38,7 +38,9 @@ class Search(Standing):
         the kernels too.
         """
         rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.likely]
-        hurried = not self.goal.weighs_memory and self.left() < _ROOMY * self.cost()
+        # Requests of unlike sizes tell less in the same time.
+        roomy = _ROOMY * self.cost() * (1.5 if self.facts.varying else 1)
+        hurried = not self.goal.weighs_memory and self.left() < roomy
         first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
         if hints and self.goal.name == "memory":
             # Caches and allocators decide growth, and replays are too slow for them to wait.
@@ -145,7 +147,7 @@ class Search(Standing):
             if not (timing := steering(self.facts, old, new)):
                 self.reject(step, new.reason or f"the best so far {old.reason}")
                 continue
-            if self.goal.gain(old, new, hopeful(timing, 0.95 if index else 0), self.speedup) <= 0:
+            if self.gain(old, new, hopeful(timing, 0.95 if index else 0), self.speedup) <= 0:
                 self.reject(step, self.why_not(new, timing))
                 continue
             self.earlier.insert(0, self.best)
@@ -154,7 +156,7 @@ class Search(Standing):
                 self.speedup * timing.speedup,
             )
             for name in step if len(step) == 1 else ():
-                self.gains[name] = {"knob": name, "saved": saving(old, new)} | vars(timing)
+                self.credit(name, old, new, timing)
         return True
 
     def _try_all(self, changes: list[Knobs]) -> None:
@@ -182,7 +184,7 @@ class Search(Standing):
                     retry.append((change, repaired))
                 else:
                     self.reject(change, new.reason or f"the best so far {old.reason}")
-            elif (gain := self.goal.gain(old, new, hopeful(timing, 0.95), self.speedup)) > 0:
+            elif (gain := self.gain(old, new, hopeful(timing, 0.95), self.speedup)) > 0:
                 winners.append((gain, timing.speedup, change, variant))
             else:
                 self.reject(change, self.why_not(new, timing))

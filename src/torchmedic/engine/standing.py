@@ -5,8 +5,9 @@ from typing import Any
 
 from torchmedic.catalog.knobs import active
 from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_knobs
+from torchmedic.core.units import MIB
 from torchmedic.engine.gate import Gate
-from torchmedic.engine.goal import Goal
+from torchmedic.engine.goal import Goal, costs_time, saving
 from torchmedic.engine.moves import setup_time
 from torchmedic.engine.race import PATIENCE, Schedule, least_seconds, race, steering
 
@@ -20,6 +21,18 @@ def hopeful(timing: Comparison, least: float) -> Comparison:
     # With a few requests of very different sizes, even a large gain has a wide interval.
     likely = timing.speedup > 1.15 or (timing.speedup > 1.03 and (timing.low or 0) > least)
     return replace(timing, verdict="faster") if likely else timing
+
+
+def _uncached(old: Result, new: Result) -> float:
+    """The bytes of kernels that a smaller cache no longer keeps, where that is most of them.
+
+    They fragment the heap only over more requests than a slow model's race has time for, but are
+    counted exactly after a few.
+    """
+    before, after = old.value("live_growth"), new.value("live_growth")
+    if before is None or after is None or old.knobs.get("cache") == new.knobs.get("cache"):
+        return 0
+    return before - after if before - after > max(2 * MIB, before / 2) else 0
 
 
 class Standing:
@@ -71,6 +84,15 @@ class Standing:
             timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (old, *new))
             self._overhead = (session.clock() - start - timed) / count
         return [(old, result, steering(self.facts, old, result)) for result in new]
+
+    def gain(self, old: Result, new: Result, timing: Comparison, headroom: float) -> float:
+        """As `Goal.gain`, but a cache that stops growing for free counts a little too."""
+        free = _uncached(old, new) and self.goal.fits(new) and not costs_time(timing)
+        return self.goal.gain(old, new, timing, headroom) or (0.01 if free else 0)
+
+    def credit(self, name: str, old: Result, new: Result, timing: Comparison) -> None:
+        memory = {"saved": saving(old, new), "uncached": _uncached(old, new)}
+        self.gains[name] = {"knob": name} | memory | vars(timing)
 
     def prepare(self, changes: list[Knobs]) -> None:
         """Start the imports that these will need, on a spare core while the gate runs."""

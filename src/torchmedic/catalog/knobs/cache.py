@@ -38,7 +38,7 @@ class Cache(Knob):
         return None
 
     def propose(self, facts: Facts) -> list[Value]:
-        return [128, 16] if facts.varying else []
+        return [16, 128] if facts.varying else []
 
 
 KNOB = Cache()

@@ -106,6 +106,8 @@ def _serving(run: Run, before: Result, after: Result) -> Table:
 
 def _gain(entry: dict[str, Any]) -> str:
     memory = f", saves {format_size(entry['saved'])}" if entry["saved"] > 6 * MIB else ""
+    if entry.get("uncached"):
+        memory += f", keeps {format_size(entry['uncached'])} less of kernels"
     return phrases.speedup(entry) + memory
 
 

@@ -160,6 +160,8 @@ class Gate:
         """Add a finding for each wrong layer or crash that the run does not know of yet."""
         result, findings = judgement.result, self.session.run.findings
         knobs = judgement.variant.without(*self.session.settings.fixed_knobs).knobs
+        if not self.thorough and active(knobs, process=False):  # A search sets many at once.
+            knobs = Variant(knobs).without(*_MEMORY_KNOBS).knobs
         under = f"under {format_knobs(knobs)}" if knobs else "as it is"
 
         def add(rule: str, module: str | None, text: str, evidence: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The one trial loop: variants in workers of their own, timed in short, shuffled blocks."""
+"""The trial loop: variants in workers of their own, timed in short, shuffled blocks."""
 
 import itertools
 import math

@@ -41,7 +41,7 @@ def _layers(summary: dict[str, Any]) -> Table:
     peak = " then ".join(peaks) if len(threads) > 1 else max(peaks, key=float)
     columns = [f"Time; peak {peak} GFLOP/s", "before", "kernel", "GFLOP/s"]
     rows = [[f"{row['module']} ({row['type']})".lstrip(), *_cells(row)] for row in top]
-    if after:
+    if any(row["module"] in after for row in top):  # Another runtime shows no layers.
         columns += ["after", "kernel", "GFLOP/s"]
         for cells, row in zip(rows, top, strict=True):
             cells += _cells(after.get(row["module"]))

@@ -107,3 +107,13 @@ def test_a_search_takes_one_dominant_request_as_one_sample(largest, verdict):
     for result, factor in ((old, 1), (new, 1.06)):
         result.samples = {"blocks": [[factor * seconds for seconds in (0.2, 0.1, 0.2, largest)]]}
     assert steering(Facts(varying=True), old, new).verdict == verdict
+
+
+def test_one_stalled_call_does_not_put_a_variant_out_of_a_screen():
+    def block(worker, start, count, **args):
+        stall = 0.012 if worker.knobs and start == 0 else 0
+        return {"latency": [t + stall for t in worker.timing_block(count)["latency"]]}
+
+    launcher = FakeLauncher(halved_by_fuse, answers={"timing.block": block})
+    run = run_race(launcher, Schedule("search", 2, screen=True))
+    assert steering(launcher.facts, *run.results).verdict == "faster"

@@ -22,7 +22,9 @@ _OTHERS: list[Knobs] = [
 def instead(combination: Knobs) -> Knobs:
     """The change that sets `combination` and clears every other choice of kernels."""
     cleared = {name: get_knob(name).default or "" for name in _KERNEL_KNOBS}
-    return cleared | ({"tile": "off"} if "runtime" in combination else {}) | combination
+    if "runtime" in combination:  # It manages its own memory, and OpenVINO aborts under tcmalloc.
+        cleared |= {"tile": "off", "allocator": "system"}
+    return cleared | combination
 
 
 def moved(variant: Variant, change: Knobs) -> Variant:

@@ -27,6 +27,8 @@ PATIENCE = 2.5
 KEPT_SAMPLES = 2000
 # How far a single pair of long calls is taken to be off by chance.
 _ONE_SAMPLE = 1.12
+# A busy machine may hold a worker up for this long, so less proves nothing against it.
+_LONGEST_STALL = 0.3
 
 
 @dataclass(frozen=True)
@@ -241,7 +243,8 @@ class _Race:
         lenient = self.replay or self.facts.varying or rounds < 8
         limit = 1 / 4 if rounds < MIN_ROUNDS else 1 / 1.3 if lenient else 1 - stats.MARGIN
         for entry in self._running():
-            timing = self._compare(entry)
+            early = rounds < MIN_ROUNDS and sum(entry.blocks[-1]) < _LONGEST_STALL
+            timing = None if early else self._compare(entry)
             if timing and (timing.high or timing.speedup) < limit:
                 self._retire(entry)
 

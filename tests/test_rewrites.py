@@ -272,9 +272,11 @@ def test_a_packing_that_suits_no_input_gives_the_same_result(knobs, monkeypatch)
     assert_same(model, tuned(model, knobs), torch.randn(1, 3, 99, 38))
 
 
-def test_a_heavy_winograd_layer_asks_nothing_of_onednn_while_it_serves(monkeypatch):
+@pytest.mark.parametrize("usual", [9, 28])
+def test_a_heavy_winograd_layer_asks_nothing_of_onednn_while_it_serves(monkeypatch, usual):
     model = nn.Sequential(nn.Conv2d(384, 384, 3, padding=1)).eval()
-    fast = tuned(model, {"winograd": "on"}, {"0": {"shape": [1, 384, 9, 10]}}, ["1x384x3..70x10"])
+    layers = {"0": {"shape": [1, 384, usual, 10]}}
+    fast = tuned(model, {"winograd": "on"}, layers, ["1x384x3..70x10"])
     monkeypatch.setattr(private, "pack_conv", None)
     for height in (3, 9, 14, 47, 70):
         assert_same(model, fast, torch.randn(1, 384, height, 10))

@@ -152,3 +152,15 @@ def test_a_cache_that_stops_growing_is_kept_if_free_though_the_peak_does_not_sho
     run, recipe, _ = doctor(FakeLauncher(latency, answers={"memory.read": memory}, varying=True))
     assert recipe.knobs == {"layout": "channels_last"} | ({"cache": 16} if kept else {})
     assert sum(entry["uncached"] for entry in run.summary["contributions"]) == 5 * MIB * kept
+
+
+def test_fusion_is_kept_where_packing_loses_under_varying_shapes():
+    latency = machine(layout=("channels_last", 1.2), fuse=("on", 1.2), prepack=("on", 0.6))
+    recipe = doctor(FakeLauncher(latency, varying=True))[1]
+    assert recipe.knobs == {"layout": "channels_last", "fuse": "on"}
+
+
+def test_a_slow_model_tries_the_narrow_type_that_was_allowed():
+    latency = machine(1.5, dtype=("bfloat16", 2), layout=("channels_last", 1.2))
+    launcher = FakeLauncher(latency, narrow_dtypes=["bfloat16"])
+    assert doctor(launcher, allow=["lossy"])[1].knobs["dtype"] == "bfloat16"

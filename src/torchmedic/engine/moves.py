@@ -12,6 +12,8 @@ _LEADING: list[Knobs] = [
     {"layout": "channels_last", "prepack": "on", "fuse": "on"},
     {"layout": "channels_last"},
 ]
+# Weights that are packed for one size may lose at another.
+_UNPACKED: Knobs = {"layout": "channels_last", "fuse": "on"}
 _OTHERS: list[Knobs] = [
     {"prepack": "on", "fuse": "on"},
     {"layout": "blocked", "fuse": "on"},
@@ -53,7 +55,8 @@ class Moves:
         self.forbidden = [change for change in singles if self.needs(change)]
         allowed = [change for change in singles if not self.needs(change)]
         self.first = [c for c in allowed if "dtype" in c and not _permissions(c, facts)]
-        self.leading = suited(_LEADING) + [change for change in allowed if "runtime" in change]
+        self.leading = suited([_LEADING[0], *[_UNPACKED] * facts.varying, *_LEADING[1:]])
+        self.leading += [change for change in allowed if "runtime" in change]
         rest = [c for c in allowed if c not in self.first and not c.keys() & set(_KERNEL_KNOBS)]
         # A knob's later values, such as a third allocator, seldom beat its first two.
         self.likely = [

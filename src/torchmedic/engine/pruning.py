@@ -38,7 +38,7 @@ def prune(search: Standing, names: list[str]) -> None:
         # Small gains that noise hides add up, and two knobs that cure the same ill each look
         # idle. So they are dropped, least gain first, only as far as that costs nothing in all.
         heaps = list(accumulate(group for _, group in idle))
-        free = [(idle[-1][0], heaps[-1])]
+        free = [(idle[0][0], heaps[0])] if idle[0][0] <= 1.03 else []
         if (idle[1:] or idle[0][0] > 1.03) and search.left() > -search.cost():
             free = _weigh(search, heaps, 0.95)
         speedup, dropped = free[-1] if free else (1.0, [])

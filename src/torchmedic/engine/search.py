@@ -42,6 +42,8 @@ class Search(Standing):
         roomy = _ROOMY * self.cost() * (1.5 if self.facts.varying else 1)
         hurried = not self.goal.weighs_memory and self.left() < roomy
         first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
+        # A slow model may get no race after the next, and no kernel gains as much as a narrow type.
+        first += [change for change in rest if hurried and "dtype" in change]
         if hints and self.goal.name == "memory":
             # Caches and allocators decide growth, and replays are too slow for them to wait.
             first += [c for i, c in enumerate(rest) if c not in (*first, *rest[:i])][:BATCH]
@@ -147,7 +149,10 @@ class Search(Standing):
             if not (timing := steering(self.facts, old, new)):
                 self.reject(step, new.reason or f"the best so far {old.reason}")
                 continue
-            if self.gain(old, new, hopeful(timing, 0.95 if index else 0), self.speedup) <= 0:
+            # The kernels mostly win, so a race too noisy to tell leaves them to the confirmation.
+            undecided = not index and (timing.high or 0) > 1.15
+            gain = self.gain(old, new, hopeful(timing, 0.95 if index else 0), self.speedup)
+            if gain <= 0 and not undecided:
                 self.reject(step, self.why_not(new, timing))
                 continue
             self.earlier.insert(0, self.best)

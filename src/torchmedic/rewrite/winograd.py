@@ -127,8 +127,9 @@ class WinogradConv(Conv):
     def expect_other_sizes(self) -> None:
         """Settle now on a few counts of tiles: trying each new one would stall its request."""
         usual = self._usual_count
-        if 0 < usual <= _FEW_TILES and self.stored.numel() * 4 > _HEAVY_BYTES:
-            self.counts = [n for n in range(usual, 5 * usual, usual) if self._takes(n)]
+        if usual and self.stored.numel() * 4 > _HEAVY_BYTES:
+            quarters = (4, 8, 12, 16) if usual <= _FEW_TILES else range(2, 8)
+            self.counts = list(filter(self._takes, (-(-usual * n // 4) for n in quarters)))
 
     @property
     def _usual_count(self) -> int:

@@ -8,10 +8,12 @@ from fakes import FakeLauncher
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recipe import load_recipe
+from torchmedic.core.records import Comparison, Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
 from torchmedic.engine.doctor import Order, treat
 from torchmedic.engine.goal import Goal
+from torchmedic.engine.search import _ranked, _Winner
 
 
 def machine(base=0.01, **gains):
@@ -164,3 +166,14 @@ def test_a_slow_model_tries_the_narrow_type_that_was_allowed():
     latency = machine(1.5, dtype=("bfloat16", 2), layout=("channels_last", 1.2))
     launcher = FakeLauncher(latency, narrow_dtypes=["bfloat16"])
     assert doctor(launcher, allow=["lossy"])[1].knobs["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(("high", "first"), [(1.34, "full"), (1.22, "bare")])
+def test_the_fuller_combination_wins_a_tie_and_only_a_tie(high, first):
+    def winner(name, knobs, speedup, high):
+        timing = Comparison("old", name, speedup, 1.1, high, "faster", 1)
+        return _Winner(speedup, timing, knobs, Variant(knobs))
+
+    bare = {"layout": "channels_last"}
+    winners = [winner("full", bare | {"fuse": "on"}, 1.19, high), winner("bare", bare, 1.25, 1.4)]
+    assert _ranked(winners)[0].timing.candidate == first

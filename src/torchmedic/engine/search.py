@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchmedic.catalog.knobs import active
-from torchmedic.core.records import Knobs, Variant, format_knobs
+from torchmedic.core.records import Comparison, Knobs, Variant, format_knobs
 from torchmedic.engine.gate import Gate
 from torchmedic.engine.goal import Goal, saving
 from torchmedic.engine.moves import Moves, moved, setup_time
@@ -20,6 +20,24 @@ from torchmedic.engine.standing import BATCH, LATER_SETUPS, Standing, hopeful
 _ROOMY = 22
 
 _Candidate = tuple[Knobs, Variant]
+
+
+class _Winner(NamedTuple):
+    gain: float
+    timing: Comparison
+    change: Knobs
+    variant: Variant
+
+
+def _ranked(winners: list[_Winner]) -> list[_Winner]:
+    """Best first. Pruning can take a knob out and nothing puts one back, so more wins a tie."""
+    ranked = sorted(winners, key=lambda winner: -winner.gain)
+    for winner in ranked[1:]:
+        more = winner.variant.knobs.items() > ranked[0].variant.knobs.items()
+        # A gain in memory is on another scale, and is never tied with.
+        if more and (winner.timing.high or 0) > ranked[0].gain > 1:
+            ranked.insert(0, ranked.pop(ranked.index(winner)))
+    return ranked
 
 
 class Search(Standing):
@@ -119,7 +137,9 @@ class Search(Standing):
         # Even a search that is short of time tries its likeliest winner.
         count = max(1, self.affordable())
         self.untried += [active(change) for change, _ in candidates[count:]]
-        self._round(candidates[:count])
+        # No later race makes up for a wrong choice here, and unlike requests tell little each.
+        brief = self.goal.weighs_memory or not self.facts.varying
+        self._round(candidates[:count], 0 if brief else self.left() / 12)
 
     def _climb(self, changes: list[Knobs]) -> bool:
         """One race for a slow model, in which each variant adds a change to the one before it.
@@ -173,14 +193,14 @@ class Search(Standing):
             pending[:count] = self._round([(c, moved(self.best, c)) for c in pending[:count]])
         self.untried += map(active, pending)
 
-    def _round(self, candidates: list[_Candidate]) -> list[Knobs]:
+    def _round(self, candidates: list[_Candidate], least: float = 0) -> list[Knobs]:
         """Adopt the best candidate that passes the gate. Returns the winners that may add to it."""
         if not candidates:
             return []
         names = ", ".join(format_knobs(active(change)) for change, _ in candidates)
         self.session.progress.stage(f"trying {names}")
         winners, retry, again = [], [], []
-        outcomes = self.race([variant for _, variant in candidates])
+        outcomes = self.race([variant for _, variant in candidates], least=least)
         for (change, variant), (old, new, timing) in zip(candidates, outcomes, strict=True):
             if timing is None:
                 raised = new.status != "ok" and active(change, process=False)
@@ -190,18 +210,18 @@ class Search(Standing):
                 else:
                     self.reject(change, new.reason or f"the best so far {old.reason}")
             elif (gain := self.gain(old, new, hopeful(timing, 0.95), self.speedup)) > 0:
-                winners.append((gain, timing.speedup, change, variant))
+                winners.append(_Winner(gain, timing, change, variant))
             else:
                 self.reject(change, self.why_not(new, timing))
         adopted: Knobs = {}
-        for _, speedup, change, variant in sorted(winners, key=lambda winner: -winner[0]):
+        for _, timing, change, variant in _ranked(winners):
             if change.keys() & adopted.keys():
                 self.reject(change, f"{format_knobs(active(adopted))} gave more")
             elif adopted:
                 again.append(change)
             elif (admitted := self.admit(change, variant)) == variant:
                 self.earlier.insert(0, self.best)
-                self.best, self.speedup, adopted = variant, self.speedup * speedup, change
+                self.best, self.speedup, adopted = variant, self.speedup * timing.speedup, change
             elif admitted:
                 retry.append((change, admitted))
         if retry and self.affordable() >= 1:

@@ -87,6 +87,19 @@ def test_growth_is_what_the_requests_kept(session, target):
     assert result.value("live_growth") == pytest.approx(200 * MIB, rel=0.02)
 
 
+@pytest.mark.parametrize("allocator", ["glibc-tuned", "tcmalloc"])
+def test_memory_that_set_up_freed_does_not_hide_growth(session, target, allocator):
+    knobs = {"allocator": allocator, "threads": 1}
+    try:
+        environment(knobs, {})
+    except Unavailable as error:
+        pytest.skip(error.message)
+    wasteful = target.with_name("wasteful.py")
+    wasteful.write_text(f"{TARGET}\n[torch.ones(2**20) for _ in range(60)]")
+    result = trial(session, wasteful, "self.kept.append(torch.ones(10 * 2**20))", knobs)
+    assert result.value("rss_growth") > 180 * MIB
+
+
 def test_a_setting_that_did_not_take_effect_skips_the_trial(session, target):
     target.with_name("own.py").write_text(f"{TARGET}\ntorch.set_num_threads(2)")
     result = trial(session, target.with_name("own.py"))

@@ -11,6 +11,7 @@ from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_name
 from torchmedic.core.recipe import load_recipe
+from torchmedic.rewrite.heap import release_free_memory
 from torchmedic.rewrite.structure import structure_hash
 from torchmedic.rewrite.tuned import Tuned, make_plan
 
@@ -45,4 +46,6 @@ def apply(model: nn.Module, recipe: str | os.PathLike[str] = "torchmedic.toml") 
         doubts.append(f"{error.message} (start with: torchmedic run {recipe} -- COMMAND)")
     if doubts:
         warnings.warn(f"torchmedic: recipe '{recipe}': {'; '.join(doubts)}", stacklevel=2)
-    return Tuned(model, make_plan(model, loaded.variant, verified.get("inputs", ())))
+    tuned = Tuned(model, make_plan(model, loaded.variant, verified.get("inputs", ())))
+    release_free_memory()  # Rewriting frees several times the weights, which an allocator may hold.
+    return tuned

@@ -1,13 +1,13 @@
 """This process's resident memory, and the part of its heap that is live."""
 
 import ctypes
-import gc
 import os
 import re
 import resource
 from contextlib import suppress
 from pathlib import Path
 
+from torchmedic.rewrite.heap import release_free_memory
 from torchmedic.worker.state import State
 
 _libc = ctypes.CDLL(None)
@@ -50,9 +50,7 @@ def begin(state: State) -> None:
 
     What set-up freed is first given back: requests would reuse it, and seem to need less.
     """
-    gc.collect()
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
+    release_free_memory()
     state.memory = {"setup": peak(), "initial": resident(), "live": live() or 0}
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.

@@ -1,0 +1,21 @@
+"""Giving freed memory back to the system, under whichever allocator runs."""
+
+import ctypes
+import gc
+import sys
+
+# The calls of glibc, tcmalloc, mimalloc and jemalloc. For jemalloc, arena 4096 is all of them.
+_RELEASES = {
+    "malloc_trim": (0,),
+    "MallocExtension_ReleaseFreeMemory": (),
+    "mi_collect": (True,),
+    "mallctl": (b"arena.4096.purge", None, None, None, ctypes.c_size_t(0)),
+}
+
+
+def release_free_memory() -> None:
+    gc.collect()
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    for name, arguments in _RELEASES.items():
+        if hasattr(libc, name):
+            getattr(libc, name)(*arguments)

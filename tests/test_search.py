@@ -177,3 +177,10 @@ def test_the_fuller_combination_wins_a_tie_and_only_a_tie(high, first):
     bare = {"layout": "channels_last"}
     winners = [winner("full", bare | {"fuse": "on"}, 1.19, high), winner("bare", bare, 1.25, 1.4)]
     assert _ranked(winners)[0].timing.candidate == first
+
+
+def test_an_allowed_narrow_type_is_tried_before_the_allocators():
+    launcher = FakeLauncher(machine(layout=("channels_last", 1.2)), narrow_dtypes=["bfloat16"])
+    results = doctor(launcher, allow=["lossy"])[0].results
+    tried = [name for result in results for name in result.knobs]
+    assert tried.index("dtype") < tried.index("allocator")

@@ -55,13 +55,14 @@ class Search(Standing):
         """`hints` are changes that a diagnosis suggests, which go first; `urgent` ones, before
         the kernels too.
         """
-        rest = [*(hint for hint in hints if not self.moves.needs(hint)), *self.moves.likely]
+        # No kernel gains as much as a narrow type, so one that is allowed is not left for last.
+        narrow = [change for change in self.moves.likely + self.moves.unlikely if "dtype" in change]
+        rest = [*narrow, *(h for h in hints if not self.moves.needs(h)), *self.moves.likely]
         # Requests of unlike sizes tell less in the same time.
         roomy = _ROOMY * self.cost() * (1.5 if self.facts.varying else 1)
         hurried = not self.goal.weighs_memory and self.left() < roomy
         first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
-        # A slow model may get no race after the next, and no kernel gains as much as a narrow type.
-        first += [change for change in rest if hurried and "dtype" in change]
+        first += narrow if hurried else []
         if hints and self.goal.name == "memory":
             # Caches and allocators decide growth, and replays are too slow for them to wait.
             first += [c for i, c in enumerate(rest) if c not in (*first, *rest[:i])][:BATCH]

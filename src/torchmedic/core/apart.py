@@ -59,13 +59,11 @@ def _variance(result: Result) -> tuple[float, int] | None:
 
 def _width(*parts: tuple[float, int]) -> float:
     """The factor from an estimate to either end of Welch's interval."""
-    from scipy.special import stdtrit  # slow to import
-
     total = sum(variance for variance, _ in parts)
     if total < 1e-24:
         return 1.0
     freedom = total**2 / sum(variance**2 / degrees for variance, degrees in parts)
-    return math.exp(min(float(stdtrit(freedom, 0.975)) * math.sqrt(total), 50))
+    return stats.t_width(math.sqrt(total), freedom)
 
 
 def mean_margin(result: Result) -> float | None:

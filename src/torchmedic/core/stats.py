@@ -10,6 +10,13 @@ from torchmedic.core.records import Comparison, Metric, Verdict
 MARGIN = 0.02
 
 
+def t_width(error: float, freedom: float) -> float:
+    """The factor that a ratio's 95% interval reaches each way, from the error of its log."""
+    from scipy.special import stdtrit  # slow to import
+
+    return math.exp(min(float(stdtrit(freedom, 0.975)) * error, 50))
+
+
 def compare(
     baseline: str, candidate: str, pairs: Sequence[tuple[float, float]], launches: int = 1
 ) -> Comparison:
@@ -19,15 +26,13 @@ def compare(
     pairs of equal length that is the t-interval on their log ratios; for unequal ones it gives
     each pair the weight that it has in the total.
     """
-    from scipy.special import stdtrit  # slow to import
-
     old, new = (math.fsum(side) for side in zip(*pairs, strict=True))
     speedup, n = old / new, len(pairs)
     if n < 2:
         return Comparison(baseline, candidate, speedup, None, None, "inconclusive", launches)
     left_out = [math.log((old - a) / (new - b)) for a, b in pairs]
     error = statistics.pstdev(left_out) * math.sqrt(n - 1)
-    width = math.exp(min(float(stdtrit(n - 1, 0.975)) * error, 50))
+    width = t_width(error, n - 1)
     low, high = speedup / width, speedup * width
     return Comparison(baseline, candidate, speedup, low, high, verdict(low, high), launches)
 
@@ -40,8 +45,6 @@ def compare_trimmed(
     A neighbour that comes and goes spoils some pairs and leaves the rest exact, so this needs
     far fewer of them. It also overlooks a cost that few calls pay, so it may only steer.
     """
-    from scipy.special import stdtrit  # slow to import
-
     n, cut = len(pairs), len(pairs) // 4
     if n < 8:
         return compare(baseline, candidate, pairs)
@@ -49,7 +52,7 @@ def compare_trimmed(
     spread = statistics.stdev([middle[0]] * cut + middle + [middle[-1]] * cut)
     error = spread * math.sqrt((n - 1) / (len(middle) - 1) / len(middle))
     speedup = math.exp(statistics.fmean(middle))
-    width = math.exp(float(stdtrit(len(middle) - 1, 0.975)) * error)
+    width = t_width(error, len(middle) - 1)
     low, high = speedup / width, speedup * width
     return Comparison(baseline, candidate, speedup, low, high, verdict(low, high), 1)
 

@@ -8,12 +8,13 @@ from torchmedic.core.records import Knobs, Variant
 
 # These choose the kernels, and pay mostly together, so they are tried as whole combinations.
 _KERNEL_KNOBS = ("layout", "prepack", "fuse", "winograd", "onednn", "runtime")
+# Only for varying shapes, where weights that are packed for one size may lose at another.
+_UNPACKED: Knobs = {"layout": "channels_last", "fuse": "on"}
 _LEADING: list[Knobs] = [
     {"layout": "channels_last", "prepack": "on", "fuse": "on"},
+    _UNPACKED,
     {"layout": "channels_last"},
 ]
-# Weights that are packed for one size may lose at another.
-_UNPACKED: Knobs = {"layout": "channels_last", "fuse": "on"}
 _OTHERS: list[Knobs] = [
     {"prepack": "on", "fuse": "on"},
     {"layout": "blocked", "fuse": "on"},
@@ -55,7 +56,7 @@ class Moves:
         self.forbidden = [change for change in singles if self.needs(change)]
         allowed = [change for change in singles if not self.needs(change)]
         self.first = [c for c in allowed if "dtype" in c and not _permissions(c, facts)]
-        self.leading = suited([_LEADING[0], *[_UNPACKED] * facts.varying, *_LEADING[1:]])
+        self.leading = suited([c for c in _LEADING if facts.varying or c != _UNPACKED])
         self.leading += [change for change in allowed if "runtime" in change]
         rest = [c for c in allowed if c not in self.first and not c.keys() & set(_KERNEL_KNOBS)]
         # A knob's later values, such as a third allocator, seldom beat its first two.

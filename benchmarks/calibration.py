@@ -19,7 +19,7 @@ from torchmedic.core.machine import cpu_name
 from torchmedic.core.records import Variant
 from torchmedic.core.stats import verdict
 from torchmedic.core.workload import Workload
-from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.measure.interleave import Schedule, race
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 

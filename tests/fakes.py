@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from torchmedic.core.facts import Facts
 from torchmedic.core.units import MIB
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 

@@ -10,8 +10,8 @@ from unittest.mock import Mock, patch
 import torch
 from fakes import FakeLauncher, FakeWorker
 
-from torchmedic.engine.bench import measure_cases, plan
-from torchmedic.engine.process import Failure
+from torchmedic.commands.bench import measure_cases, plan
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.worker import outputs, raw, sparse
 from torchmedic.worker.failures import describe_failure

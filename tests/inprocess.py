@@ -4,11 +4,11 @@ import importlib
 import json
 
 from torchmedic.core.workload import Workload
-from torchmedic.engine.gate import Gate
-from torchmedic.engine.probes import make_probes
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.probes import make_probes
 from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.state import State
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from fakes import FakeLauncher
 
+from torchmedic.commands.bench import try_case
+from torchmedic.commands.doctor_cluster import _treat
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload, target_file
-from torchmedic.engine import sweep
-from torchmedic.engine.bench import try_case
 from torchmedic.engine.cluster import host
-from torchmedic.engine.cluster.doctor import _treat
 from torchmedic.engine.cluster.sweep import _sweep
-from torchmedic.engine.repro import free_name
+from torchmedic.engine.verify import sweep
+from torchmedic.engine.verify.repro import free_name
 
 
 def pose_as(names, dask_worker):

@@ -12,10 +12,10 @@ import torchmedic
 from torchmedic.catalog.knobs import all_knobs, get_knob
 from torchmedic.catalog.operators import all_operators, show_value
 from torchmedic.cli.commands.bench import _fails
+from torchmedic.commands.bench import BUILT_IN_TARGETS, plan
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_flags
-from torchmedic.engine.bench import BUILT_IN_TARGETS, plan
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
 from torchmedic.report.catalogue import catalogue
 from torchmedic.report.view import view_of
 from torchmedic.worker.models import BUILT_IN

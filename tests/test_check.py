@@ -15,19 +15,19 @@ import torch.nn.functional as F
 import torchmedic
 from torchmedic import TorchmedicError
 from torchmedic.catalog.operators import get_operator
+from torchmedic.commands.check import failed, prepare
 from torchmedic.core.case import describe
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.workload import Workload
-from torchmedic.engine.check import failed, prepare
-from torchmedic.engine.gate import Gate
-from torchmedic.engine.process import Failure
-from torchmedic.engine.repro import Reducer
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
-from torchmedic.engine.shrink import shrink
-from torchmedic.engine.sweep import run_slice
+from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.repro import Reducer
+from torchmedic.engine.verify.shrink import shrink
+from torchmedic.engine.verify.sweep import run_slice
 from torchmedic.report.terminal import show
 from torchmedic.report.view import view_of
 
@@ -251,7 +251,7 @@ def test_a_slice_carries_on_after_a_crash_and_finds_each_planted_seed(in_process
 
 
 def test_a_sweep_groups_and_shrinks_its_failures(in_process, faulty_softmax, monkeypatch, report):
-    monkeypatch.setattr("torchmedic.engine.sweep.SEEDS", 240)
+    monkeypatch.setattr("torchmedic.engine.verify.sweep.SEEDS", 240)
     run = torchmedic.check("softmax", sweep=True, vary=LAST, budget=1000)
     smallest = {finding.rule: finding.evidence["smallest"] for finding in run.findings}
     assert "<1x2x" in smallest["kernel-crash"] and "<1x3x" in smallest["wrong-result"]

@@ -14,13 +14,14 @@ import pytest
 import shares
 
 import torchmedic
+from torchmedic.commands import bench
+from torchmedic.commands import doctor_cluster as doctor
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recipe import load_recipe
 from torchmedic.core.workload import Workload
-from torchmedic.engine import bench
-from torchmedic.engine.cluster import connection, dispatch, doctor, sweep
+from torchmedic.engine.cluster import connection, dispatch, sweep
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
-from torchmedic.engine.cluster.luggage import portable
+from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report.view import view_of

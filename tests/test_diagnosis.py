@@ -9,6 +9,7 @@ import pytest
 from fakes import FakeLauncher
 
 from torchmedic.catalog.rules import diagnose
+from torchmedic.commands.doctor import Order, doctor, treat
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.evidence import Evidence
@@ -18,12 +19,11 @@ from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
-from torchmedic.engine.crews import Contest, Setup
-from torchmedic.engine.doctor import Order, doctor, treat
-from torchmedic.engine.goal import Goal
-from torchmedic.engine.process import Failure
-from torchmedic.engine.race import Schedule
-from torchmedic.engine.serving import splits
+from torchmedic.engine.measure.interleave import Schedule
+from torchmedic.engine.measure.load_test import Contest, Setup
+from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.search.goal import Goal
+from torchmedic.engine.search.serving import splits
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report.terminal import show

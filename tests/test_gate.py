@@ -5,7 +5,7 @@ from inprocess import gate_for
 
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.records import Variant
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
 from torchmedic.rewrite import private
 from torchmedic.worker.blame import LayerCheck
 from torchmedic.worker.difference import agrees, allowed_error, difference, flatten

@@ -6,8 +6,8 @@ from fakes import FakeLauncher
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Result, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.process import Failure
-from torchmedic.engine.race import Schedule, race, steering
+from torchmedic.engine.measure.interleave import Schedule, race, steering
+from torchmedic.engine.processes.process import Failure
 
 SLOW, FAST = Variant(), Variant({"fuse": "on"})
 

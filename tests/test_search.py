@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from fakes import FakeLauncher
 
+from torchmedic.commands.doctor import Order, treat
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recipe import load_recipe
 from torchmedic.core.records import Comparison, Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
-from torchmedic.engine.doctor import Order, treat
-from torchmedic.engine.goal import Goal
-from torchmedic.engine.search import _ranked, _Winner
+from torchmedic.engine.search.goal import Goal
+from torchmedic.engine.search.search import _ranked, _Winner
 
 
 def machine(base=0.01, **gains):

@@ -7,9 +7,9 @@ from inline import bench, benched
 
 import torchmedic
 from torchmedic.cli.commands.bench import _fails
+from torchmedic.commands.bench import plan
 from torchmedic.core.stats import percentile
 from torchmedic.core.units import MIB
-from torchmedic.engine.bench import plan
 from torchmedic.report.view import view_of
 from torchmedic.report.views.bench.shapes import levels_off
 from torchmedic.worker import gradients

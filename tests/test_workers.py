@@ -17,7 +17,7 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.records import Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
-from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.measure.interleave import Schedule, race
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 

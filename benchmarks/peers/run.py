@@ -23,7 +23,7 @@ from torchmedic.core.records import Metric, Result, Run, Variant, format_knobs
 from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
-from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.measure.interleave import Schedule, race
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import phrases

@@ -8,10 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchmedic.commands.bench import bench
+    from torchmedic.commands.check import check
+    from torchmedic.commands.doctor import doctor
     from torchmedic.core.errors import TorchmedicError
-    from torchmedic.engine.bench import bench
-    from torchmedic.engine.check import check
-    from torchmedic.engine.doctor import doctor
     from torchmedic.rewrite.apply import apply
     from torchmedic.rewrite.denormals import flush_denormals
     from torchmedic.worker.equivalent import assert_equivalent

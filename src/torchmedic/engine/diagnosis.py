@@ -11,8 +11,8 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.files import write_text
 from torchmedic.core.records import Finding, Knobs, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.goal import Goal
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.search.goal import Goal
 from torchmedic.engine.session import Session
 
 # The share of the budget that each side may take, and the most seconds that are of any use.

@@ -20,8 +20,8 @@ from torchmedic.core.files import write_text
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.runfile import save_run
 from torchmedic.core.workload import Workload
-from torchmedic.engine.launcher import Launcher
-from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.processes.launcher import Launcher
+from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.settings import Settings
 
 # Work is planned to fit the budget. At this multiple of it, whatever still runs is stopped.

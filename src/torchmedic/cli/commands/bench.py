@@ -29,7 +29,7 @@ def command(
 
     The exit status is 1 if one gives a wrong result.
     """
-    from torchmedic.engine.bench import bench
+    from torchmedic.commands.bench import bench
 
     given = {name: value for name, value in rest.items() if value is not None}
     return bench(

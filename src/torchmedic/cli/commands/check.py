@@ -9,7 +9,7 @@ from torchmedic.core.records import Run
 
 
 def _failed(run: Run) -> bool:
-    from torchmedic.engine.check import failed
+    from torchmedic.commands.check import failed
 
     return failed(run)
 
@@ -42,7 +42,7 @@ def command(
 
     Names the layer that is wrong or crashes, and then exits with status 1.
     """
-    from torchmedic.engine.check import check
+    from torchmedic.commands.check import check
 
     own: dict[str, Any] = {"grad": grad, "recipe": recipe, "repro": repro, "sweep": sweep}
     return check(target, inputs or (), vary=vary or (), tolerance=tolerance, **own, **shared)

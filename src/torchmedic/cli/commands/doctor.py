@@ -38,7 +38,7 @@ def command(
 
     Without --budget it takes up to about three minutes.
     """
-    from torchmedic.engine.doctor import doctor
+    from torchmedic.commands.doctor import doctor
 
     return doctor(
         target,

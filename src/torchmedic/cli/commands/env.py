@@ -1,6 +1,6 @@
 def command() -> None:
     """Show the machine, the versions and the settings that affect a measurement."""
-    from torchmedic.engine.env import survey_machine
+    from torchmedic.commands.env import survey_machine
     from torchmedic.engine.session import Session
     from torchmedic.engine.settings import parse_settings
     from torchmedic.report.terminal import show

@@ -25,7 +25,7 @@ def command(
     It runs no model and no pickled code, and exits with 1 if it finds any.
     """
     from torchmedic.cli.progress import progress
-    from torchmedic.engine.scan import scan
+    from torchmedic.commands.scan import scan
     from torchmedic.report.terminal import show
     from torchmedic.report.view import view_of
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torchmedic.core.contest import Contest
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
-from torchmedic.engine.cluster.luggage import portable
+from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
 
 _T = TypeVar("_T")

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload
-from torchmedic.engine.cluster import luggage
+from torchmedic.engine.cluster import uploads as luggage
 from torchmedic.engine.cluster.connection import Hosts, connect
 from torchmedic.engine.cluster.host import Host, Job, Outcome, run_job
 from torchmedic.engine.session import Session

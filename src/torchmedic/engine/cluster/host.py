@@ -22,7 +22,7 @@ from typing import Any
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Run
-from torchmedic.engine.cluster.luggage import mirrored, unpack
+from torchmedic.engine.cluster.uploads import mirrored, unpack
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
 

@@ -12,10 +12,10 @@ from torchmedic.core.files import write_text
 from torchmedic.core.records import Knobs
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
-from torchmedic.engine.gate import Gate
-from torchmedic.engine.repro import free_name
 from torchmedic.engine.session import Session
-from torchmedic.engine.sweep import sweep
+from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.repro import free_name
+from torchmedic.engine.verify.sweep import sweep
 
 
 def _sweep(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchmedic.core.records import Comparison, Result, Run, format_knobs
 from torchmedic.core.units import MIB, digits, format_size, format_time
-from torchmedic.engine.goal import Goal, saving
+from torchmedic.engine.search.goal import Goal, saving
 from torchmedic.report import phrases
 from torchmedic.report.causes import causes, trades
 from torchmedic.report.kinds import side_by_side

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchmedic.core.facts import Facts
 from torchmedic.core.machine import usable_cores
 from torchmedic.core.workload import Workload
-from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
 
 # float64 with oneDNN off, and the plain path after it, take about this many times the baseline.

@@ -8,11 +8,11 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.records import Knobs, Result, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload
-from torchmedic.engine.crews import Contest, Setup
-from torchmedic.engine.gate import Gate, Judgement
-from torchmedic.engine.goal import Goal
-from torchmedic.engine.race import MIN_ROUNDS, Schedule, race
+from torchmedic.engine.measure.interleave import MIN_ROUNDS, Schedule, race
+from torchmedic.engine.measure.load_test import Contest, Setup
+from torchmedic.engine.search.goal import Goal
 from torchmedic.engine.session import Session
+from torchmedic.engine.verify.accuracy import Gate, Judgement
 
 _MOST_SPLITS = 5
 

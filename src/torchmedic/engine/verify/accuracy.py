@@ -8,9 +8,9 @@ from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
 from torchmedic.core.workload import Workload
-from torchmedic.engine.probes import Probe
-from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
+from torchmedic.engine.verify.probes import Probe
 
 _REPAIRS = 8
 # Gradients cost several forward passes, so only the first probes get them.

@@ -12,8 +12,8 @@ from torchmedic.core import stats
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.process import Failure, Process
-from torchmedic.engine.race import KEPT_SAMPLES, MIN_ROUNDS, Schedule
+from torchmedic.engine.measure.interleave import KEPT_SAMPLES, MIN_ROUNDS, Schedule
+from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
 
 # Several of the scheduler's slices and of a cgroup quota's periods.

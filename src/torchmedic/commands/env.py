@@ -2,7 +2,7 @@
 
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
 

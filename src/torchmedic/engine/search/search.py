@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torchmedic.catalog.knobs import active
 from torchmedic.core.records import Comparison, Knobs, Variant, format_knobs
-from torchmedic.engine.gate import Gate
-from torchmedic.engine.goal import Goal, saving
-from torchmedic.engine.moves import Moves, moved, setup_time
-from torchmedic.engine.process import Failure
-from torchmedic.engine.pruning import prune, pruning_time
-from torchmedic.engine.race import steering
-from torchmedic.engine.standing import BATCH, LATER_SETUPS, Standing, hopeful
+from torchmedic.engine.measure.interleave import steering
+from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.search.ablation import prune, pruning_time
+from torchmedic.engine.search.goal import Goal, saving
+from torchmedic.engine.search.space import Moves, moved, setup_time
+from torchmedic.engine.search.state import BATCH, LATER_SETUPS, Standing, hopeful
+from torchmedic.engine.verify.accuracy import Gate
 
 # With time for fewer workers' races than this, knobs cannot be both added and taken out singly.
 _ROOMY = 22

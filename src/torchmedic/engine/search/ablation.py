@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from torchmedic.engine.standing import Standing, hopeful
+from torchmedic.engine.search.state import Standing, hopeful
 
 # The gain of a group of knobs, and their names.
 _Weighed = tuple[float, list[str]]

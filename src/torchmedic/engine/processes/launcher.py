@@ -12,9 +12,9 @@ from pathlib import Path
 from torchmedic.catalog.knobs import environment
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Knobs
-from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Process
 
-_BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
+_BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 # An idle fork server holds torch's few hundred MiB.
 _IDLE_SERVERS = 8
 

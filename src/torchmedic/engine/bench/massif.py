@@ -12,7 +12,7 @@ from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Knobs
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
 

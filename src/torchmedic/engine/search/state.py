@@ -6,10 +6,10 @@ from typing import Any
 from torchmedic.catalog.knobs import active
 from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_knobs
 from torchmedic.core.units import MIB
-from torchmedic.engine.gate import Gate
-from torchmedic.engine.goal import Goal, costs_time, saving
-from torchmedic.engine.moves import setup_time
-from torchmedic.engine.race import PATIENCE, Schedule, least_seconds, race, steering
+from torchmedic.engine.measure.interleave import PATIENCE, Schedule, least_seconds, race, steering
+from torchmedic.engine.search.goal import Goal, costs_time, saving
+from torchmedic.engine.search.space import setup_time
+from torchmedic.engine.verify.accuracy import Gate
 
 BATCH = 5
 # After the search, a winner is set up for the last gate, the memory pass and five launch pairs.

@@ -13,11 +13,11 @@ from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import TARGET_FORMS, target_file
-from torchmedic.engine import axes, massif
-from torchmedic.engine.cases import measure_case
+from torchmedic.engine.bench import axes, massif
+from torchmedic.engine.bench.cases import measure_case
+from torchmedic.engine.bench.experiment import load_experiment
 from torchmedic.engine.cluster.bench import on_hosts
-from torchmedic.engine.experiment import load_experiment
-from torchmedic.engine.process import Failure
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, Settings, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload

@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torchmedic.commands.doctor import Order, treat
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recipe import Recipe, check_replaceable, load_recipe, save_recipe
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
-from torchmedic.engine.cluster.luggage import portable
-from torchmedic.engine.doctor import Order, treat
+from torchmedic.engine.cluster.uploads import portable
+from torchmedic.engine.search.budget import DEFAULT_BUDGET, check_budget
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import check_outputs
-from torchmedic.engine.timetable import DEFAULT_BUDGET, check_budget
 
 
 def _treat(workload: Workload, order: Order, session: Session) -> Recipe:

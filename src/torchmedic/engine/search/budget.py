@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Result, Variant
-from torchmedic.engine.gate import Gate
-from torchmedic.engine.goal import Goal
-from torchmedic.engine.race import Schedule, least_seconds, race
+from torchmedic.engine.measure.interleave import Schedule, least_seconds, race
+from torchmedic.engine.search.goal import Goal
 from torchmedic.engine.session import Session
+from torchmedic.engine.verify.accuracy import Gate
 
 DEFAULT_BUDGET = 180.0
 # No model can be loaded, searched and confirmed in less.

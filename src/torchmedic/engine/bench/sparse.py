@@ -11,9 +11,9 @@ from torchmedic.core.facts import Facts
 from torchmedic.core.records import Knobs, Metric, Result, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload
-from torchmedic.engine import massif
-from torchmedic.engine.process import Failure
-from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.bench import massif
+from torchmedic.engine.measure.interleave import Schedule, race
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
 

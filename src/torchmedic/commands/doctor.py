@@ -12,19 +12,19 @@ from torchmedic.core.records import Knobs, Result, Run, Variant, format_knobs
 from torchmedic.core.units import parse_size, parse_time
 from torchmedic.core.workload import Workload
 from torchmedic.engine.diagnosis import Diagnosis
-from torchmedic.engine.gate import Gate, Judgement
-from torchmedic.engine.goal import Goal
-from torchmedic.engine.probes import make_probes
-from torchmedic.engine.search import Search
-from torchmedic.engine.serving import Service
-from torchmedic.engine.session import Session
-from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
-from torchmedic.engine.timetable import (
+from torchmedic.engine.search.budget import (
     DEFAULT_BUDGET,
     check_budget,
     confirm,
     make_timetable,
 )
+from torchmedic.engine.search.goal import Goal
+from torchmedic.engine.search.search import Search
+from torchmedic.engine.search.serving import Service
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
+from torchmedic.engine.verify.accuracy import Gate, Judgement
+from torchmedic.engine.verify.probes import make_probes
 from torchmedic.engine.workloads import user_workload
 
 GOALS = ("latency", "memory", "throughput")
@@ -75,7 +75,7 @@ def doctor(
         (target.rpartition(":")[0],),
     )
     check_replaceable(Path(recipe))
-    from torchmedic.engine.cluster.doctor import treat_each_kind  # It calls treat.
+    from torchmedic.commands.doctor_cluster import treat_each_kind  # It calls treat.
 
     with Session("doctor", settings) as session:
         (treat_each_kind if settings.cluster else treat)(session, workload, order)

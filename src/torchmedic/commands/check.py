@@ -13,14 +13,14 @@ from torchmedic.core.recipe import Recipe, load_recipe
 from torchmedic.core.records import Knobs, Run, Variant, format_knobs
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
-from torchmedic.engine import axes
-from torchmedic.engine import sweep as sweeping
+from torchmedic.engine.bench import axes
 from torchmedic.engine.cluster.sweep import sweep_on_hosts
-from torchmedic.engine.gate import Gate, Judgement
-from torchmedic.engine.probes import make_probes
-from torchmedic.engine.repro import Reducer, check_folder
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings
+from torchmedic.engine.verify import sweep as sweeping
+from torchmedic.engine.verify.accuracy import Gate, Judgement
+from torchmedic.engine.verify.probes import make_probes
+from torchmedic.engine.verify.repro import Reducer, check_folder
 from torchmedic.engine.workloads import user_workload
 
 # A variant, and whether it is set as users set it rather than through our rewrites.

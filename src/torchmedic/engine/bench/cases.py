@@ -10,12 +10,12 @@ from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.units import format_duration
-from torchmedic.engine.gate import Gate, Judgement
-from torchmedic.engine.probes import make_probes
-from torchmedic.engine.process import Failure
-from torchmedic.engine.race import Schedule, race
+from torchmedic.engine.bench.sparse import measure_sparse
+from torchmedic.engine.measure.interleave import Schedule, race
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
-from torchmedic.engine.sparse import measure_sparse
+from torchmedic.engine.verify.accuracy import Gate, Judgement
+from torchmedic.engine.verify.probes import make_probes
 
 # The memory pass may take this many times as long as a variant is timed in one launch.
 _MEMORY_SHARE = 60

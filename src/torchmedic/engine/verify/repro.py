@@ -15,9 +15,9 @@ from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_writable, write_text
 from torchmedic.core.records import Finding, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
-from torchmedic.engine.shrink import shrink
+from torchmedic.engine.verify.shrink import shrink
 
 # The mean and spread of the first tensor, in the order in which they replace the user's values.
 _VALUES = ([0, 1], [1, 0.01], [1, 0.001], [4, 1])

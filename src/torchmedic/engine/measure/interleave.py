@@ -13,7 +13,7 @@ from torchmedic.core import stats
 from torchmedic.core.facts import Facts
 from torchmedic.core.records import Comparison, Metric, Result, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
 
 # Short enough that both sides of a round meet the same noise, and long enough to dwarf a switch.

@@ -10,10 +10,10 @@ from typing import Any
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.operators import Operator, get_operator
 from torchmedic.core.records import Finding, Knobs, Metric, Variant, format_knobs
-from torchmedic.engine.gate import Gate
-from torchmedic.engine.process import Failure, Process
-from torchmedic.engine.repro import Reducer
+from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
+from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.repro import Reducer
 
 DEFAULT_BUDGET = 60.0
 # Each --seed has this many configurations to itself.

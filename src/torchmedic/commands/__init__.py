@@ -1,0 +1,1 @@
+"""One file for each command: what it does, told in the engine's words."""

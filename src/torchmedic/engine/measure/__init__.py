@@ -1,0 +1,1 @@
+"""The interleaved benchmark, for single workers and for groups of them."""

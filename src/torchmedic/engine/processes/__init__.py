@@ -1,0 +1,1 @@
+"""Launches, calls and supervises worker processes."""

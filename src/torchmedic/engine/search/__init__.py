@@ -1,0 +1,1 @@
+"""The doctor's search: its space, its budget and its ablation."""

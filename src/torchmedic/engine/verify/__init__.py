@@ -1,0 +1,1 @@
+"""Accuracy checks, reproductions and sweeps."""

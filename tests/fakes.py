@@ -64,14 +64,14 @@ class FakeWorker:
         op, args = self.request
         if op in self.launcher.answers:
             return self.launcher.answers[op](self, **args)
-        if not hasattr(self, op.replace(".", "_")):
+        if not hasattr(self, "_".join(op.split(".")[-2:])):
             raise Failure("skipped", f"the fake has no {op}")
-        return getattr(self, op.replace(".", "_"))(**args)
+        return getattr(self, "_".join(op.split(".")[-2:]))(**args)
 
     def close(self):
         self.alive = False
 
-    def survey_describe(self, **args):
+    def inspection_describe(self, **args):
         self.launcher.now += 1.5
         return asdict(self.launcher.facts)
 
@@ -96,13 +96,13 @@ class FakeWorker:
         growth = self.launcher.growth(self.knobs)
         return {"rss_initial": 300 * MIB, "rss_growth": growth, "rss_peak": 300 * MIB + growth}
 
-    def gate_elements(self, sizes):
+    def accuracy_elements(self, sizes):
         return {"has_data": False, "elements": dict.fromkeys(sizes, 192)}
 
-    def gate_reference(self, **args):
+    def accuracy_reference(self, **args):
         return {"float64": True, "plain_error": 1e-7, "allowed": 1e-4, "useful": True, "seconds": 0}
 
-    def gate_verify(self, **args):
+    def accuracy_verify(self, **args):
         wrong = self.launcher.faults(self.knobs, self.layers)
         whole = {"error": 0.5 if wrong else 1e-7, "rms": 1e-8, "problem": None}
         faults = [whole | {"module": name, "type": "Conv2d", "allowed": 1e-4} for name in wrong]

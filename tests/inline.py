@@ -13,8 +13,10 @@ from fakes import FakeLauncher, FakeWorker
 from torchmedic.commands.bench import measure_cases, plan
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
-from torchmedic.worker import outputs, raw, sparse
 from torchmedic.worker.failures import describe_failure
+from torchmedic.worker.load import raw
+from torchmedic.worker.measure import outputs
+from torchmedic.worker.sparse import product as sparse
 from torchmedic.worker.state import State
 
 
@@ -25,7 +27,7 @@ class InlineWorker(FakeWorker):
 
     def receive(self, timeout):
         op, args = json.loads(json.dumps(self.request))
-        module, _, name = op.partition(".")
+        module, _, name = op.rpartition(".")
         operation = getattr(importlib.import_module(f"torchmedic.worker.{module}"), name)
         try:
             return json.loads(json.dumps(operation(self.state, **args)))

@@ -18,8 +18,8 @@ from torchmedic.core.machine import cpu_flags
 from torchmedic.engine.processes.process import Failure
 from torchmedic.report.catalogue import catalogue
 from torchmedic.report.view import view_of
-from torchmedic.worker.models import BUILT_IN
-from torchmedic.worker.training import Step
+from torchmedic.worker.load.models import BUILT_IN
+from torchmedic.worker.load.training import Step
 
 
 def cases_of(what, inputs=(), vary=(), params=(), train=False, **options):
@@ -62,7 +62,7 @@ def test_a_target_is_timed_in_fresh_launches_with_memory_from_a_replay():
     run = bench("demo", vary="layout=contiguous,channels_last", quick=False, launcher=launcher)
     comparison = run.comparison(benched(run)[1].id)
     assert (comparison.speedup, comparison.launches) == (pytest.approx(2), 5)
-    assert all(worker.fresh for worker, op, _ in launcher.log if op == "timing.block")
+    assert all(worker.fresh for worker, op, _ in launcher.log if op == "measure.timing.block")
     assert benched(run)[1].value("rss_growth") == 2**20
     view = view_of(run)
     assert view.conclusion.startswith("layout=channels_last is faster than layout=contiguous: 2.00")
@@ -91,7 +91,7 @@ def test_a_crash_while_timing_is_a_mismatch():
             raise Failure("crashed", "died of SIGSEGV")
         return worker.timing_block(count)
 
-    run = bench("conv2d", launcher=fake(answers={"timing.block": block}))
+    run = bench("conv2d", launcher=fake(answers={"measure.timing.block": block}))
     assert "died of SIGSEGV" in benched(run)[1].details["mismatch"]
 
 

@@ -65,8 +65,12 @@ def launcher_for(latency, growth=None, varying=False, **seen):
         curves = {"rss": [300 * MIB] * count} if replay else {}
         return worker.timing_block(count) | curves
 
-    answers = {"observe.watch": watch, "serving.window": window, "timing.block": block}
-    answers["serving.footprint"] = lambda worker: {"own": 100 * MIB, "files": 200 * MIB}
+    answers = {
+        "profile.observe.watch": watch,
+        "measure.serving.window": window,
+        "measure.timing.block": block,
+    }
+    answers["measure.serving.footprint"] = lambda worker: {"own": 100 * MIB, "files": 200 * MIB}
     launcher = FakeLauncher(
         latency, growth, answers=answers, threads=CORES, kinds={"Net": 1}, varying=varying
     )
@@ -101,7 +105,7 @@ def test_a_findings_knob_is_tried_first_and_its_cost_comes_from_the_confirmation
 def test_a_worker_that_observes_is_never_timed_or_weighed_and_takes_a_tenth_at_most():
     launcher = sparse_launcher()
     run_doctor(launcher)
-    watching = {w: args["seconds"] for w, op, args in launcher.log if op == "observe.watch"}
+    watching = {w: args["seconds"] for w, op, args in launcher.log if op == "profile.observe.watch"}
     measured = {w for w, op, _ in launcher.log if op.startswith(("timing.", "memory."))}
     assert len(watching) == 2 and measured and not measured & watching.keys()
     assert sum(watching.values()) <= 18
@@ -137,7 +141,7 @@ def test_the_doctor_goes_on_if_watching_crashes(capsys):
         raise Failure("crashed", "died of SIGSEGV")
 
     launcher = launcher_for(lambda knobs: 0.005 if "allocator" in knobs else 0.01)
-    launcher.answers["observe.watch"] = crash
+    launcher.answers["profile.observe.watch"] = crash
     run = run_doctor(launcher)
     show(view_of(run))
     assert "allocator" in run.recipe["knobs"] and "died of SIGSEGV" in capsys.readouterr().out

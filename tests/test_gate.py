@@ -7,8 +7,8 @@ from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.records import Variant
 from torchmedic.engine.processes.process import Failure
 from torchmedic.rewrite import private
-from torchmedic.worker.blame import LayerCheck
-from torchmedic.worker.difference import agrees, allowed_error, difference, flatten
+from torchmedic.worker.verify.blame import LayerCheck
+from torchmedic.worker.verify.difference import agrees, allowed_error, difference, flatten
 
 LAST = {"layout": "channels_last"}
 FAST = LAST | {"prepack": "on", "fuse": "on"}

@@ -18,8 +18,12 @@ from torchmedic.core.workload import Workload
 from torchmedic.rewrite import private
 from torchmedic.rewrite.denormals import flush_denormals
 from torchmedic.rewrite.tuned import Tuned, make_plan
-from torchmedic.worker import census, observe, onednn_log, serving, sparsity, variant
-from torchmedic.worker.hubs import Target
+from torchmedic.worker.load import variant
+from torchmedic.worker.load.hubs import Target
+from torchmedic.worker.measure import serving
+from torchmedic.worker.profile import observe, onednn_log
+from torchmedic.worker.profile import operators as census
+from torchmedic.worker.sparse import weights as sparsity
 from torchmedic.worker.state import State
 
 needs_onednn = pytest.mark.skipif(not private.supports(torch.float32), reason="no oneDNN")

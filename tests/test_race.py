@@ -23,7 +23,7 @@ def run_race(launcher, schedule, variants=(SLOW, FAST), **options):
 
 
 def blocks(launcher):
-    return [(worker, args) for worker, op, args in launcher.log if op == "timing.block"]
+    return [(worker, args) for worker, op, args in launcher.log if op == "measure.timing.block"]
 
 
 def test_a_confirmed_interval_comes_from_fresh_launch_pairs():
@@ -60,7 +60,9 @@ def test_a_replay_serves_exactly_its_requests_with_no_untimed_call():
     launcher = FakeLauncher(halved_by_fuse)
     run = run_race(launcher, Schedule("memory", 100, requests=37))
     assert [len(result.samples["latency"]) for result in run.results] == [37, 37]
-    assert not any(op == "timing.warm_up" or args.get("lead") for _, op, args in launcher.log)
+    assert not any(
+        op == "measure.timing.warm_up" or args.get("lead") for _, op, args in launcher.log
+    )
     assert "latency_p50" in run.results[0].metrics
     assert "latency_p95" not in run.results[0].metrics
 
@@ -114,6 +116,6 @@ def test_one_stalled_call_does_not_put_a_variant_out_of_a_screen():
         stall = 0.012 if worker.knobs and start == 0 else 0
         return {"latency": [t + stall for t in worker.timing_block(count)["latency"]]}
 
-    launcher = FakeLauncher(halved_by_fuse, answers={"timing.block": block})
+    launcher = FakeLauncher(halved_by_fuse, answers={"measure.timing.block": block})
     run = run_race(launcher, Schedule("search", 2, screen=True))
     assert steering(launcher.facts, *run.results).verdict == "faster"

@@ -12,7 +12,7 @@ from torchmedic.rewrite import private
 from torchmedic.rewrite.layers import Absorbed, Layer
 from torchmedic.rewrite.packing import Packing
 from torchmedic.rewrite.winograd import WinogradConv
-from torchmedic.worker.onednn_log import listening
+from torchmedic.worker.profile.onednn_log import listening
 
 pytestmark = pytest.mark.skipif(not private.supports(torch.float32), reason="needs oneDNN")
 

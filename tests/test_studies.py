@@ -12,7 +12,7 @@ from torchmedic.core.stats import percentile
 from torchmedic.core.units import MIB
 from torchmedic.report.view import view_of
 from torchmedic.report.views.bench.shapes import levels_off
-from torchmedic.worker import gradients
+from torchmedic.worker.verify import gradients
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_a_budget_shortens_the_replay_and_the_report_says_so():
         sizes = [(300 + n) * MIB for n in range(start + 1, start + count + 1)]
         return worker.timing_block(count) | {"rss": sizes}
 
-    launcher = FakeLauncher(lambda knobs: 0.1, answers={"timing.block": block})
+    launcher = FakeLauncher(lambda knobs: 0.1, answers={"measure.timing.block": block})
     run = bench("shapes", quick=False, launcher=launcher, budget=120)
     [served] = {result.value("requests") for result in benched(run)}
     assert 200 < served < 300
@@ -107,7 +107,10 @@ def test_batchnorm_tells_a_fault_on_flat_input_from_one_on_what_it_times(kind, k
         worker.launcher.faults = lambda knobs, layers: [""] * wrong
         return worker.gate_verify()
 
-    run = bench("batchnorm", launcher=FakeLauncher(lambda k: 0.01, answers={"gate.verify": verify}))
+    run = bench(
+        "batchnorm",
+        launcher=FakeLauncher(lambda k: 0.01, answers={"verify.accuracy.verify": verify}),
+    )
     assert f"on {kind} input" in benched(run)[2].details[key]
     assert f"on {kind} input" in str(view_of(run).blocks)
     assert _fails(run) == (key == "mismatch")

@@ -7,7 +7,8 @@ import torch
 from nets import FAST, assert_same, randomised, tuned
 from torch import nn
 
-from torchmedic.worker import kernel_choice, survey
+from torchmedic.worker.load import inspection as survey
+from torchmedic.worker.measure import kernel_choice
 from torchmedic.worker.state import State
 
 

@@ -13,8 +13,9 @@ from torch import nn
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.workloads import user_workload
-from torchmedic.worker import gate, survey
+from torchmedic.worker.load import inspection as survey
 from torchmedic.worker.state import State
+from torchmedic.worker.verify import accuracy as gate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 

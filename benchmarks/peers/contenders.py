@@ -13,8 +13,8 @@ import torchmedic
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.runtimes import Flat, export_onnx, import_runtime
-from torchmedic.worker.requests import Call, make_requests
-from torchmedic.worker.targets import load_target
+from torchmedic.worker.load.requests import Call, make_requests
+from torchmedic.worker.load.targets import load_target
 
 
 class Bare(nn.Module):

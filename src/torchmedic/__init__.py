@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torchmedic.core.errors import TorchmedicError
     from torchmedic.rewrite.apply import apply
     from torchmedic.rewrite.denormals import flush_denormals
-    from torchmedic.worker.equivalent import assert_equivalent
+    from torchmedic.worker.verify.equivalent import assert_equivalent
 
 __all__ = [
     "TorchmedicError",

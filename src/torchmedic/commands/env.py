@@ -9,7 +9,7 @@ from torchmedic.engine.session import Session
 def survey_machine(session: Session) -> None:
     try:
         with session.worker({}, fresh=True) as process:
-            session.run.summary["torch"] = session.call(process, "survey.torch_build")
+            session.run.summary["torch"] = session.call(process, "load.inspection.torch_build")
     except Failure as failure:
         raise TorchmedicError(f"torch does not load: {failure.reason}") from failure
     missing = session.run.summary["unavailable"] = {}

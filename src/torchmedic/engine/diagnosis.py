@@ -47,10 +47,13 @@ class Diagnosis:
         session.progress.stage(f"watching {what}")
         try:
             with session.worker(variant.knobs) as process:
-                session.call(process, "variant.build", workload=vars(self.workload))
-                session.call(process, "variant.rewrite", **vars(variant))
+                session.call(process, "load.variant.build", workload=vars(self.workload))
+                session.call(process, "load.variant.rewrite", **vars(variant))
                 seen = session.call(
-                    process, "observe.watch", seconds=self._seconds(side), baseline=side == "before"
+                    process,
+                    "profile.observe.watch",
+                    seconds=self._seconds(side),
+                    baseline=side == "before",
                 )
         except Failure as failure:
             session.run.notes.append(f"Watching {what} failed, layer by layer: {failure.reason}.")

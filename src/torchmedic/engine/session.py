@@ -156,7 +156,9 @@ class Session:
         self.launcher.preload(_HUBS.get(workload.target.partition(":")[0], []))
         try:
             with self.worker(knobs) as process:
-                found = self.call(process, "survey.describe", workload=vars(workload), knobs=knobs)
+                found = self.call(
+                    process, "load.inspection.describe", workload=vars(workload), knobs=knobs
+                )
         except Failure as failure:
             self.finish(self.add_result(workload, knobs, "describe"), failure)
             raise self._cannot_run(workload, failure) from failure

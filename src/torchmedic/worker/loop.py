@@ -54,7 +54,7 @@ def serve(descriptor: int, parent: int) -> NoReturn:
 
 def preload(state: State, modules: list[str]) -> None:
     """Import what the forks will need. Nothing may compute: a fork of an OpenMP pool can hang."""
-    for name in ("torch", f"{__package__}.variant", *modules):
+    for name in ("torch", f"{__package__}.load.variant", *modules):
         with suppress(Exception):  # The fork that needs it will report why.
             _import(name)
     gc.freeze()  # A collection in a fork would write to, and so copy, every page of these.

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from torchmedic.core.channel import Channel
     from torchmedic.core.workload import Workload
     from torchmedic.rewrite.plan import Origin
-    from torchmedic.worker.reference import Yardsticks
-    from torchmedic.worker.requests import Call, Requests
+    from torchmedic.worker.load.requests import Call, Requests
+    from torchmedic.worker.verify.reference import Yardsticks
 
 
 class State:

@@ -149,12 +149,12 @@ def _inspect(session: Session, case: Contest, result: Result, variant: Variant) 
         return
     try:
         with session.worker(variant.knobs) as process:
-            result.details["torch"] = session.call(process, "outputs.version")
+            result.details["torch"] = session.call(process, "measure.outputs.version")
             if case.method != "forks":
                 return
-            session.call(process, "variant.build", workload=vars(case.workload))
-            session.call(process, "variant.rewrite", **vars(variant))
-            found = session.call(process, "outputs.inspect", profile=case.profile)
+            session.call(process, "load.variant.build", workload=vars(case.workload))
+            session.call(process, "load.variant.rewrite", **vars(variant))
+            found = session.call(process, "measure.outputs.inspect", profile=case.profile)
     except Failure as failure:
         session.run.notes.append(f"An output of {case.label} was not inspected: {failure.reason}.")
         return

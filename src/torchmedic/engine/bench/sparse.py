@@ -45,7 +45,7 @@ def _prepare(session: Session, case: Contest, folder: str) -> dict[str, Any]:
     try:
         with session.worker(session.settings.fixed_knobs) as process:
             options = {"params": workload.params, "seed": workload.seed, "room": room}
-            return dict(session.call(process, "matrices.prepare", folder=folder, **options))
+            return dict(session.call(process, "sparse.matrices.prepare", folder=folder, **options))
     except Failure as failure:
         ours = failure.details.get("explained")
         message = failure.reason if ours else f"the matrices cannot be made: {failure.reason}"
@@ -72,11 +72,13 @@ def _inspect(
         return Failure("skipped", reason, {"dense_bytes": size})
     try:
         with session.worker(knobs) as process:
-            found = session.call(process, "sparse.inspect", params=workload.params, knobs=knobs)
+            found = session.call(
+                process, "sparse.product.inspect", params=workload.params, knobs=knobs
+            )
         if workload.params["massif"]:
             session.progress.stage(f"running {knobs['backend']} {knobs['lhs']} under Massif")
-            calls = [("sparse.load", {"workload": vars(workload), "knobs": knobs})]
-            calls += [] if workload.params["only_storage"] else [("sparse.warm_up", {})]
+            calls = [("sparse.product.load", {"workload": vars(workload), "knobs": knobs})]
+            calls += [] if workload.params["only_storage"] else [("sparse.product.warm_up", {})]
             folder = Path(workload.params["folder"])
             found["sizes"]["massif_peak"] = massif.peak(session, knobs, calls, folder)
     except Failure as failure:
@@ -94,7 +96,7 @@ def _time(
         return results
     session.progress.stage(f"timing {case.label}")
     launches = case.launches_within(deadline - session.clock(), 1.0)
-    schedule = Schedule("bench", case.seconds * len(variants), launches, driver="sparse")
+    schedule = Schedule("bench", case.seconds * len(variants), launches, driver="sparse.product")
     return race(session, workload, Facts(), list(map(Variant, variants)), schedule)
 
 

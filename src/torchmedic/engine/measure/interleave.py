@@ -166,7 +166,7 @@ class _Race:
         return self.session.call(entry.process, self._op(op), **args)
 
     def _op(self, op: str) -> str:
-        return f"{self.schedule.driver}.{op.partition('.')[2]}" if self.schedule.driver else op
+        return f"{self.schedule.driver}.{op.rpartition('.')[2]}" if self.schedule.driver else op
 
     def _launch(self) -> None:
         """Nothing is timed yet, so the workers load side by side."""
@@ -180,7 +180,7 @@ class _Race:
             with self._attempt(entry):
                 entry.process = self.session.start(entry.variant.knobs, self.schedule.fresh)
                 load = {"workload": vars(entry.workload), **vars(entry.variant)}
-                entry.process.send(self._op("variant.load"), (), **load)
+                entry.process.send(self._op("load.variant.load"), (), **load)
         self.session.launcher.settle(self.session.patience)
         for entry in self._running():
             with self._attempt(entry):
@@ -189,7 +189,9 @@ class _Race:
                     entry.readings[-1][name] = Metric(seconds, "s")
         for entry in [] if self.replay else self._running():
             with self._attempt(entry):
-                entry.readings[-1]["warmup_time"] = Metric(self._call(entry, "timing.warm_up"), "s")
+                entry.readings[-1]["warmup_time"] = Metric(
+                    self._call(entry, "measure.timing.warm_up"), "s"
+                )
 
     def _rounds(self) -> None:
         start, first, count = self.session.clock(), self.next_request, 1
@@ -213,7 +215,7 @@ class _Race:
 
     def _block(self, entry: _Entry, count: int) -> None:
         arguments = {"start": self.next_request, "count": count, "replay": self.replay}
-        samples = self._call(entry, "timing.block", lead=self.lead, **arguments)
+        samples = self._call(entry, "measure.timing.block", lead=self.lead, **arguments)
         entry.blocks[-1].append(sum(samples["latency"]))
         for name, values in samples.items():
             entry.samples.setdefault(name, []).extend(values)
@@ -251,8 +253,8 @@ class _Race:
     def _retire(self, entry: _Entry) -> None:
         with self._attempt(entry):
             if self.schedule.largest and self.facts.varying:
-                self._call(entry, "timing.largest")
-            sizes = self._call(entry, "memory.read")
+                self._call(entry, "measure.timing.largest")
+            sizes = self._call(entry, "measure.memory.read")
             entry.readings[-1] |= {name: Metric(size, "B") for name, size in sizes.items()}
             assert entry.process
             entry.process.close()

@@ -115,12 +115,12 @@ class Contest:
             with self._attempt(crew):
                 for _ in range(crew.setup.workers):
                     crew.processes.append(self.session.start(crew.setup.variant.knobs, fresh=True))
-                    crew.processes[-1].send("variant.load", (), **load)
+                    crew.processes[-1].send("load.variant.load", (), **load)
         for crew in self._sound():
             with self._attempt(crew):
                 for process in crew.processes:
                     self.session.receive(process)
-                self._ask(crew, "timing.warm_up")
+                self._ask(crew, "measure.timing.warm_up")
 
     def _rounds(self) -> None:
         clock, start = self.session.clock, self.session.clock()
@@ -145,7 +145,7 @@ class Contest:
         for crew in self._sound():
             with self._attempt(crew):
                 # Mapped files count once, however many other processes happen to share them.
-                sizes = self._ask(crew, "serving.footprint")
+                sizes = self._ask(crew, "measure.serving.footprint")
                 crew.footprints.append(
                     sum(s["own"] for s in sizes) + max(s["files"] for s in sizes)
                 )
@@ -154,7 +154,7 @@ class Contest:
         """Where requests differ, every set-up gets the same ones. Else each gets the same time."""
         answers = self._ask(
             crew,
-            "serving.window",
+            "measure.serving.window",
             begin=time.monotonic() + _LEAD_SECONDS,
             seconds=max(_WINDOW_SECONDS, _LEAST_REQUESTS * self.facts.latency),
             queue=str(self.session.folder / f"queue-{crew.result.id}-{self.next_request}"),

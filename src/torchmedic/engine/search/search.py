@@ -98,10 +98,10 @@ class Search(Standing):
     def _with_best_kernels(self, variant: Variant) -> Variant:
         self.session.progress.stage("choosing a kernel for each layer")
         with suppress(Failure), self.session.worker(variant.knobs) as process:
-            self.session.call(process, "variant.build", workload=vars(self.gate.workload))
+            self.session.call(process, "load.variant.build", workload=vars(self.gate.workload))
             seconds = self.left() / 12
             hints = self.session.call(
-                process, "kernel_choice.choose", seconds=seconds, **vars(variant)
+                process, "measure.kernel_choice.choose", seconds=seconds, **vars(variant)
             )
             grows = any(hint["kernel"].startswith("winograd") for hint in hints.values())
             return variant.with_layers(hints).plus({"winograd": "on"} if grows else {})

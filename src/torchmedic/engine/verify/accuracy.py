@@ -94,8 +94,8 @@ class Gate:
             if not probes:
                 raise Failure("skipped", "no probe has a reference to compare with")
             with session.worker(variant.knobs) as process:
-                session.call(process, "variant.build", workload=vars(self.workload))
-                session.call(process, "variant.rewrite", **vars(variant))
+                session.call(process, "load.variant.build", workload=vars(self.workload))
+                session.call(process, "load.variant.rewrite", **vars(variant))
                 unjudged = self._outputs(process, judgement, probes, stop_early)
                 if self.grad and self.has_backward(variant.knobs):
                     self._gradients(process, judgement, probes[:_GRADIENT_PROBES])
@@ -133,7 +133,7 @@ class Gate:
         for probe in probes:
             key = repr((kernels, judgement.variant.layers, self.workload.raw, probe.path))
             asked = replace(probe, layers=False) if key in self._sound else probe
-            report = self._ask(process, "gate.verify", judgement, asked)
+            report = self._ask(process, "verify.accuracy.verify", judgement, asked)
             if probe.layers and not judgement.faults:
                 self._sound.add(key)
             seen = result.details.setdefault("probes", [])
@@ -150,7 +150,7 @@ class Gate:
     def _gradients(self, process: Process, judgement: Judgement, probes: Sequence[Probe]) -> None:
         result = judgement.result
         for probe in probes:
-            report = self._ask(process, "gate.gradients", judgement, probe)
+            report = self._ask(process, "verify.accuracy.gradients", judgement, probe)
             result.details.setdefault("gradient_strides", report["strides"])
             if report["error"] is not None:
                 worst = max(report["error"], result.value("gradient_error") or 0)

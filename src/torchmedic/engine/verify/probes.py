@@ -49,11 +49,13 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
         nonlocal process
         if process is None or not process.alive:
             process = session.start(knobs)
-            session.call(process, "variant.build", workload=vars(workload))
+            session.call(process, "load.variant.build", workload=vars(workload))
         return process
 
     try:
-        plan = session.call(worker(), "gate.elements", sizes=["small", "odd", "typical", "large"])
+        plan = session.call(
+            worker(), "verify.accuracy.elements", sizes=["small", "odd", "typical", "large"]
+        )
     except Failure as failure:
         session.run.notes.append(f"No reference could be computed: {failure.reason}.")
         return []
@@ -74,7 +76,12 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
         path = str(session.folder / f"{uuid.uuid4().hex}.pt")
         try:
             found = session.call(
-                worker(), "gate.reference", kind=kind, size=size, float64=float64, path=path
+                worker(),
+                "verify.accuracy.reference",
+                kind=kind,
+                size=size,
+                float64=float64,
+                path=path,
             )
         except Failure as failure:
             left_out.append(f"{kind} input ({size}), where the plain path fails ({failure.reason})")

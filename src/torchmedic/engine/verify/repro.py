@@ -67,11 +67,11 @@ class Reducer:
         session, evidence = self.session, self.finding.evidence
         try:
             with session.worker(self.variant.knobs) as process:
-                session.call(process, "variant.build", workload=vars(self.workload))
-                session.call(process, "variant.rewrite", **vars(self.variant))
+                session.call(process, "load.variant.build", workload=vars(self.workload))
+                session.call(process, "load.variant.rewrite", **vars(self.variant))
                 case: Case | None = session.call(
                     process,
-                    "cases.capture",
+                    "verify.cases.capture",
                     kind=evidence.get("kind", "random"),
                     size=evidence.get("size", "small"),
                     module=self.finding.module or "",
@@ -107,7 +107,7 @@ class Reducer:
         used, crash = self._process is not None, self.finding.rule == "kernel-crash"
         try:
             self._process = self._process or self.session.start(self.variant.knobs)
-            self._process.send("cases.attempt", case=case, data=str(self._data))
+            self._process.send("verify.cases.attempt", case=case, data=str(self._data))
             ratio = float(self._process.receive(min(self.patience, self.session.patience)))
         except Failure as failure:
             self._retire()

@@ -37,7 +37,7 @@ def run_slice(
     for knobs in variants:
         groups.setdefault(format_knobs(active(knobs, process=True)), []).append(knobs)
     found: Slice = {"variants": [], "failures": []}
-    gate.session.launcher.preload(["torchmedic.worker.sweep"])
+    gate.session.launcher.preload(["torchmedic.worker.verify.sweep"])
     clock = gate.session.clock
     end = clock() + seconds
     for number, group in enumerate(groups.values()):
@@ -70,7 +70,7 @@ def _run_group(
                 "seconds": min(left, _BATCH),
                 "trials": trials,
             }
-            process.send("sweep.run", operator=gate.workload.name, **request)
+            process.send("verify.sweep.run", operator=gate.workload.name, **request)
             process.receive(min(_BATCH + hang, session.patience))
             notes = process.notes
         except Failure as failure:

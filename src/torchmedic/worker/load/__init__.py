@@ -1,0 +1,1 @@
+"""From a target to a model, its requests and its variant."""

@@ -1,0 +1,137 @@
+"""`--data`: a file of real tensors as requests."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.shapes import InputSpec
+from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.rewrite.structure import dtype_name, float_dtype
+from torchmedic.worker.load.requests import Call, as_calls, parameters
+from torchmedic.worker.load.tensorfiles import load_tensors
+
+
+def load_data(path: Path, model: nn.Module, specs: Sequence[InputSpec]) -> tuple[list[Call], str]:
+    """The requests, and a remark that says how the file was read."""
+    saved = _without_arrays(load_tensors(path, "--data"))
+    remarks: list[str] = []
+    try:
+        if not tensors(saved):
+            raise ValueError("it holds no tensor")
+        examples = [
+            example
+            for item in (saved if isinstance(saved, list) else [saved])
+            for example in _examples(item, model, specs, remarks)
+        ]
+        calls = as_calls(examples, f"--data '{path}'")
+        # NumPy's default is float64, which no float32 layer takes.
+        wanted = float_dtype(model) or torch.float32
+        if wanted != torch.float64 and any(t.dtype == torch.float64 for t in tensors(calls)):
+            calls = map_tensors(lambda t: t.to(wanted) if t.dtype == torch.float64 else t, calls)
+            remarks.append(f"float64 cast to {dtype_name(wanted)}")
+        if specs:
+            calls = [part for call in calls for part in _fitted(call, specs)]
+    except ValueError as error:
+        raise TorchmedicError(
+            f"--data '{path}' cannot be used: {error}",
+            "save a tensor, tensors under the names of forward's arguments, or with torch.save "
+            "a list that has one tensor, tuple or dict for each request",
+        ) from None
+    count = "one request" if len(calls) == 1 else f"{len(calls)} requests"
+    return calls, "; ".join([f"{path.name} gave {count}", *dict.fromkeys(remarks)]) + "."
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value)
+    if isinstance(value, Mapping):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_arrays, value))
+    return value
+
+
+def _natural(name: object) -> list[Any]:
+    return [int(p) if p.isdecimal() else p for p in re.split(r"(\d+)", str(name))]
+
+
+def _examples(
+    saved: Any, model: nn.Module, specs: Sequence[InputSpec], remarks: list[str]
+) -> list[Any]:
+    """Named tensors are keyword arguments if forward has such names; else a request each."""
+    if not isinstance(saved, Mapping):
+        return [saved]
+    takes = parameters(model).values()
+    named = [p for p in takes if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    known = {spec.name for spec in specs if spec.name} or {p.name for p in named}
+    if used := {name: value for name, value in saved.items() if name in known}:
+        if any(p.kind is p.VAR_KEYWORD for p in takes) and not specs:
+            return [saved]
+        if unused := [str(name) for name in saved if name not in used]:
+            remarks.append(f"not used: {', '.join(unused)}")
+        return [used]
+    names = sorted(saved, key=_natural)
+    values = [saved[name] for name in names]
+    required = len(specs) or sum(p.default is inspect.Parameter.empty for p in named)
+    # Numbered names have an order. With others, it would be a guess which tensor is which.
+    numbered = len({re.sub(r"\d+", "", str(name)) for name in names}) == 1
+    if all(isinstance(value, Tensor) for value in values):
+        if numbered and len(values) == required:
+            return [tuple(values)]
+        if required <= 1 and len({(value.dim(), value.dtype) for value in values}) == 1:
+            return values
+    if not named:
+        return [saved]
+    raise ValueError(
+        f"it holds {', '.join(map(str, names)):.100}, "
+        f"and the model takes {', '.join(p.name for p in named):.100}"
+    )
+
+
+def _fitted(call: Call, specs: Sequence[InputSpec]) -> list[Call]:
+    """With the names and dtypes of `--input`, and cut into its batches."""
+    held = [*((None, value) for value in call.args), *call.kwargs.items()]
+    if len(held) != len(specs):
+        raise ValueError(f"its number of arguments is {len(held)}, and --input gives {len(specs)}")
+    asked = {spec.name for spec in specs if spec.name}
+    others = (pair for pair in held if pair[0] not in asked)
+    columns: list[tuple[str | None, Sequence[Tensor]]] = []
+    for spec in specs:
+        keyword, value = next(
+            (pair for pair in held if spec.name and pair[0] == spec.name), None
+        ) or next(others)
+        if not isinstance(value, Tensor):
+            raise ValueError(f"it has a {type(value).__name__} for --input {spec}")
+        value = value.to(getattr(torch, spec.dtype)) if spec.dtype else value
+        columns.append((keyword or spec.name, _batches(value, spec)))
+    if len({len(parts) for _, parts in columns}) > 1:
+        raise ValueError("its tensors hold different numbers of samples")
+    return [
+        Call(
+            tuple(parts[row] for name, parts in columns if name is None),
+            {name: parts[row] for name, parts in columns if name is not None},
+        )
+        for row in range(len(columns[0][1]))
+    ]
+
+
+def _batches(value: Tensor, spec: InputSpec) -> Sequence[Tensor]:
+    if spec.admits(value.shape):
+        return [value]
+    if spec.admits((1, *value.shape)):
+        return [value[None]]
+    if value.dim() and len(value) and spec.admits(value.shape[1:]):
+        return value.unbind()
+    if value.dim() and spec.dims:
+        batch = spec.dims[0][1]
+        if len(value) >= batch and spec.admits((batch, *value.shape[1:])):
+            return value[: len(value) // batch * batch].split(batch)  # type: ignore[no-any-return]
+    shape = "x".join(map(str, value.shape))
+    raise ValueError(f"it holds a tensor of {shape}, which does not fit --input {spec}")

@@ -1,0 +1,189 @@
+"""A first look at a workload: whether it runs, what it is made of, and hints for rewriting it."""
+
+import math
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchmedic.catalog.knobs import require_in_effect
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.facts import Facts
+from torchmedic.core.records import Knobs, Layers
+from torchmedic.rewrite import layout, private
+from torchmedic.rewrite.layers import CONVS
+from torchmedic.rewrite.nested import tensors
+from torchmedic.rewrite.plan import ancestors
+from torchmedic.rewrite.structure import dtype_name, float_dtype, structure_hash
+from torchmedic.rewrite.tuned import usual_order
+from torchmedic.worker.failures import running_module, summarise
+from torchmedic.worker.hooks import tapped
+from torchmedic.worker.load import variant
+from torchmedic.worker.load.requests import Call, Requests
+from torchmedic.worker.measure import memory
+from torchmedic.worker.state import State
+
+# Libraries that are slow to import and start no threads, so forks can share one import.
+_PRELOAD = ("torchvision", "timm", "transformers")
+
+
+class _WatchedParameters(dict[str, Any]):
+    on_read: Callable[[], None]
+
+    def __getitem__(self, name: str) -> Any:
+        self.on_read()
+        return super().__getitem__(name)
+
+
+class _Survey:
+    """Watches one call of the user's own model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.names = {module: name for name, module in model.named_modules()}
+        self.running: list[str] = []
+        self.layers: Layers = {}
+        self.kinds: Counter[str] = Counter()
+        self.largest_input = self.largest_unfolded = 0
+
+    def run(self, call: Call) -> Any:
+        layers = [module for module in self.names if isinstance(module, (*CONVS, nn.Linear))]
+        for module in layers:
+            watched = module._parameters = _WatchedParameters(module._parameters)
+            watched.on_read = lambda name=self.names[module]: self._weight_read(name)  # type: ignore[misc]
+        try:
+            with tapped(self.names, self._tap):
+                return call.to(self.model)
+        finally:
+            for module in layers:
+                module._parameters = dict(module._parameters.items())
+
+    def _weight_read(self, name: str) -> None:
+        """Code outside a layer that reads its weight needs it to stay a plain tensor."""
+        reader = self.model.get_submodule(self.running[-1]) if self.running else None
+        if name not in self.running and not type(reader).__module__.startswith("torch.nn."):
+            self.layers.setdefault(name, {})["rewrite"] = False
+
+    def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+        name, inputs = self.names[module], [t for t in tensors(call) if not t.is_nested]
+        self.kinds[type(module).__name__] += 1
+        sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]
+        self.largest_input = max([self.largest_input, *sizes])
+        if inputs and isinstance(module, (*CONVS, nn.Linear)):
+            if inputs[0].numel():
+                self.layers.setdefault(name, {}).setdefault("shape", list(inputs[0].shape))
+            # A part whose layers are called from outside it cannot have them fused.
+            for above in set(ancestors(name)) - set(self.running):
+                if type(self.model.get_submodule(above)).forward is not nn.Module.forward:
+                    self.layers.setdefault(above, {})["trace"] = False
+        if inputs and isinstance(module, CONVS):
+            growth = math.prod(module.kernel_size) / math.prod(module.stride) / module.groups
+            self.largest_unfolded = max(self.largest_unfolded, int(inputs[0].numel() * growth))
+        self.running.append(name)
+        try:
+            return call.to(forward)
+        finally:
+            self.running.pop()
+
+
+def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
+    shapes = ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors(call))
+    try:
+        return model(call)
+    except Exception as error:
+        where = running_module(error, state)
+        cause = f"{f'{where} raised ' if where else ''}{summarise(error)}"
+        given = " ".join(f"--input {text}" for text in state.workload.inputs)
+        if state.workload.data:
+            raise TorchmedicError(
+                f"--data {state.workload.data} does not fit the model at {shapes}: {cause}",
+                "add --input SHAPE:DTYPE to cast the tensors, or to cut them into batches",
+            ) from error
+        if not given:
+            raise TorchmedicError(
+                f"the model fails on its own input ({shapes}): {cause}",
+                "mend the target, or give shapes with --input",
+            ) from error
+        at = f" at {shapes}" if ".." in given or state.workload.replay else ""
+        raise TorchmedicError(
+            f"{'--shapes' if state.workload.replay else given} does not fit the model{at}: {cause}",
+            "give each argument with all its dimensions, the batch too, and :int64 for indices",
+        ) from error
+
+
+def _elements(call: Call) -> int:
+    return max(1, sum(tensor.numel() for tensor in tensors(call)))
+
+
+def _mean_elements(requests: Requests, sample: int = 12) -> float:
+    return sum(_elements(requests.get(index)) for index in range(sample)) / sample
+
+
+def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, Any]:
+    start = time.perf_counter()
+    variant.build(state, workload)
+    built = time.perf_counter()
+    require_in_effect(knobs)
+    model, requests = state.original, state.requests
+    kind = "data" if requests.has_data else "random"
+    survey, generator = _Survey(model), torch.get_rng_state()
+    with torch.inference_mode():
+        if requests.varying:
+            _try(state, requests.probe(kind, "small"), lambda call: call.to(model))
+        call = requests.probe(kind, "typical")
+        outputs = tensors(_try(state, call.copy(), survey.run))
+        begin = time.perf_counter()
+        _try(state, call.copy(), lambda call: call.to(model))
+        latency = time.perf_counter() - begin
+    if not outputs:
+        raise TorchmedicError("the model returns no tensor, so nothing could be verified")
+    channels_last = any(map(layout.is_channels_last, (*tensors(call), *model.parameters())))
+    orders = [layout.dimension_order(output) for output in outputs]
+    if orders != [usual_order(output, channels_last) for output in outputs]:
+        survey.layers.setdefault("", {})["output_order"] = orders
+    facts = Facts(
+        structure=structure_hash(model),
+        torch=str(torch.__version__),
+        inputs=[str(spec) for spec in requests.specs],
+        varying=requests.varying,
+        dtype=dtype_name(float_dtype(model) or torch.float32),
+        threads=torch.get_num_threads(),
+        latency=latency,
+        mean_share=_mean_elements(requests) / _elements(call) if requests.varying else 1,
+        build_time=built - start,
+        rss=memory.peak(),
+        kinds=dict(survey.kinds),
+        largest_input=survey.largest_input,
+        typical_rows=next((t.shape[2] for t in tensors(call)[:1] if t.dim() > 2), 0),
+        largest_unfolded=survey.largest_unfolded,
+        random=not torch.equal(generator, torch.get_rng_state()),
+        narrow_dtypes=["bfloat16"] if private.supports(torch.bfloat16) else [],
+        layers=survey.layers,
+        preload=[name for name in sys.modules if name.partition(".")[0] in _PRELOAD],
+        notes=state.remarks,
+    )
+    if requests.varying:
+        # The top of a range may pass a limit of the model's. Where that is quick, find out now.
+        large = requests.probe(kind, "large")
+        sizes = [sum(tensor.numel() for tensor in tensors(each)) for each in (large, call)]
+        if latency * sizes[0] < sizes[1]:
+            with torch.inference_mode():
+                _try(state, large, lambda call: call.to(model))
+    return asdict(facts)
+
+
+def torch_build(state: State) -> dict[str, Any]:
+    libraries = re.search(r"MKL-DNN v([\d.]+)", torch.__config__.show())
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    return {
+        "threads": torch.get_num_threads(),
+        "isa": torch.backends.cpu.get_cpu_capability(),
+        "onednn": libraries[1] if libraries else None,
+        "onednn_dtypes": [dtype_name(dtype) for dtype in dtypes if private.supports(dtype)],
+    }

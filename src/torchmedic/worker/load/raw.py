@@ -1,0 +1,72 @@
+"""A layout as users set it: on the model and its input, with none of our guards."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchmedic.catalog.knobs import active
+from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Knobs, Value, Variant
+from torchmedic.core.shapes import InputSpec
+from torchmedic.rewrite.layout import FORMATS
+from torchmedic.rewrite.nested import map_tensors
+from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.tuned import make_plan
+from torchmedic.worker.load.requests import Call
+
+_TORCHS_OWN = ("layout", "onednn", "fastpath", "denormals", "dtype")
+_FOR_GOOD = ExitStack()
+
+
+def _convert(tensor: Tensor, layout: Value | None) -> Tensor:
+    if tensor.layout != torch.strided or tensor.dim() not in FORMATS:
+        return tensor
+    if layout == "channels_last":
+        return tensor.to(memory_format=FORMATS[tensor.dim()])
+    return tensor.to_mkldnn() if layout == "blocked" and tensor.is_floating_point() else tensor
+
+
+def convert_input(call: Call, layout: Value | None) -> Call:
+    converted: Call = map_tensors(lambda tensor: _convert(tensor, layout), call)
+    return converted
+
+
+def require_effect(model: nn.Module, specs: Sequence[InputSpec], knobs: Knobs, train: bool) -> None:
+    ours = [name for name in active(knobs, process=False) if name not in _TORCHS_OWN]
+    if train and ours:
+        raise Unavailable(f"{ours[0]}={knobs[ours[0]]} is for inference, and cannot train")
+    layout, ranks = knobs.get("layout", "contiguous"), {len(spec.dims) for spec in specs}
+    if layout == "channels_last":
+        ranks |= {weight.dim() for weight in model.parameters()}
+    if layout != "contiguous" and not ours and not ranks & FORMATS.keys():
+        raise Unavailable(f"layout={layout} has no effect: no tensor has 4 or 5 dimensions")
+
+
+def raw_plan(model: nn.Module, variant: Variant) -> Plan:
+    if "on" in (variant.knobs.get("prepack"), variant.knobs.get("fuse")):
+        return make_plan(model, variant)
+    plan = make_plan(model, variant.without("layout"))
+    if variant.knobs.get("layout") == "channels_last":
+        plan.root._apply(lambda tensor: _convert(tensor, "channels_last"))
+    return plan
+
+
+class Raw(nn.Module):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.model, self.contexts = plan.finish(), plan.contexts
+
+    def for_good(self) -> nn.Module:
+        """The bare model, with its switches set for the life of this process and off the clock."""
+        for context in self.contexts:
+            _FOR_GOOD.enter_context(context())
+        return self.model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            return self.model(*args, **kwargs)

@@ -1,0 +1,261 @@
+"""The requests of a workload. Request `i` is the same in every worker, and is made on demand."""
+
+import difflib
+import inspect
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.core.replay import SIZES, Listed, Packed, Shapes, pick
+from torchmedic.core.shapes import InputSpec, Range, envelope, parse_input
+from torchmedic.core.workload import Workload
+from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.rewrite.structure import dtype_name, float_dtype
+from torchmedic.worker.load.hubs import Target
+
+# The mean and the spread of each kind of probe. A constant would make a norm divide 0 by 0.
+PROBES = {"random": (0.0, 1.0), "flat": (1.0, 0.01), "offset": (4.0, 1.0)}
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def to(self, model: Any) -> Any:
+        return model(*self.args, **self.kwargs)
+
+    def copy(self) -> "Call":
+        copied: Call = map_tensors(lambda tensor: tensor.detach().clone(), self)
+        return copied
+
+
+def _floats(shape: Sequence[int], dtype: torch.dtype, kind: str, seed: int) -> Tensor:
+    mean, spread = PROBES[kind]
+    generator = torch.Generator().manual_seed(seed)
+    return torch.empty(tuple(shape)).normal_(mean, spread, generator=generator).to(dtype)
+
+
+class Requests:
+    """`size` is one of small, odd, typical and large; `kind` is `data` or one of `PROBES`."""
+
+    # The ranges that hold every request, one for each tensor.
+    specs: list[InputSpec]
+    has_data = False
+    # Whether all requests are one and the same.
+    repeats = False
+
+    @property
+    def varying(self) -> bool:
+        return any(spec.varying for spec in self.specs)
+
+    def get(self, index: int) -> Call:
+        raise NotImplementedError
+
+    def probe(self, kind: str, size: str) -> Call:
+        raise NotImplementedError
+
+
+def _count(call: Call) -> int:
+    return sum(tensor.numel() for tensor in tensors(call))
+
+
+class Given(Requests):
+    """The user's own tensors, in order and then from the top again."""
+
+    has_data = True
+
+    def __init__(self, calls: Sequence[Call], seed: int) -> None:
+        self.calls, self.seed = calls, seed
+        self.repeats = len(calls) == 1
+        self._ordered = sorted(calls, key=_count)
+        self._counts = [_count(call) for call in self._ordered]
+        shapes: dict[tuple[int, str | None, int, str], list[Sequence[int]]] = {}
+        for call in calls:
+            named = [*((None, value) for value in call.args), *call.kwargs.items()]
+            flat = [(name, tensor) for name, value in named for tensor in tensors(value)]
+            for place, (name, tensor) in enumerate(flat):
+                key = place, name, tensor.dim(), dtype_name(tensor.dtype)
+                shapes.setdefault(key, []).append([max(1, size) for size in tensor.shape])
+        self.specs = [InputSpec(envelope(seen), key[1], key[3]) for key, seen in shapes.items()]
+
+    def get(self, index: int) -> Call:
+        return self.calls[index % len(self.calls)].copy()
+
+    def probe(self, kind: str, size: str) -> Call:
+        seeds = random.Random(f"{self.seed} {kind} {size}")
+
+        def fill(tensor: Tensor) -> Tensor:
+            if kind != "data" and tensor.is_floating_point() and tensor.layout == torch.strided:
+                tensor.copy_(_floats(tensor.shape, tensor.dtype, kind, seeds.getrandbits(62)))
+            return tensor
+
+        probe: Call = map_tensors(fill, self._ordered[pick(self._counts, size)].copy())
+        return probe
+
+
+class Drawn(Requests):
+    """Seeded values, in shapes that are drawn from ranges or replayed from a log."""
+
+    def __init__(
+        self, specs: list[InputSpec], log: Listed | Packed | None, model: nn.Module, seed: int
+    ) -> None:
+        self.specs, self.log, self.seed = specs, log, seed
+        self.repeats = not self.varying
+        positional = iter(parameters(model))
+        self._names = [(spec.name or next(positional, "")).lower() for spec in specs]
+        self._end = _end_token(model)
+        self._vocabulary = _vocabulary(model)
+
+    def get(self, index: int) -> Call:
+        draws = random.Random(f"{self.seed} {index if self.varying else 0}")
+        if self.log:
+            return self._make(self.log.request(index), "random", draws)
+        ranges = sorted({dim for spec in self.specs for dim in spec.dims})
+        return self._make(self._shapes({r: draws.randint(*r) for r in ranges}), "random", draws)
+
+    def probe(self, kind: str, size: str) -> Call:
+        shapes: Shapes
+        if self.log:
+            shapes = self.log.probe(size)
+        else:
+            ranges = {dim for spec in self.specs for dim in spec.dims}
+            points = {(a, b): [a, min((a + 1) | 1, b), (a + b) // 2, b] for a, b in ranges}
+            shapes = self._shapes({dim: sizes[SIZES.index(size)] for dim, sizes in points.items()})
+        return self._make(shapes, kind, random.Random(f"{self.seed} {kind} {size}"))
+
+    def _shapes(self, sizes: Mapping[Range, int]) -> Shapes:
+        return [[sizes[dim] for dim in spec.dims] for spec in self.specs]
+
+    def _make(self, shapes: Shapes, kind: str, draws: random.Random) -> Call:
+        shapes = [*shapes, *(spec.largest for spec in self.specs[len(shapes) :])]
+        values = [
+            (spec.name, self._tensor(name, shape, getattr(torch, str(spec.dtype)), kind, draws))
+            for spec, name, shape in zip(self.specs, self._names, shapes, strict=True)
+        ]
+        args = tuple(value for name, value in values if name is None)
+        return Call(args, {name: value for name, value in values if name is not None})
+
+    def _tensor(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: str, draws: random.Random
+    ) -> Tensor:
+        seed = draws.getrandbits(62)
+        if dtype.is_floating_point or dtype.is_complex:
+            return _floats(shape, dtype, kind, seed)
+        if "mask" in name:
+            # Most masks mark what to keep; torch.nn's mark what to leave out.
+            keep = torch.ones(tuple(shape), dtype=torch.bool)
+            if kind == "offset" and shape:  # One probe has padding, which a trace may have missed.
+                keep[..., shape[-1] - shape[-1] // 4 :] = False
+            return (~keep if "padding" in name else keep).to(dtype)
+        if "type" in name or "segment" in name:
+            return torch.zeros(tuple(shape), dtype=dtype)
+        if "position" in name and shape:
+            return torch.arange(shape[-1], dtype=dtype).expand(*shape).contiguous()
+        limit = 2 if dtype == torch.bool else min(self._vocabulary, torch.iinfo(dtype).max)
+        generator = torch.Generator().manual_seed(seed)
+        ids = torch.randint(limit, tuple(shape), generator=generator).to(dtype)
+        if name == "input_ids" and self._end is not None and shape:
+            ids[ids == self._end] = (self._end + 1) % limit
+            ids[..., -1] = self._end
+        return ids
+
+
+def parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """The arguments of `forward`, as far as they can be told."""
+    if schema := getattr(model.forward, "schema", None):  # TorchScript
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        return {
+            a.name: inspect.Parameter(
+                a.name, kind, default=None if a.has_default_value() else empty
+            )
+            for a in schema.arguments[1:]
+            if a.name.isidentifier()
+        }
+    try:
+        return inspect.signature(model.forward).parameters
+    except ValueError:
+        return {}
+
+
+def _vocabulary(model: Any) -> int:
+    """A bound on integer inputs that every embedding table can take."""
+    if size := getattr(getattr(model, "config", None), "vocab_size", None):
+        return int(size)
+    sizes = [
+        getattr(module, "num_embeddings", None) or len(module.weight)
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        or getattr(module, "original_name", None) in ("Embedding", "EmbeddingBag")
+    ]
+    if isinstance(model, torch.fx.GraphModule):
+        lookups = [n for n in model.graph.nodes if str(n.target).startswith("aten.embedding")]
+        sizes += [len(n.args[0].meta["val"]) for n in lookups if "val" in n.args[0].meta]
+    return int(min(sizes, default=255))
+
+
+def _end_token(model: Any) -> int | None:
+    """An encoder-decoder classifier reads its answer at the one end token of each text."""
+    config = getattr(model, "config", None)
+    token = getattr(config, "eos_token_id", None)
+    return (
+        token if isinstance(token, int) and getattr(config, "is_encoder_decoder", False) else None
+    )
+
+
+def as_calls(examples: Any, source: str = "the target's inputs") -> list[Call]:
+    """A tensor, a tuple of arguments or a dict of keyword arguments; or a list of those."""
+    calls = []
+    for example in examples if isinstance(examples, list) else [examples]:
+        if isinstance(example, Call):
+            calls.append(example)
+        elif isinstance(example, Mapping):
+            calls.append(Call((), dict(example)))
+        elif isinstance(example, Tensor | tuple):
+            calls.append(Call(tuple(example) if isinstance(example, tuple) else (example,), {}))
+    if not calls or (isinstance(examples, list) and len(calls) < len(examples)):
+        raise TorchmedicError(
+            f"{source} cannot be used: {examples!r:.80}",
+            "give a tensor, a tuple of arguments, a dict of keyword arguments, or a list of those",
+        )
+    return calls
+
+
+def make_requests(workload: Workload, target: Target) -> Requests:
+    drawn = workload.inputs and not workload.data
+    given = None if target.examples is None else Given(as_calls(target.examples), workload.seed)
+    if given and not drawn:
+        return given
+    defaults = given.specs if given else [parse_input(text) for text in target.inputs]
+    specs = [parse_input(text) for text in workload.inputs] or defaults
+    if not specs:
+        raise TorchmedicError(
+            f"the target {workload.name!r} comes with no inputs",
+            "give their shapes, such as --input 1x3x224x224, or give --data or --shapes",
+        )
+    listed = workload.log if workload.inputs else target.log
+    log: Listed | Packed | None = Listed(listed) if listed else None
+    if workload.replay:
+        log = Packed(workload.replay, [len(spec.dims) for spec in specs])
+    takes = parameters(target.model)
+    any_keyword = not takes or any(p.kind is p.VAR_KEYWORD for p in takes.values())
+    own = dtype_name(float_dtype(target.model) or torch.float32)
+    for index, spec in enumerate(specs):
+        if spec.name and spec.name not in takes:
+            # A model that takes any keyword would swallow a mistyped one.
+            mistyped = difflib.get_close_matches(spec.name, takes, cutoff=0.9)
+            if mistyped or not any_keyword:
+                source = "--shapes" if workload.replay else "--input"
+                raise unknown(f"argument in {source}:", spec.name, takes)
+        alike = [d for d in defaults if d.name == spec.name] if spec.name else defaults[index:]
+        name = spec.name or "".join(list(takes)[index : index + 1])
+        usual = "int64" if name.endswith("_ids") else own
+        specs[index] = replace(spec, dtype=spec.dtype or (alike and alike[0].dtype) or usual)
+    # Giving the encoder's input leaves the decoder its default.
+    named = {spec.name for spec in specs} | set(list(takes)[: sum(not s.name for s in specs)])
+    specs += [d for d in defaults if d.name == "decoder_input_ids" and d.name not in named]
+    return Drawn(specs, log, target.model, workload.seed)

@@ -1,0 +1,80 @@
+"""Build a workload's model under a variant's knobs."""
+
+import time
+from mmap import PAGESIZE
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchmedic.catalog.knobs import active, require_in_effect
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.records import Knobs, Layers, Variant
+from torchmedic.core.workload import Workload
+from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.structure import set_eval
+from torchmedic.rewrite.tuned import Tuned, make_plan
+from torchmedic.worker.load import raw
+from torchmedic.worker.load.requests import make_requests
+from torchmedic.worker.load.targets import load_target
+from torchmedic.worker.load.training import Step
+from torchmedic.worker.measure import memory
+from torchmedic.worker.state import State
+
+
+def build(state: State, workload: dict[str, Any]) -> None:
+    """Hold the user's own model, as it is."""
+    state.workload = Workload(**workload)
+    target = load_target(state.workload)
+    if elsewhere := {str(p.device) for p in target.model.parameters() if not p.is_cpu}:
+        raise TorchmedicError(f"the model has weights on {elsewhere.pop()}", "build it on the CPU")
+    state.remarks = [target.remark] if target.remark else []
+    state.requests = make_requests(state.workload, target)
+    state.in_training = [name for name, module in target.model.named_modules() if module.training]
+    state.model = state.original = set_eval(target.model)
+    if state.workload.train:
+        state.model.train()
+    state.prepare = lambda call: call
+    state.origins = {module: Origin(name) for name, module in state.model.named_modules()}
+
+
+def rewrite(state: State, knobs: Knobs, layers: Layers) -> None:
+    """Hold the variant beside the original."""
+    require_in_effect(knobs)
+    variant = Variant(knobs, layers)
+    if state.workload.raw:
+        raw.require_effect(state.original, state.requests.specs, knobs, state.workload.train)
+        plan = raw.raw_plan(state.original, variant)
+        state.model = raw.Raw(plan)
+        if state.workload.train:
+            state.model.train()
+        state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
+    elif active(knobs, process=False):
+        plan = make_plan(state.original, variant, [str(spec) for spec in state.requests.specs])
+        state.model = Tuned(state.original, plan)
+    else:
+        return
+    state.origins = plan.origins
+
+
+def _read_weights(model: nn.Module) -> None:
+    """Weights that are mapped from a file would otherwise count as growth when first used."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.layout == torch.strided and type(tensor.data) is torch.Tensor and tensor.numel():
+            torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[::PAGESIZE].max()
+
+
+def load(state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers) -> dict[str, float]:
+    """Hold nothing but the variant, ready to be measured."""
+    build(state, workload)
+    start = time.perf_counter()
+    rewrite(state, knobs, layers)
+    setup = time.perf_counter() - start
+    del state.original
+    _read_weights(state.model)
+    if isinstance(state.model, raw.Raw):
+        state.model = state.model.for_good()
+    if state.workload.train:
+        state.model = Step(state.model)
+    memory.begin(state)
+    return {"setup_time": setup}

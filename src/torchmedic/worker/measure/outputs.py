@@ -1,0 +1,58 @@
+"""What one untimed call of a variant gives, holds and runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmedic.rewrite.layout import FORMATS
+from torchmedic.rewrite.nested import tensors
+from torchmedic.worker.load.training import Step
+from torchmedic.worker.measure.heap import heap_peak
+from torchmedic.worker.measure.timing import grad_mode
+from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.state import State
+from torchmedic.worker.verify.difference import dense
+
+_OPERATORS_KEPT = 8
+
+
+def _form(output: Tensor) -> dict[str, Any]:
+    strided = output.layout == torch.strided
+    last = output.dim() in FORMATS and strided
+    return {
+        "shape": list(output.shape),
+        "strides": list(output.stride()) if strided else None,
+        "blocked": output.is_mkldnn,
+        "channels_last": last and output.is_contiguous(memory_format=FORMATS[output.dim()]),
+    }
+
+
+def _profile(run: Callable[[], object]) -> dict[str, Any]:
+    with torch.autograd.profiler.profile() as profiler:
+        run()
+    events = sorted(profiler.key_averages(), key=lambda event: -event.self_cpu_time_total)
+    rows = [
+        {"operator": event.key, "calls": event.count, "self_time": event.self_cpu_time_total / 1e6}
+        for event in events[:_OPERATORS_KEPT]
+    ]
+    with watch_kernels() as kernels:
+        run()
+    return {"profile": rows, "kernel": ", ".join(kernels)}
+
+
+def inspect(state: State, profile: bool) -> dict[str, Any]:
+    """Of a variant that is held beside the original."""
+    model = Step(state.model) if state.workload.train else state.model
+    call = state.prepare(state.requests.get(0))
+    with grad_mode(state):
+        output = tensors(call.to(model))[0]
+        # The first call also built kernels, which are kept.
+        _, peak = heap_peak(lambda: call.to(model))
+        details = {"output": _form(output)} | (_profile(lambda: call.to(model)) if profile else {})
+        return {"heap_peak": peak, "output_max": float(dense(output).max()), "details": details}
+
+
+def version(state: State) -> str:
+    return str(torch.__version__)

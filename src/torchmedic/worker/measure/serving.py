@@ -1,0 +1,67 @@
+"""One worker's part in a window of serving, which all of a set-up's workers run at once."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchmedic.worker.measure import memory
+from torchmedic.worker.measure.idle import settle
+from torchmedic.worker.state import State
+
+
+def _tickets(queue: str, start: int, count: int) -> Iterator[int]:
+    """The requests that this worker takes from a shared queue. Appending to a file is atomic."""
+    descriptor = os.open(queue, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        while (
+            os.write(descriptor, b".") and (taken := os.lseek(descriptor, 0, os.SEEK_CUR)) <= count
+        ):
+            yield start + taken - 1
+    finally:
+        os.close(descriptor)
+
+
+def window(
+    state: State, begin: float, seconds: float, queue: str, start: int, count: int | None
+) -> dict[str, Any]:
+    """Serve back to back from `begin` on the system's monotonic clock.
+
+    With a `count`, the workers share that many requests; without, each serves for `seconds`.
+    `elapsed` runs from `begin`, less the time spent making inputs.
+    """
+    indices = itertools.count(start) if count is None else _tickets(queue, start, count)
+    latencies, making = [], 0.0
+    # Making an input would give the other workers a pause that a busy server does not.
+    same = state.prepare(state.requests.get(0)) if state.requests.repeats else None
+    time.sleep(max(0, begin - time.monotonic()))
+    with torch.inference_mode():
+        for index in indices:
+            asked = time.monotonic()
+            args, kwargs = same.copy() if same else state.prepare(state.requests.get(index))
+            ready = time.monotonic()
+            state.model(*args, **kwargs)
+            done = time.monotonic()
+            latencies.append(done - ready)
+            making += ready - asked
+            if count is None and done >= begin + seconds:
+                break
+    elapsed = time.monotonic() - begin - making
+    settle()
+    return {"latency": latencies, "elapsed": elapsed}
+
+
+def footprint(state: State) -> dict[str, int]:
+    """Its proportional share of anonymous memory, and the files that it has resident."""
+    with suppress(OSError, KeyError):
+        text = Path("/proc/self/smaps_rollup").read_text()
+        sizes = {name: int(kb) * 1024 for name, kb in re.findall(r"(\w+):\s+(\d+) kB", text)}
+        own = sizes.get("Pss_Anon", sizes["Anonymous"])
+        return {"own": own, "files": sizes["Rss"] - sizes["Anonymous"]}
+    return {"own": memory.resident(), "files": 0}

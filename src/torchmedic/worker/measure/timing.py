@@ -1,0 +1,78 @@
+"""One block of timed calls."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from torchmedic.rewrite.nested import tensors
+from torchmedic.worker.load.requests import Call
+from torchmedic.worker.measure import memory
+from torchmedic.worker.measure.idle import settle
+from torchmedic.worker.state import State
+
+
+def _calls(state: State, start: int, count: int) -> Iterator[Call]:
+    """A request that repeats is made once, unless the model writes to it."""
+    call, versions = None, []
+    for index in range(start, start + count):
+        if call is None or [tensor._version for tensor in tensors(call)] != versions:
+            with torch.inference_mode(False):
+                call = state.prepare(state.requests.get(index))
+            versions = [tensor._version for tensor in tensors(call)]
+        yield call
+        if not state.requests.repeats:
+            call = None
+
+
+def _time(state: State, call: Call) -> float:
+    model, (args, kwargs) = state.model, call
+    start = time.perf_counter()
+    model(*args, **kwargs)
+    return time.perf_counter() - start
+
+
+def _primer(state: State) -> Call:
+    """For untimed calls. It is none of the requests, so it warms no cache for one of them."""
+    return state.prepare(state.requests.probe("random", "small"))
+
+
+def grad_mode(state: State) -> AbstractContextManager[Any]:
+    return torch.enable_grad() if state.workload.train else torch.inference_mode()
+
+
+def warm_up(state: State) -> float:
+    call = _primer(state) if state.requests.varying else state.prepare(state.requests.get(0))
+    with grad_mode(state):
+        first = _time(state, call)
+    settle()
+    return first
+
+
+def largest(state: State) -> None:
+    """Serve the largest request, for its mark on peak memory."""
+    with grad_mode(state):
+        _time(state, state.prepare(state.requests.probe("random", "large")))
+
+
+def block(
+    state: State, start: int, count: int, replay: bool, lead: bool = True
+) -> dict[str, list[Any]]:
+    """Time `count` requests from `start`, after an untimed call if `lead`. A replay adds curves."""
+    samples: dict[str, list[Any]] = {"latency": []}
+    with grad_mode(state):
+        if lead and state.requests.varying:
+            _time(state, _primer(state))
+        untimed = lead and not state.requests.varying
+        for call in _calls(state, start - untimed, count + untimed):
+            samples["latency"].append(_time(state, call))
+            if replay or state.requests.varying:
+                samples.setdefault("elements", []).append(sum(t.numel() for t in tensors(call)))
+            del call
+            if replay:
+                samples.setdefault("rss", []).append(memory.resident())
+    del samples["latency"][:untimed]
+    settle()
+    return samples

@@ -1,0 +1,86 @@
+"""Sparse and pruned weights, each timed in every format."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchmedic.rewrite.weights import density, is_sparse, own_tensors, to_csr, worth_csr
+from torchmedic.worker.profile.operators import format_of, size_of
+from torchmedic.worker.profile.rates import fastest, steady_clock
+
+_DENSITIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+# A larger weight is timed on its first rows, so that its dense form always fits.
+_MOST_ELEMENTS = 2**22
+
+
+def _candidates(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+    for module_name, module in model.named_modules():
+        for name, tensor in own_tensors(module):
+            pruned = name == "weight" and worth_csr(module)
+            if tensor.dim() == 2 and tensor.numel() and (is_sparse(tensor) or pruned):
+                yield module_name, name, tensor.detach()
+
+
+def survey(model: nn.Module, columns: Mapping[str, int], seconds: float) -> list[dict[str, Any]]:
+    """One entry for each weight that a product used. Alike weights are timed once."""
+    found, deadline = [], time.perf_counter() + seconds
+    timed: dict[Any, dict[str, Any]] = {}
+    used = [entry for entry in _candidates(model) if entry[0] in columns]
+    for module, name, weight in sorted(used, key=lambda entry: -entry[2].numel()):
+        share, form = density(weight), format_of(weight)
+        key = weight.shape, form, round(math.log(max(share, 1e-6)), 1), columns[module]
+        if key not in timed and (not timed or time.perf_counter() < deadline):
+            timed[key] = _time_formats(weight, columns[module], seconds / 30)
+        if key in timed:
+            entry = {"module": module, "name": name, "format": form, "density": share}
+            found.append(entry | {"shape": list(weight.shape)} | timed[key])
+    return found
+
+
+def _time_formats(weight: Tensor, columns: int, each: float) -> dict[str, Any]:
+    """`seconds` and `bytes` are those of the first `rows`, in each format."""
+    rows = min(len(weight), max(1, _MOST_ELEMENTS // weight.shape[1]))
+    part = weight
+    if rows < len(weight):
+        if is_sparse(weight):
+            part = weight.to_sparse_coo().narrow_copy(0, 0, rows)
+            part = part if weight.is_sparse else part.to_sparse_csr()
+        else:
+            part = weight[:rows].clone()
+    dense = part.to_dense().float()
+    forms = {"asis": part.float(), "dense": dense, "csr": to_csr(dense)}
+    x = torch.randn(weight.shape[1], min(columns, 512))
+
+    def timed(matrix: Tensor) -> float:
+        return min(fastest(lambda: matrix @ x, each / 2, steady_clock()) for _ in range(2))
+
+    seconds = {name: timed(matrix) for name, matrix in forms.items()}
+    curve: list[tuple[float, float]] = []
+    draws = torch.rand(dense.shape)
+    for share in _DENSITIES:
+        curve.append((share, timed(to_csr((draws < share).float()))))
+        if curve[-1][1] > seconds["dense"]:
+            break
+    return {
+        "rows": rows,
+        "columns": x.shape[1],
+        "seconds": seconds,
+        "bytes": {name: size_of([matrix]) for name, matrix in forms.items()},
+        "curve": curve,
+        "break_even": break_even(curve, seconds["dense"]),
+    }
+
+
+def break_even(curve: list[tuple[float, float]], dense: float) -> float | None:
+    """Where CSR's time, which is linear between densities, passes `dense`; None if it starts so."""
+    if curve[0][1] > dense:
+        return None
+    for (low, faster), (high, slower) in itertools.pairwise(curve):
+        if slower > dense:
+            return low + (high - low) * (dense - faster) / (slower - faster)
+    return curve[-1][0]

@@ -1,0 +1,1 @@
+"""Reference outputs, and comparisons with them."""

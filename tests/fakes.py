@@ -3,7 +3,7 @@
 import random
 from dataclasses import asdict
 
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session

@@ -12,8 +12,8 @@ from nets import FAST, assert_same, residual_net
 from torch import nn
 
 import torchmedic
+from torchmedic.catalog.recipe import Recipe, load_recipe, save_recipe
 from torchmedic.core.machine import cpu_name
-from torchmedic.core.recipe import Recipe, load_recipe, save_recipe
 from torchmedic.core.records import Variant
 from torchmedic.rewrite.structure import structure_hash
 

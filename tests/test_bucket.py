@@ -7,8 +7,8 @@ from torch import nn
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.buckets import padded_size
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.core.facts import Facts
 from torchmedic.core.heights import long_tailed_heights
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Variant
 from torchmedic.core.replay import Listed
 from torchmedic.rewrite.tuned import Tuned, make_plan

@@ -17,7 +17,7 @@ from torchmedic import TorchmedicError
 from torchmedic.catalog.operators import get_operator
 from torchmedic.commands.check import failed, prepare
 from torchmedic.core.case import describe
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.workload import Workload

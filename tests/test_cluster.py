@@ -14,10 +14,10 @@ import pytest
 import shares
 
 import torchmedic
+from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands import bench
 from torchmedic.commands import doctor_cluster as doctor
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recipe import load_recipe
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster import connection, dispatch, sweep
 from torchmedic.engine.cluster.dispatch import Share, open_cluster

@@ -13,7 +13,7 @@ from torchmedic.commands.doctor import Order, doctor, treat
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.evidence import Evidence
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.observation import Layer, Observation
 from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run

@@ -3,7 +3,7 @@ import itertools
 import pytest
 from fakes import FakeLauncher
 
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import Schedule, race, steering

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from torchmedic import TorchmedicError
+from torchmedic.checkpoints import stored
 from torchmedic.commands.scan import scan
-from torchmedic.core.checkpoints import stored
 from torchmedic.report.view import view_of
 
 NAN, INF = float("nan"), float("inf")

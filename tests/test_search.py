@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from fakes import FakeLauncher
 
+from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands.doctor import Order, treat
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recipe import load_recipe
 from torchmedic.core.records import Comparison, Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torchmedic.catalog.recipe import load_recipe
 from torchmedic.core import files, shapelog
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recipe import load_recipe
 from torchmedic.core.replay import Packed
 from torchmedic.core.shapes import ITEM_BYTES, InputSpec, parse_input
 from torchmedic.core.units import parse_size, parse_time

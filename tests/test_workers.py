@@ -13,7 +13,7 @@ import torch
 
 from torchmedic.catalog.knobs import all_knobs, environment
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload

@@ -16,9 +16,9 @@ import torch
 
 import torchmedic
 from torchmedic.catalog.knobs import active
+from torchmedic.catalog.recipe import load_recipe
 from torchmedic.core.heights import long_tailed_heights
 from torchmedic.core.machine import cpu_name
-from torchmedic.core.recipe import load_recipe
 from torchmedic.core.records import Metric, Result, Run, Variant, format_knobs
 from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchmedic.catalog.operators import Operator, all_operators, show_params, show_value
 from torchmedic.catalog.studies import Study, all_studies, flag_of
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.shapes import parse_input

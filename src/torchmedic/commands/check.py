@@ -7,9 +7,9 @@ from typing import Unpack
 
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.catalog.operators import all_operators, get_operator
+from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.facts import Facts
-from torchmedic.core.recipe import Recipe, load_recipe
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Knobs, Run, Variant, format_knobs
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Unpack
 
 from torchmedic.catalog.knobs import active, environment
+from torchmedic.catalog.recipe import Recipe, check_replaceable, save_recipe
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.recipe import Recipe, check_replaceable, save_recipe
 from torchmedic.core.records import Knobs, Result, Run, Variant, format_knobs
 from torchmedic.core.units import parse_size, parse_time
 from torchmedic.core.workload import Workload

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torchmedic.catalog.recipe import Recipe, check_replaceable, load_recipe, save_recipe
 from torchmedic.commands.doctor import Order, treat
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recipe import Recipe, check_replaceable, load_recipe, save_recipe
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
 from torchmedic.engine.cluster.uploads import portable

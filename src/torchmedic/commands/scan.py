@@ -5,10 +5,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from torchmedic.core.checkpoints import reading
-from torchmedic.core.checkpoints.floats import KINDS, NARROW
-from torchmedic.core.checkpoints.shards import Checkpoint, find_checkpoint
-from torchmedic.core.checkpoints.stored import Stored
+from torchmedic.checkpoints import reading
+from torchmedic.checkpoints.floats import KINDS, NARROW
+from torchmedic.checkpoints.shards import Checkpoint, find_checkpoint
+from torchmedic.checkpoints.stored import Stored
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Finding, Metric, Result, Run
 from torchmedic.engine.session import Session

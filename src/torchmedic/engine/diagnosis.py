@@ -7,8 +7,8 @@ from typing import Any
 
 from torchmedic.catalog.rules import diagnose
 from torchmedic.core.evidence import Evidence, split_memory
-from torchmedic.core.facts import Facts
 from torchmedic.core.files import write_text
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Finding, Knobs, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure

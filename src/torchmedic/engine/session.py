@@ -15,8 +15,8 @@ from typing import Any, Self
 
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.facts import Facts
 from torchmedic.core.files import write_text
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.runfile import save_run
 from torchmedic.core.workload import Workload

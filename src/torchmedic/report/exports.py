@@ -5,9 +5,9 @@ import io
 import json
 import math
 
-from torchmedic.core.apart import mean_margin
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import format_knobs
+from torchmedic.core.unpaired import mean_margin
 from torchmedic.report.entries import format_params
 from torchmedic.report.terminal import printable
 from torchmedic.report.view import View

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchmedic.core.apart import varies
 from torchmedic.core.records import Result, Run, format_knobs
+from torchmedic.core.unpaired import varies
 from torchmedic.report.causes import trades
 from torchmedic.report.view import Axis, Bars, Chart, Entry, Plot, Series, Speedups
 from torchmedic.report.views.bench import sparse

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from torchmedic.catalog.knobs import active, require_in_effect
+from torchmedic.catalog.recipe import load_recipe
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_name
-from torchmedic.core.recipe import load_recipe
 from torchmedic.rewrite.heap import release_free_memory
 from torchmedic.rewrite.structure import structure_hash
 from torchmedic.rewrite.tuned import Tuned, make_plan

@@ -11,7 +11,7 @@ from torchmedic.catalog import discover
 from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
 
 if TYPE_CHECKING:
-    from torchmedic.core.facts import Facts
+    from torchmedic.core.model_info import Facts
     from torchmedic.core.records import Knobs, Value
     from torchmedic.rewrite.plan import Plan
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Value
 from torchmedic.core.units import GIB, MIB
 

@@ -14,7 +14,7 @@ from torchmedic.catalog.knobs import Knob, count
 from torchmedic.core.shapes import parse_input
 
 if TYPE_CHECKING:
-    from torchmedic.core.facts import Facts
+    from torchmedic.core.model_info import Facts
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob, count
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Value
 
 _VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")

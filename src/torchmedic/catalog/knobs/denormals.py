@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torchmedic.catalog.knobs import Knob
 
 if TYPE_CHECKING:
-    from torchmedic.core.facts import Facts
+    from torchmedic.core.model_info import Facts
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.facts import Facts
 from torchmedic.core.machine import hugepage_mode
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Value
 from torchmedic.core.units import MIB
 

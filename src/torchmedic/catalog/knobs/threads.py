@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob, count
-from torchmedic.core.facts import Facts
 from torchmedic.core.machine import usable_cores
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Value
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchmedic.catalog import discover
 from torchmedic.catalog.knobs import count
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.errors import TorchmedicError, unknown
 
 # Takes what was typed or passed from Python, and the flag to blame.

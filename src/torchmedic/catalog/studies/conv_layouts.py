@@ -2,7 +2,7 @@
 
 from torchmedic.catalog.operators import get_operator
 from torchmedic.catalog.studies import Study, Values
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.records import Knobs
 
 # Batch, channels in, channels out and groups.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from torchmedic.catalog.studies import Study, Values
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.workload import Workload
 
 if TYPE_CHECKING:

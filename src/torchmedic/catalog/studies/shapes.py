@@ -1,7 +1,7 @@
 """Memory growth and latency under varying input sizes."""
 
 from torchmedic.catalog.studies import Option, Study, Values, size, text
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.heights import long_tailed_heights
 from torchmedic.core.records import Knobs

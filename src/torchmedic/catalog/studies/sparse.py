@@ -6,7 +6,7 @@ from typing import Any
 
 from torchmedic.catalog.knobs.python import find_interpreter
 from torchmedic.catalog.studies import Option, Study, Values, one_of, several, size
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
 from torchmedic.core.records import Knobs

@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Run a command under a recipe's allocator, huge pages, caches and threads."""
     from torchmedic.catalog.knobs import environment
-    from torchmedic.core.recipe import load_recipe
+    from torchmedic.catalog.recipe import load_recipe
 
     variables = environment(load_recipe(recipe).variant.knobs, os.environ)
     # Python ignores these two, and an ignored signal would stay so in the command.

@@ -5,9 +5,9 @@ import statistics
 from dataclasses import replace
 
 from torchmedic.catalog.operators import get_operator
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.units import format_duration
 from torchmedic.engine.bench.sparse import measure_sparse

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Knobs, Metric, Result, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload

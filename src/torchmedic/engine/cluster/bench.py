@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from torchmedic.core.contest import Contest
+from torchmedic.core.bench_case import Contest
 from torchmedic.engine.cluster.dispatch import Share, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session

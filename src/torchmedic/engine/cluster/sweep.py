@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from torchmedic.core.facts import Facts
 from torchmedic.core.files import write_text
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Knobs
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Share, open_cluster

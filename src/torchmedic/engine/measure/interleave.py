@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmedic.core import stats
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Comparison, Metric, Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmedic.core import stats
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import KEPT_SAMPLES, MIN_ROUNDS, Schedule

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Result, Variant
 from torchmedic.engine.measure.interleave import Schedule, least_seconds, race
 from torchmedic.engine.search.goal import Goal

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Knobs, Result, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload

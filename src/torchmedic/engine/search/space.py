@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from torchmedic.catalog.knobs import active, all_knobs, get_knob
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Knobs, Variant
 
 # These choose the kernels, and pay mostly together, so they are tried as whole combinations.

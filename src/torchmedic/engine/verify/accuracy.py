@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmedic.catalog.knobs import active, get_knob
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process

@@ -3,8 +3,8 @@
 import uuid
 from dataclasses import dataclass
 
-from torchmedic.core.facts import Facts
 from torchmedic.core.machine import usable_cores
+from torchmedic.core.model_info import Facts
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session

@@ -2,7 +2,7 @@
 
 import shlex
 
-from torchmedic.core.checkpoints.floats import KINDS, NARROW
+from torchmedic.checkpoints.floats import KINDS, NARROW
 from torchmedic.core.records import Result, Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text, View

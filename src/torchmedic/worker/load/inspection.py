@@ -14,7 +14,7 @@ from torch import nn
 
 from torchmedic.catalog.knobs import require_in_effect
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.facts import Facts
+from torchmedic.core.model_info import Facts
 from torchmedic.core.records import Knobs, Layers
 from torchmedic.rewrite import layout, private
 from torchmedic.rewrite.layers import CONVS

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from torchmedic.core.checkpoints.stored import PIECE_BYTES, Stored
+from torchmedic.checkpoints.stored import PIECE_BYTES, Stored
 
 # Offsets in a member's local header and in its entry of the central directory.
 _LOCAL_CRC, _LOCAL_LENGTHS, _LOCAL_END = 14, 26, 30

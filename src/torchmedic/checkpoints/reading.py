@@ -15,8 +15,8 @@ from typing import IO
 import safetensors
 from numpy.lib import format as npy
 
-from torchmedic.core.checkpoints import archives, pickles
-from torchmedic.core.checkpoints.stored import Stored
+from torchmedic.checkpoints import archives, pickles
+from torchmedic.checkpoints.stored import Stored
 from torchmedic.core.errors import TorchmedicError
 
 FORMATS = "safetensors, a state dict from torch.save, .npz or .npy"

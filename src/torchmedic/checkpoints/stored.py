@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from torchmedic.core.checkpoints.floats import FLOATS, KINDS, PARTS, Array, Float
+from torchmedic.checkpoints.floats import FLOATS, KINDS, PARTS, Array, Float
 
 PIECE_BYTES = 2**22
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
-from torchmedic.core.checkpoints.floats import FLOATS, PARTS
-from torchmedic.core.checkpoints.stored import Stored
+from torchmedic.checkpoints.floats import FLOATS, PARTS
+from torchmedic.checkpoints.stored import Stored
 from torchmedic.core.errors import TorchmedicError
 
 _MAGIC = 0x1950A86A20F9469CFC6C

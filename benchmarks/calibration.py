@@ -52,9 +52,9 @@ def build(repeats: int) -> tuple[nn.Module, torch.Tensor]:
 
 def ours(session: Session, launches: int, seconds: float) -> list[str]:
     workloads = [Workload(f"{__file__}:build", params={"repeats": n}) for n in REPEATS]
-    facts = session.describe(workloads[0])
+    info = session.describe(workloads[0])
     schedule = Schedule("confirm", seconds / launches, launches, fresh=True)
-    results = race(session, workloads, facts, [Variant({"threads": 1})] * 3, schedule)
+    results = race(session, workloads, info, [Variant({"threads": 1})] * 3, schedule)
     return [session.run.comparison(result.id).verdict for result in results[1:]]
 
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import asdict
 
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
@@ -18,12 +18,12 @@ class FakeLauncher:
     Any of them may raise a Failure.
     """
 
-    def __init__(self, latency, growth=None, faults=None, noise=0.0, answers=None, **facts):
+    def __init__(self, latency, growth=None, faults=None, noise=0.0, answers=None, **info):
         self.latency, self.noise, self.answers = latency, noise, answers or {}
         self.growth = growth or (lambda knobs: 0)
         self.faults = faults or (lambda knobs, layers: [])
         defaults = {"inputs": ["1x3x8x8:float32"], "kinds": {"Conv2d": 1}, "rss": 300 * MIB}
-        self.facts = Facts(**{"latency": latency({}), **defaults, **facts})
+        self.info = ModelInfo(**{"latency": latency({}), **defaults, **info})
         self.base_environment = {}
         self.now, self.workers, self.log = 0.0, [], []
         self.random = random.Random(0)
@@ -73,7 +73,7 @@ class FakeWorker:
 
     def inspection_describe(self, **args):
         self.launcher.now += 1.5
-        return asdict(self.launcher.facts)
+        return asdict(self.launcher.info)
 
     def variant_load(self, **args):
         return {"setup_time": 0.0}

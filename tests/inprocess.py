@@ -7,7 +7,7 @@ from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
-from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
 from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.state import State
@@ -73,7 +73,9 @@ def session():
     return Session("check", parse_settings(), Launcher())
 
 
-def gate_for(session, name, inputs=(), raw=False, **options):
+def accuracy_check_for(session, name, inputs=(), raw=False, **options):
     workload = Workload(f"planted:{name}", inputs, raw=raw)
-    facts = session.describe(workload)
-    return Gate(session, workload, facts, make_probes(session, workload, facts, 1000), **options)
+    info = session.describe(workload)
+    return AccuracyCheck(
+        session, workload, info, make_probes(session, workload, info, 1000), **options
+    )

@@ -61,7 +61,7 @@ def read(workload, session):
 def fake_sweep(*arguments):
     """The real sweep over workers that find one fault, whose script holds their first seed."""
 
-    def run_slice(gate, seeds, seconds, variants, hang):
+    def run_slice(accuracy, seeds, seconds, variants, hang):
         tally = {"knobs": {}, "tried": 10, "raised": {}, "problem": None}
         failure = {"rule": "wrong-result", "knobs": {}, "seed": seeds[0], "error": 0.5}
         return {"variants": [tally], "failures": [failure]}

@@ -21,13 +21,13 @@ X = torch.randn(1, 3, 32, 32)
 
 
 def applied(model, knobs=FAST, layers=None, **verified):
-    facts = {
+    info = {
         "cpu": cpu_name(),
         "torch": str(torch.__version__),
         "inputs": ["1x3x16..64x32:float32"],
     }
-    facts["structure"] = structure_hash(model)
-    save_recipe(Recipe(Variant(knobs, layers or {}), facts | verified), Path("recipe.toml"))
+    info["structure"] = structure_hash(model)
+    save_recipe(Recipe(Variant(knobs, layers or {}), info | verified), Path("recipe.toml"))
     return torchmedic.apply(model, "recipe.toml")
 
 

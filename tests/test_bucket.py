@@ -8,7 +8,7 @@ from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.buckets import padded_size
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.heights import long_tailed_heights
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Variant
 from torchmedic.core.replay import Listed
 from torchmedic.rewrite.tuned import Tuned, make_plan
@@ -49,10 +49,10 @@ def test_a_bad_value_is_answered_with_the_valid_forms(value):
 
 def test_it_is_proposed_only_for_varying_shapes_and_needs_permission():
     knob = get_knob("bucket")
-    assert knob.propose(Facts(inputs=["1x3x8x8"])) == []
-    assert knob.propose(Facts(inputs=["1x3x200..7680x320"])) == ["tiered:200", "pow2"]
-    assert knob.propose(Facts(inputs=["1x8..256:int64"])) == ["multiple:16", "pow2"]
-    assert knob.permission("pow2", Facts()) == "pad"
+    assert knob.propose(ModelInfo(inputs=["1x3x8x8"])) == []
+    assert knob.propose(ModelInfo(inputs=["1x3x200..7680x320"])) == ["tiered:200", "pow2"]
+    assert knob.propose(ModelInfo(inputs=["1x8..256:int64"])) == ["multiple:16", "pow2"]
+    assert knob.permission("pow2", ModelInfo()) == "pad"
 
 
 def test_outputs_of_strided_and_upsampled_layers_are_cropped_to_their_own_sizes():

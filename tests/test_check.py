@@ -17,14 +17,14 @@ from torchmedic import TorchmedicError
 from torchmedic.catalog.operators import get_operator
 from torchmedic.commands.check import failed, prepare
 from torchmedic.core.case import describe
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
-from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import Reducer
 from torchmedic.engine.verify.shrink import shrink
 from torchmedic.engine.verify.sweep import run_slice
@@ -140,9 +140,9 @@ def test_a_real_segfault_is_a_finding_and_the_run_goes_on(cli):
 
 def test_a_real_hang_names_its_module():
     with Session("check", parse_settings(threads=1)) as session:
-        gate = prepare(session, Workload(f"{PLANTED}:hang"), None, patient=True)
+        accuracy = prepare(session, Workload(f"{PLANTED}:hang"), None, patient=True)
         session.settings = replace(session.settings, timeout=4)
-        gate.report(gate.judge(Variant({"threads": 1, "layout": "channels_last"})))
+        accuracy.report(accuracy.judge(Variant({"threads": 1, "layout": "channels_last"})))
     [finding] = session.run.findings
     assert (finding.rule, finding.module, finding.evidence["hang"]) == ("kernel-crash", "1", True)
 
@@ -217,8 +217,8 @@ def test_shrinking_keeps_tied_sizes_valid_and_what_the_fault_needs():
 
 def sweep_slice(seeds, variants):
     with inprocess.session() as session:
-        gate = Gate(session, get_operator("softmax").workload({}), Facts(), [])
-        return run_slice(gate, seeds, 1000, variants, hang=10)
+        accuracy = AccuracyCheck(session, get_operator("softmax").workload({}), ModelInfo(), [])
+        return run_slice(accuracy, seeds, 1000, variants, hang=10)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from torchmedic.commands import doctor_cluster as doctor
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster import connection, dispatch, sweep
-from torchmedic.engine.cluster.dispatch import Share, open_cluster
+from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
@@ -65,7 +65,7 @@ def two_hosts(client, monkeypatch):
 def spread(address, works, workloads=()):
     settings = parse_settings(cluster=address)
     with Session("bench", settings) as session, open_cluster(session, workloads) as cluster:
-        outcomes = dict(cluster.run([Share(f"share {n}", work) for n, work in enumerate(works)]))
+        outcomes = dict(cluster.run([Task(f"share {n}", work) for n, work in enumerate(works)]))
     return session.run, [outcomes[index] for index in range(len(works))]
 
 

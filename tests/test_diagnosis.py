@@ -13,14 +13,14 @@ from torchmedic.commands.doctor import Order, doctor, treat
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.evidence import Evidence
-from torchmedic.core.model_info import Facts
-from torchmedic.core.observation import Layer, Observation
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.observation import LayerProfile, Observation
 from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import Schedule
-from torchmedic.engine.measure.load_test import Contest, Setup
+from torchmedic.engine.measure.load_test import LoadTest, Setup
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.search.goal import Goal
 from torchmedic.engine.search.serving import splits
@@ -30,7 +30,7 @@ from torchmedic.report.terminal import show
 from torchmedic.report.view import view_of
 
 CORES = 4
-LAYER = Layer("fc", "Linear", 0.01, 1.0, "torch linear", 5.0)
+LAYER = LayerProfile("fc", "Linear", 0.01, 1.0, "torch linear", 5.0)
 SPARSE = {"module": "fc", "name": "weight", "format": "coo", "density": 0.5, "break_even": 0.2}
 SPARSE |= {"seconds": {"asis": 9, "dense": 1, "csr": 2}, "bytes": {"asis": 5, "dense": 2}}
 
@@ -126,7 +126,7 @@ def test_a_saved_run_gives_the_same_findings_and_the_trace_has_both_sides():
 def test_the_cure_for_most_of_the_time_is_tried_before_any_kernel():
     faulting = [replace(LAYER, faults=8000)]
     launcher = launcher_for(lambda knobs: 0.01, layers=faulting, seconds_per_fault=1e-6)
-    launcher.facts = replace(launcher.facts, kinds={"Conv2d": 1})
+    launcher.info = replace(launcher.info, kinds={"Conv2d": 1})
     tried = [r.knobs for r in run_doctor(launcher).results if r.stage == "search" and r.knobs]
     assert tried[0] == {"hugepages": "on"}
 
@@ -161,7 +161,7 @@ def test_the_goal_memory_shows_the_trade_and_fits_the_screen(capsys):
         varying=True,
         churn={"kernels": 10, "seconds": 1e-3, "share": 0.1},
     )
-    launcher.facts = replace(launcher.facts, kinds={"Conv1d": 4})
+    launcher.info = replace(launcher.info, kinds={"Conv1d": 4})
     show(view_of(run := run_doctor(launcher, Goal("memory"))))
     assert next(r.knobs for r in run.results if r.stage == "search" and r.knobs) == {"cache": 16}
     lines = capsys.readouterr().out.splitlines()
@@ -242,9 +242,9 @@ def test_real_workers_share_the_same_requests_side_by_side():
     Path("net.py").write_text("import torch\nnet = torch.nn.Linear(8, 8)\n")
     workload = Workload("net.py:net", ["1..50x8"])
     with Session("doctor", parse_settings(threads=1)) as session:
-        facts = Facts(inputs=workload.inputs, varying=True)
+        info = ModelInfo(inputs=workload.inputs, varying=True)
         setups = [Setup(Variant({"threads": 1}), workers) for workers in (1, 2)]
-        one, two = Contest(session, workload, facts, Schedule("serve", 0)).run(setups)
+        one, two = LoadTest(session, workload, info, Schedule("serve", 0)).run(setups)
     assert (one.reason, two.reason) == (None, None)
     assert one.value("requests") == two.value("requests") > 8
     assert one.value("pss_total") < two.value("pss_total") < 2 * one.value("pss_total")

@@ -1,7 +1,7 @@
 import inprocess
 import pytest
 import torch
-from inprocess import gate_for
+from inprocess import accuracy_check_for
 
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.records import Variant
@@ -22,10 +22,10 @@ def session():
 
 
 def judge(session, name, knobs=LAST, **options):
-    gate = gate_for(session, name, **{"raw": True} | options)
-    judgement = gate.judge(Variant(knobs))
-    gate.report(judgement)
-    return judgement
+    accuracy = accuracy_check_for(session, name, **{"raw": True} | options)
+    checked = accuracy.judge(Variant(knobs))
+    accuracy.report(checked)
+    return checked
 
 
 def found(session):
@@ -79,23 +79,23 @@ def test_a_fault_at_the_large_end_of_a_range_is_found(session):
     ],
 )
 def test_an_honest_model_raises_no_alarm(session, name):
-    gate = gate_for(session, name, raw=True, grad=True)
+    accuracy = accuracy_check_for(session, name, raw=True, grad=True)
     for knobs in ({}, {"onednn": "off"} if name == "padded_encoder" else LAST):
-        judgement = gate.judge(Variant(knobs))
-        assert judgement.passed, judgement.reason
+        checked = accuracy.judge(Variant(knobs))
+        assert checked.passed, checked.reason
 
 
 def test_amplified_rounding_is_not_a_wrong_result(session):
-    judgement = judge(session, "amplifying")
-    first = judgement.result.details["probes"][0]
+    checked = judge(session, "amplifying")
+    first = checked.result.details["probes"][0]
     assert first["error"] > first["allowed"]
-    assert judgement.passed
+    assert checked.passed
 
 
 def test_dropout_in_a_modules_own_code_is_neither_passed_nor_called_wrong(session):
-    judgement = judge(session, "dropout")
-    assert (judgement.result.status, found(session)) == ("skipped", [])
-    assert "random numbers" in judgement.reason
+    checked = judge(session, "dropout")
+    assert (checked.result.status, found(session)) == ("skipped", [])
+    assert "random numbers" in checked.reason
     assert judge(session, "dropout", {}).passed
 
 
@@ -115,9 +115,9 @@ def test_a_kernel_that_is_right_every_other_call_does_not_pass(session):
 )
 def test_a_wrong_gradient_is_found_only_when_asked_for(session, name, gradient):
     assert judge(session, name).passed
-    judgement = judge(session, name, grad=True)
-    assert [(f["module"], f["gradient"]) for f in judgement.faults] == [("1", gradient)]
-    assert judgement.result.value("gradient_error") == pytest.approx(0.01, rel=1e-2)
+    checked = judge(session, name, grad=True)
+    assert [(f["module"], f["gradient"]) for f in checked.faults] == [("1", gradient)]
+    assert checked.result.value("gradient_error") == pytest.approx(0.01, rel=1e-2)
 
 
 def test_strides_of_outputs_and_gradients_are_recorded(session):
@@ -133,8 +133,8 @@ def test_a_deliberately_wrong_knob_is_rejected(session, monkeypatch, name):
         plan.root[0].weight.data = plan.root[0].weight * 1.001
 
     monkeypatch.setattr(get_knob("prepack"), "rewrite", rewrite)
-    gate = gate_for(session, name)
-    assert not gate.admit(Variant({"prepack": "on"})).passed
+    accuracy = accuracy_check_for(session, name)
+    assert not accuracy.admit(Variant({"prepack": "on"})).passed
     assert found(session) == [("wrong-result", "0")]
 
 
@@ -144,8 +144,8 @@ def test_a_knob_that_changes_the_outputs_type_is_rejected(session, monkeypatch):
             return self[0](x).double()
 
     monkeypatch.setattr(get_knob("prepack"), "rewrite", lambda p, v: p.wrappers.append(Widened))
-    judgement = gate_for(session, "sound").admit(Variant({"prepack": "on"}))
-    assert not judgement.passed and "float64" in judgement.reason
+    checked = accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"}))
+    assert not checked.passed and "float64" in checked.reason
 
 
 def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
@@ -154,7 +154,7 @@ def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
         plan.root[0].weight.data = plan.root[0].weight * 1.01
 
     monkeypatch.setattr(get_knob("prepack"), "rewrite", rewrite)
-    assert not gate_for(session, "sound").admit(Variant({"prepack": "on"})).passed
+    assert not accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"})).passed
     assert found(session) == [("wrong-result", "")]
 
 
@@ -162,26 +162,26 @@ def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
     ("name", "rule"), [("wrong_element", "wrong-result"), ("pretend_crash", "kernel-crash")]
 )
 def test_admit_spares_the_one_wrong_layer_and_keeps_the_knob(session, name, rule):
-    judgement = gate_for(session, name).admit(Variant(LAST))
-    assert judgement.passed
-    assert judgement.variant == Variant(LAST, {"1": {"rewrite": False}})
+    checked = accuracy_check_for(session, name).admit(Variant(LAST))
+    assert checked.passed
+    assert checked.variant == Variant(LAST, {"1": {"rewrite": False}})
     assert found(session) == [(rule, "1")]
 
 
 def test_admit_restores_the_layout_before_a_view(session):
-    judgement = gate_for(session, "viewer").admit(Variant(LAST))
-    assert judgement.passed and judgement.variant.knobs == LAST
-    assert judgement.variant.layers["body"] == {"output": "contiguous"}
+    checked = accuracy_check_for(session, "viewer").admit(Variant(LAST))
+    assert checked.passed and checked.variant.knobs == LAST
+    assert checked.variant.layers["body"] == {"output": "contiguous"}
     assert found(session) == []
 
 
 @needs_onednn
 @pytest.mark.parametrize("knobs", [FAST, {"layout": "blocked"}, FAST | {"tile": 64}], ids=str)
 def test_our_rewrites_pass_with_no_exception(session, knobs):
-    gate = gate_for(session, "stack")
-    variant = Variant(knobs, gate.facts.layers)
-    judgement = gate.admit(variant)
-    assert judgement.passed and judgement.variant == variant
+    accuracy = accuracy_check_for(session, "stack")
+    variant = Variant(knobs, accuracy.info.layers)
+    checked = accuracy.admit(variant)
+    assert checked.passed and checked.variant == variant
 
 
 def test_a_narrowed_dtype_is_held_to_the_tolerance_and_is_no_finding_for_the_doctor(session):
@@ -220,11 +220,11 @@ def test_the_allowed_error_is_the_floor_or_sixteen_plain_errors():
 
 
 def test_layers_are_checked_once_for_each_set_of_kernels(session, monkeypatch):
-    gate, passes, real = gate_for(session, "sound"), [], LayerCheck.run
+    accuracy, passes, real = accuracy_check_for(session, "sound"), [], LayerCheck.run
     monkeypatch.setattr(LayerCheck, "run", lambda *args: passes.append(real(*args)))
     counts = []
     for knobs in (LAST, LAST | {"cache": "default"}, LAST | {"onednn": "off"}):
-        assert gate.judge(Variant(knobs), gate.probes[:1]).passed
+        assert accuracy.judge(Variant(knobs), accuracy.probes[:1]).passed
         counts.append(len(passes))
     assert counts == [1, 1, 2]
 
@@ -233,7 +233,7 @@ def test_admit_blames_no_layer_for_running_out_of_memory(session, monkeypatch):
     def too_large(*args, **kwargs):
         raise Failure("failed", "used too much", {"running": "1", "recent": ["0"]})
 
-    gate = gate_for(session, "sound")
+    accuracy = accuracy_check_for(session, "sound")
     monkeypatch.setattr(inprocess.Worker, "receive", too_large)
-    assert gate.admit(Variant(LAST)).reason == "used too much"
+    assert accuracy.admit(Variant(LAST)).reason == "used too much"
     assert len(session.run.results) == 1

@@ -21,8 +21,7 @@ from torchmedic.rewrite.tuned import Tuned, make_plan
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.measure import serving
-from torchmedic.worker.profile import observe, onednn_log
-from torchmedic.worker.profile import operators as census
+from torchmedic.worker.profile import observe, onednn_log, operators
 from torchmedic.worker.sparse import weights as sparsity
 from torchmedic.worker.state import State
 
@@ -116,7 +115,7 @@ def test_subnormals_are_counted_even_while_they_are_flushed(dtype):
     values = torch.tensor([0.0, -0.0, tiny, tiny / 2, -tiny / 4, torch.nan], dtype=torch.float64)
     values = values.to(dtype)
     with flush_denormals():
-        assert census.count_subnormals([values]) == (2, 6)
+        assert operators.count_subnormals([values]) == (2, 6)
 
 
 def test_the_peak_of_activations_is_exact_and_views_are_free(watch):

@@ -3,7 +3,7 @@ import itertools
 import pytest
 from fakes import FakeLauncher
 
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import Schedule, race, steering
@@ -18,7 +18,7 @@ def halved_by_fuse(knobs):
 
 def run_race(launcher, schedule, variants=(SLOW, FAST), **options):
     with launcher.session(**options) as session:
-        race(session, Workload("net"), launcher.facts, variants, schedule)
+        race(session, Workload("net"), launcher.info, variants, schedule)
     return session.run
 
 
@@ -108,7 +108,7 @@ def test_a_search_takes_one_dominant_request_as_one_sample(largest, verdict):
     old, new = (Result(name, "net") for name in ("old", "new"))
     for result, factor in ((old, 1), (new, 1.06)):
         result.samples = {"blocks": [[factor * seconds for seconds in (0.2, 0.1, 0.2, largest)]]}
-    assert steering(Facts(varying=True), old, new).verdict == verdict
+    assert steering(ModelInfo(varying=True), old, new).verdict == verdict
 
 
 def test_one_stalled_call_does_not_put_a_variant_out_of_a_screen():
@@ -118,4 +118,4 @@ def test_one_stalled_call_does_not_put_a_variant_out_of_a_screen():
 
     launcher = FakeLauncher(halved_by_fuse, answers={"measure.timing.block": block})
     run = run_race(launcher, Schedule("search", 2, screen=True))
-    assert steering(launcher.facts, *run.results).verdict == "faster"
+    assert steering(launcher.info, *run.results).verdict == "faster"

@@ -8,14 +8,16 @@ from torchmedic.catalog.knobs import parse_knobs
 from torchmedic.catalog.rules import Rule, all_rules, diagnose, get_rule
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.evidence import Evidence, Memory, Trial, levels_off, split_memory, trials
-from torchmedic.core.observation import Layer, Observation
+from torchmedic.core.observation import LayerProfile, Observation
 from torchmedic.core.records import Comparison, Metric, Result, Run
 from torchmedic.core.stats import verdict
 from torchmedic.core.units import MIB
 
 CHECKED = [name for name, rule in all_rules().items() if rule.check is not Rule.check]
-CONV = Layer("conv", "Conv2d", 0.008, 0.8, "oneDNN jit:avx2", 60.0, weights=9000, outputs=9000)
-RELU = Layer("relu", "ReLU", 0.002, 0.2, "torch relu", outputs=9000)
+CONV = LayerProfile(
+    "conv", "Conv2d", 0.008, 0.8, "oneDNN jit:avx2", 60.0, weights=9000, outputs=9000
+)
+RELU = LayerProfile("relu", "ReLU", 0.002, 0.2, "torch relu", outputs=9000)
 SEEN = Observation(
     [CONV, RELU], 0.01, threads=2, peak_gflops=80.0, seconds_per_fault=1e-6, reorder_share=0.05
 )

@@ -7,7 +7,7 @@ import torch
 from nets import FAST, assert_same, randomised, tuned
 from torch import nn
 
-from torchmedic.worker.load import inspection as survey
+from torchmedic.worker.load import inspection
 from torchmedic.worker.measure import kernel_choice
 from torchmedic.worker.state import State
 
@@ -36,7 +36,7 @@ def build():
 def surveyed(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     state = State(None)
-    return state, survey.describe(state, {"target": f"{__name__}:build"}, {})["layers"]
+    return state, inspection.describe(state, {"target": f"{__name__}:build"}, {})["layers"]
 
 
 def test_hints_keep_a_meddling_model_right(surveyed):

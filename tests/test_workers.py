@@ -13,7 +13,7 @@ import torch
 
 from torchmedic.catalog.knobs import all_knobs, environment
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
@@ -56,7 +56,7 @@ def session():
 def trial(session, target, act="pass", knobs=None):
     workload = Workload(f"{target}:build", params={"act": act})
     variant = Variant({"threads": 1} | (knobs or {}))
-    return race(session, workload, Facts(), [variant], Schedule("test", 60, requests=5))[0]
+    return race(session, workload, ModelInfo(), [variant], Schedule("test", 60, requests=5))[0]
 
 
 @pytest.mark.parametrize(
@@ -176,5 +176,5 @@ def test_weights_that_are_mapped_from_a_file_are_no_growth(tmp_path):
     workload = Workload(f"{tmp_path / 'net.py'}:build")
     with Session("bench", parse_settings(threads=1)) as session:
         replay = Schedule("memory", 1, fresh=True, requests=3)
-        [result] = race(session, workload, Facts(), [Variant()], replay)
+        [result] = race(session, workload, ModelInfo(), [Variant()], replay)
     assert result.value("rss_growth") < 32 * MIB

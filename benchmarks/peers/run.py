@@ -72,22 +72,22 @@ def measure(target: str, threads: int, ours: dict[str, Path], seconds: float, pa
     with Session("peers", parse_settings(threads=threads, json=path, timeout="15m")) as session:
         # An empty cache, so that the set-up time is that of a first start.
         session.launcher.base_environment["TORCHINDUCTOR_CACHE_DIR"] = str(session.folder / "cache")
-        facts = session.describe(Workload(target))
-        log = [[(1, 3, h, 320)] for h in long_tailed_heights(HEIGHTS)] if facts.varying else ()
+        info = session.describe(Workload(target))
+        log = [[(1, 3, h, 320)] for h in long_tailed_heights(HEIGHTS)] if info.varying else ()
         entries = {name: name for name in contenders.PEERS} | {k: str(v) for k, v in ours.items()}
         workloads, variants = [], []
         for number, (label, contender) in enumerate(entries.items()):
             params = {"target": target, "contender": contender}
             params["report"] = str(session.folder / f"{number}.pt")
             source = f"{contenders.__file__}:build"
-            workloads.append(Workload(source, facts.inputs, log, params=params, label=label))
+            workloads.append(Workload(source, info.inputs, log, params=params, label=label))
             knobs = load_recipe(ours[label]).variant.knobs if label in ours else {}
             variants.append(Variant(active(knobs, process=True) | {"threads": threads}))
             session.run.summary[label] = knobs
         replay = Schedule("peers", float("inf"), fresh=True, requests=HEIGHTS)
-        schedule = replay if facts.varying else Schedule("peers", seconds, fresh=True)
+        schedule = replay if info.varying else Schedule("peers", seconds, fresh=True)
         results = [
-            r for r in race(session, workloads, facts, variants, schedule) if r.status == "ok"
+            r for r in race(session, workloads, info, variants, schedule) if r.status == "ok"
         ]
         reports = [Path(result.params["report"]) for result in results]
         for result, report, error in zip(results, reports, errors(target, reports), strict=True):

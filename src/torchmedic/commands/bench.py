@@ -8,7 +8,7 @@ from typing import Any
 
 from torchmedic.catalog.operators import Operator, all_operators, show_params, show_value
 from torchmedic.catalog.studies import Study, all_studies, flag_of
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.shapes import parse_input
@@ -51,7 +51,7 @@ def bench(
 
 
 def try_case(
-    session: Session, case: Contest, seconds: float
+    session: Session, case: BenchCase, seconds: float
 ) -> tuple[list[Result], TorchmedicError | None]:
     try:
         return measure_case(session, case, seconds), None
@@ -63,7 +63,7 @@ def try_case(
         return [], error
 
 
-def measure_cases(session: Session, cases: Sequence[Contest]) -> None:
+def measure_cases(session: Session, cases: Sequence[BenchCase]) -> None:
     """A case that cannot run is recorded as such, unless none can."""
     if session.settings.cluster:
         tried = on_hosts(session, cases, try_case)
@@ -90,7 +90,7 @@ def plan(
     train: bool,
     quick: bool,
     options: dict[str, Any],
-) -> tuple[Settings, list[Contest], dict[str, Any]]:
+) -> tuple[Settings, list[BenchCase], dict[str, Any]]:
     """Everything that can be settled and checked without a worker."""
     if not isinstance(what, str | os.PathLike):
         raise TorchmedicError(
@@ -158,7 +158,7 @@ def _study(
     own: dict[str, Any],
     shared: dict[str, Any],
     summary: dict[str, Any],
-) -> tuple[Settings, list[Contest]]:
+) -> tuple[Settings, list[BenchCase]]:
     if study.name == "shapes" and "requests" in shared:
         own.setdefault("n", shared["requests"])
     values = study.values(own, summary["quick"])
@@ -212,7 +212,7 @@ def _operator(
     given: axes.Axes,
     settings: Settings,
     train: bool,
-) -> list[Contest]:
+) -> list[BenchCase]:
     texts = [text for group in _input_sets(inputs) for text in group]
     texts += map(show_value, given.pop("input", []))
     shapes = [_operator_shape(operator, text) for text in texts] or [operator.defaults["input"]]
@@ -224,7 +224,7 @@ def _operator(
         images = operator.name not in _NO_CHANNELS and len(params["input"]) in (4, 5)
         by_layout = images and variants == [{}]
         workload = operator.workload(params, settings.seed, train)
-        cases.append(Contest(label, workload, layouts if by_layout else variants))
+        cases.append(BenchCase(label, workload, layouts if by_layout else variants))
     return cases
 
 
@@ -235,7 +235,7 @@ def _target(
     given: axes.Axes,
     settings: Settings,
     train: bool,
-) -> list[Contest]:
+) -> list[BenchCase]:
     if ":" not in name and name not in BUILT_IN_TARGETS and not target_file(name):
         known = [*all_studies(), *all_operators(), *BUILT_IN_TARGETS]
         raise unknown("study, operator or target", name, known)
@@ -245,5 +245,5 @@ def _target(
         # Our rewrites are for inference, so training takes a layout as users set it.
         workload = replace(workload, params=params, train=train, raw=train)
         label = " ".join([*workload.inputs, show_params(params)]).strip() or name
-        cases.append(Contest(label, workload, variants, "fresh", seconds=1.0))
+        cases.append(BenchCase(label, workload, variants, "fresh", seconds=1.0))
     return cases

@@ -9,7 +9,7 @@ from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Run, Variant, format_knobs
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
@@ -18,7 +18,7 @@ from torchmedic.engine.cluster.sweep import sweep_on_hosts
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings
 from torchmedic.engine.verify import sweep as sweeping
-from torchmedic.engine.verify.accuracy import Gate, Judgement
+from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.probes import make_probes
 from torchmedic.engine.verify.repro import Reducer, check_folder
 from torchmedic.engine.workloads import user_workload
@@ -72,13 +72,13 @@ def check(
         session.run.summary["recipe"] = None if recipe is None else str(recipe)
         patient = options.get("timeout") is not None
         if sweep:
-            gate = Gate(session, workload, Facts(), [], tolerance, grad)
+            accuracy = AccuracyCheck(session, workload, ModelInfo(), [], tolerance, grad)
             variants = [settings.fixed_knobs | knobs for knobs in _cross(_SWEPT, grid)]
             run_sweep = sweep_on_hosts if settings.cluster else sweeping.sweep
-            run_sweep(gate, variants, settings.timeout if patient else sweeping.HANG, folder)
+            run_sweep(accuracy, variants, settings.timeout if patient else sweeping.HANG, folder)
         else:
-            gate = prepare(session, workload, loaded, patient)
-            examine(replace(gate, tolerance=tolerance, grad=grad), grid, loaded, folder)
+            accuracy = prepare(session, workload, loaded, patient)
+            examine(replace(accuracy, tolerance=tolerance, grad=grad), grid, loaded, folder)
         _require_a_verdict(session.run)
     return session.run
 
@@ -123,25 +123,25 @@ def _cross(usual: list[Knobs], grid: list[Knobs]) -> list[Knobs]:
     return [knobs for place, knobs in enumerate(crossed) if knobs not in crossed[:place]]
 
 
-def _usual(facts: Facts) -> list[Knobs]:
-    images = any(len(parse_input(text).dims) in (4, 5) for text in facts.inputs)
+def _usual(info: ModelInfo) -> list[Knobs]:
+    images = any(len(parse_input(text).dims) in (4, 5) for text in info.inputs)
     variants: list[Knobs] = [{}, {"onednn": "off"}]
-    if images or facts.has("Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d"):
+    if images or info.has("Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d"):
         variants += [_LAST, _LAST | {"onednn": "off"}]
-    if facts.has("Conv2d"):
+    if info.has("Conv2d"):
         variants.append({"layout": "blocked"})
     both: Knobs = {"prepack": "on", "fuse": "on"}
-    convs = facts.has("Conv1d", "Conv2d", "Conv3d")
+    convs = info.has("Conv1d", "Conv2d", "Conv3d")
     return [*variants, {"prepack": "on"}, {"fuse": "on"}, _LAST | both if convs else both]
 
 
-def _subjects(gate: Gate, grid: list[Knobs], recipe: Recipe | None) -> list[Subject]:
-    fixed, layers = gate.session.settings.fixed_knobs, gate.facts.layers
+def _subjects(accuracy: AccuracyCheck, grid: list[Knobs], recipe: Recipe | None) -> list[Subject]:
+    fixed, layers = accuracy.session.settings.fixed_knobs, accuracy.info.layers
     if recipe:
         return [(recipe.variant.plus(fixed | point), False) for point in grid]
     subjects: list[Subject] = []
-    raw = replace(gate, workload=replace(gate.workload, raw=True))
-    for knobs in [{}, *filter(None, _cross(_usual(gate.facts), grid))]:
+    raw = replace(accuracy, workload=replace(accuracy.workload, raw=True))
+    for knobs in [{}, *filter(None, _cross(_usual(accuracy.info), grid))]:
         by_hand = raw.has_backward(knobs)
         blocked = knobs.get("layout") == "blocked"
         # A blocked input cannot be cast, and few models take one without our help.
@@ -152,53 +152,57 @@ def _subjects(gate: Gate, grid: list[Knobs], recipe: Recipe | None) -> list[Subj
     return subjects
 
 
-def prepare(session: Session, workload: Workload, recipe: Recipe | None, patient: bool) -> Gate:
+def prepare(
+    session: Session, workload: Workload, recipe: Recipe | None, patient: bool
+) -> AccuracyCheck:
     """A gate with its references. A recipe supplies the inputs that the user did not name."""
     verified = recipe.verified if recipe else {}
     known = verified.get("inputs") if not (workload.inputs or workload.data) else None
-    facts = None
+    info = None
     try:
-        facts = session.describe(workload)
+        info = session.describe(workload)
     except TorchmedicError:
         if not known:
             raise
         session.run.results.clear()
-    if facts is None or (known and known != facts.inputs):
+    if info is None or (known and known != info.inputs):
         workload = replace(workload, inputs=known or ())
-        facts = session.describe(workload)
-    if verified.get("structure", facts.structure) != facts.structure:
+        info = session.describe(workload)
+    if verified.get("structure", info.structure) != info.structure:
         raise TorchmedicError(
             f"the recipe was verified on a model with other modules or parameter shapes than "
             f"{workload.name}",
             "name the model that it was written for, or run torchmedic doctor on this one",
         )
-    session.run.summary |= {"inputs": facts.inputs, "threads": facts.threads}
+    session.run.summary |= {"inputs": info.inputs, "threads": info.threads}
     budget = session.settings.budget
-    probes = make_probes(session, workload, facts, budget / 5 if budget else _REFERENCES)
+    probes = make_probes(session, workload, info, budget / 5 if budget else _REFERENCES)
     if not probes:
         hint = "give a larger --budget" if session.patience <= 0 else "try real inputs with --data"
         raise TorchmedicError(f"{workload.name} has no reference. {session.run.notes[-1]}", hint)
     if not patient:
         # A hang should not cost ten minutes where the model takes milliseconds.
-        ample = 60 + 10 * facts.build_time + 200 * max(probe.seconds for probe in probes)
+        ample = 60 + 10 * info.build_time + 200 * max(probe.seconds for probe in probes)
         session.settings = replace(session.settings, timeout=min(session.settings.timeout, ample))
-    return Gate(session, workload, facts, probes, thorough=True)
+    return AccuracyCheck(session, workload, info, probes, thorough=True)
 
 
-def examine(gate: Gate, grid: list[Knobs], recipe: Recipe | None, repro: Path | None) -> None:
-    session, subjects = gate.session, _subjects(gate, grid, recipe)
+def examine(
+    accuracy: AccuracyCheck, grid: list[Knobs], recipe: Recipe | None, repro: Path | None
+) -> None:
+    session, subjects = accuracy.session, _subjects(accuracy, grid, recipe)
     session.launcher.prepare([variant.knobs for variant, _ in subjects[:4]])
-    judged: dict[str, tuple[Workload, Judgement]] = {}
+    judged: dict[str, tuple[Workload, AccuracyReport]] = {}
     for variant, raw in subjects:
         session.progress.stage(f"checking {format_knobs(variant.knobs)}")
-        own = replace(gate, workload=replace(gate.workload, raw=raw))
-        judgement = own.judge(variant)
-        own.report(judgement)
-        result = judgement.result
-        result.details |= {"raw": raw, "faults": judgement.faults}
-        judged[result.id] = own.workload, judgement
+        own = replace(accuracy, workload=replace(accuracy.workload, raw=raw))
+        checked = own.judge(variant)
+        own.report(checked)
+        result = checked.result
+        result.details |= {"raw": raw, "faults": checked.faults}
+        judged[result.id] = own.workload, checked
         baseline = not recipe and variant is subjects[0][0]
-        if baseline and judgement.faults and get_knob("fastpath").propose(gate.facts):
+        if baseline and checked.faults and get_knob("fastpath").propose(accuracy.info):
             cure = variant.plus({"fastpath": "off"}), raw
             subjects[1:1] = [] if cure in subjects else [cure]
         idle = result.details.get("knob")
@@ -209,13 +213,13 @@ def examine(gate: Gate, grid: list[Knobs], recipe: Recipe | None, repro: Path | 
             rest = variant.without(idle)
             if len(active(rest.knobs, process=False)) > 1 and (rest, raw) not in subjects:
                 subjects.append((rest, raw))
-    _name_the_path(session.run, [judgement for _, judgement in judged.values()])
+    _name_the_path(session.run, [checked for _, checked in judged.values()])
     if repro:
         _write_scripts(session, judged, repro)
 
 
 def _write_scripts(
-    session: Session, judged: dict[str, tuple[Workload, Judgement]], folder: Path
+    session: Session, judged: dict[str, tuple[Workload, AccuracyReport]], folder: Path
 ) -> None:
     scripts: dict[str | None, str] = {}
     for finding in session.run.findings:
@@ -223,15 +227,15 @@ def _write_scripts(
             finding.evidence["repro"] = scripts[finding.module]
             continue
         session.progress.stage(f"reducing the {finding.rule} at {finding.module or 'the root'}")
-        workload, judgement = judged[finding.evidence["result"]]
-        reducer = Reducer(session, workload, judgement.variant, finding, session.settings.timeout)
+        workload, checked = judged[finding.evidence["result"]]
+        reducer = Reducer(session, workload, checked.variant, finding, session.settings.timeout)
         reducer.reduce(session.clock() + min(_SHRINKING, session.left / 3))
         reducer.write(folder)
         if "repro" in finding.evidence:
             scripts[finding.module] = finding.evidence["repro"]
 
 
-def _name_the_path(run: Run, judgements: list[Judgement]) -> None:
+def _name_the_path(run: Run, judgements: list[AccuracyReport]) -> None:
     """Where one switch alone cures a wrong result, the fault is in what it turns off."""
     paths = {"fastpath": "torch's transformer fast path", "onednn": "oneDNN"}
     sound = [

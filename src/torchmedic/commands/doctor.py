@@ -23,7 +23,7 @@ from torchmedic.engine.search.search import Search
 from torchmedic.engine.search.serving import Service
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
-from torchmedic.engine.verify.accuracy import Gate, Judgement
+from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.probes import make_probes
 from torchmedic.engine.workloads import user_workload
 
@@ -98,28 +98,26 @@ def treat(session: Session, workload: Workload, order: Order) -> None:
     run.summary |= {"target": workload.name, "goal": order.goal.name, "recipe": str(order.recipe)}
     run.summary |= {"max_memory": order.goal.max_memory, "max_latency": order.goal.max_latency}
     check_budget(budget)
-    facts = session.describe(workload)
-    run.summary |= {"inputs": facts.inputs, "threads": facts.threads}
-    timetable = make_timetable(session, facts, order.goal)
-    service = (
-        Service(session, workload, facts, order.goal, order.workers) if order.workers else None
-    )
-    probes = make_probes(session, workload, facts, budget / 12)
-    gate = Gate(session, workload, facts, probes, order.tolerance)
-    baseline = Variant(session.settings.fixed_knobs, facts.layers)
-    diagnosis = Diagnosis(session, workload, facts)
+    info = session.describe(workload)
+    run.summary |= {"inputs": info.inputs, "threads": info.threads}
+    timetable = make_timetable(session, info, order.goal)
+    service = Service(session, workload, info, order.goal, order.workers) if order.workers else None
+    probes = make_probes(session, workload, info, budget / 12)
+    accuracy = AccuracyCheck(session, workload, info, probes, order.tolerance)
+    baseline = Variant(session.settings.fixed_knobs, info.layers)
+    diagnosis = Diagnosis(session, workload, info)
     diagnosis.observe("before", baseline)
     winner, cured = None, False
     if probes:
         began = session.clock()
-        start, cured = _sound_start(gate, baseline)
+        start, cured = _sound_start(accuracy, baseline)
         reserve = service.reserve + timetable.memory.seconds if service else timetable.reserve
         # The last gate costs about what this one did, and has the large probe too.
         reserve += diagnosis.reserve + session.clock() - began
         reserve += sum(probe.seconds for probe in probes if probe.size == "large")
         start = start.plus(service.search_knobs if service else {})
-        winner = _search(gate, order, start, diagnosis, session.left - reserve)
-        winner = service.choose(gate, baseline, winner) if service else winner
+        winner = _search(accuracy, order, start, diagnosis, session.left - reserve)
+        winner = service.choose(accuracy, baseline, winner) if service else winner
     else:
         run.summary["outcome"] = "unverifiable"
     variants = [baseline]
@@ -129,25 +127,27 @@ def treat(session: Session, workload: Workload, order: Order) -> None:
     if service:
         results = service.confirm(timetable.memory, variants)
     else:
-        results = confirm(gate, timetable, variants)
-    _conclude(gate, order, results, winner, cured)
+        results = confirm(accuracy, timetable, variants)
+    _conclude(accuracy, order, results, winner, cured)
     diagnosis.conclude()
     if order.trace:
         diagnosis.write_trace(order.trace)
 
 
-def _sound_start(gate: Gate, baseline: Variant) -> tuple[Variant, bool]:
+def _sound_start(accuracy: AccuracyCheck, baseline: Variant) -> tuple[Variant, bool]:
     """Where the search starts, and whether that had to cure a baseline that is itself wrong."""
-    session = gate.session
+    session = accuracy.session
     session.progress.stage("checking the model as it is")
-    judgement = gate.judge(baseline, [probe for probe in gate.probes if probe.size != "large"])
-    gate.report(judgement)
-    session.run.summary["baseline_gate"] = judgement.result.id
-    if not judgement.faults:
+    checked = accuracy.judge(
+        baseline, [probe for probe in accuracy.probes if probe.size != "large"]
+    )
+    accuracy.report(checked)
+    session.run.summary["baseline_gate"] = checked.result.id
+    if not checked.faults:
         return baseline, False
     cures: list[Knobs] = [{"fastpath": "off"}, {"onednn": "off"}]
     for cure in cures:
-        if gate.judge(baseline.plus(cure)).passed:
+        if accuracy.judge(baseline.plus(cure)).passed:
             path = "torch's transformer fast path" if "fastpath" in cure else "oneDNN"
             for finding in session.run.findings:
                 if finding.rule == "wrong-result":
@@ -159,11 +159,11 @@ def _sound_start(gate: Gate, baseline: Variant) -> tuple[Variant, bool]:
 
 
 def _search(
-    gate: Gate, order: Order, start: Variant, diagnosis: Diagnosis, seconds: float
-) -> Judgement | None:
+    accuracy: AccuracyCheck, order: Order, start: Variant, diagnosis: Diagnosis, seconds: float
+) -> AccuracyReport | None:
     """The best variant, once it has passed on every probe."""
-    session = gate.session
-    search = Search(gate, order.goal, start, order.allow, session.clock() + seconds)
+    session = accuracy.session
+    search = Search(accuracy, order.goal, start, order.allow, session.clock() + seconds)
     session.run.summary |= {"rejected": search.rejected, "also": search.forbidden_gains}
     hints = diagnosis.hints(start.knobs, order.goal)
     best = search.run(hints, diagnosis.urgent)
@@ -172,31 +172,35 @@ def _search(
         if variant.knobs == session.settings.fixed_knobs:
             break
         session.progress.stage("verifying the best variant on every probe")
-        judgement = gate.admit(variant)
-        if judgement.variant != best or not judgement.passed:
+        checked = accuracy.admit(variant)
+        if checked.variant != best or not checked.passed:
             session.run.summary["contributions"] = []
-        if judgement.passed:
-            return judgement
+        if checked.passed:
+            return checked
         search.rejected.append(
-            {"knobs": variant.without(*start.knobs).knobs, "reason": judgement.reason}
+            {"knobs": variant.without(*start.knobs).knobs, "reason": checked.reason}
         )
     return None
 
 
 def _conclude(
-    gate: Gate, order: Order, results: list[Result], winner: Judgement | None, cured: bool
+    accuracy: AccuracyCheck,
+    order: Order,
+    results: list[Result],
+    winner: AccuracyReport | None,
+    cured: bool,
 ) -> None:
-    session, run, facts = gate.session, gate.session.run, gate.facts
+    session, run, info = accuracy.session, accuracy.session.run, accuracy.info
     before, after = results[0], results[-1]
     if before.status != "ok":
         raise TorchmedicError(
-            f"{gate.workload.name} could not be measured as it is: {before.reason}",
+            f"{accuracy.workload.name} could not be measured as it is: {before.reason}",
             "give a larger --budget" if before.status == "skipped" else None,
             before.details.get("trace"),
         )
     timing = run.comparison(after.id)
-    verified = {"cpu": run.machine["cpu"], "torch": facts.torch, "structure": facts.structure}
-    recipe = Recipe(verified=verified | {"inputs": facts.inputs})
+    verified = {"cpu": run.machine["cpu"], "torch": info.torch, "structure": info.structure}
+    recipe = Recipe(verified=verified | {"inputs": info.inputs})
     won = timing and order.goal.fits(after) and order.goal.gain(before, after, timing) > 0
     if winner and timing and (won or cured):
         figures = {"speedup": timing.speedup, "low": timing.low, "high": timing.high}

@@ -10,7 +10,7 @@ from torchmedic.catalog.recipe import Recipe, check_replaceable, load_recipe, sa
 from torchmedic.commands.doctor import Order, treat
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload
-from torchmedic.engine.cluster.dispatch import Share, open_cluster
+from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.search.budget import DEFAULT_BUDGET, check_budget
 from torchmedic.engine.session import Session
@@ -51,7 +51,7 @@ def treat_each_kind(session: Session, workload: Workload, order: Order) -> None:
             check_outputs(settings.outputs | {"--recipe": path}, settings.input_files)
             check_replaceable(path)
         work = partial(_treat, portable(workload), order)
-        shares = [Share(f"the doctor for {cpu}", work, cpu, budget) for cpu in cpus]
+        shares = [Task(f"the doctor for {cpu}", work, cpu, budget) for cpu in cpus]
         kinds: list[dict[str, Any]] = [{"cpu": cpu, "error": "not finished"} for cpu in cpus]
         run.summary["kinds"] = kinds
         errors = []

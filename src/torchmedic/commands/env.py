@@ -6,7 +6,7 @@ from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
 
-def survey_machine(session: Session) -> None:
+def inspect_machine(session: Session) -> None:
     try:
         with session.worker({}, fresh=True) as process:
             session.run.summary["torch"] = session.call(process, "load.inspection.torch_build")

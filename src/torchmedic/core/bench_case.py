@@ -8,7 +8,7 @@ from torchmedic.core.workload import Workload
 
 
 @dataclass(frozen=True)
-class Contest:
+class BenchCase:
     """One case of an experiment: variants on one workload. The first is the baseline.
 
     `method` is `forks` for launches that share one import of torch, `fresh` for launches of their

@@ -6,7 +6,7 @@ from torchmedic.core.records import Layers
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     structure: str = ""
     torch: str = ""
     inputs: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerProfile:
     """One module's own part of a request, without that of the modules that it calls."""
 
     module: str
@@ -28,7 +28,7 @@ class Layer:
 class Observation:
     """One variant on one request, which has `elements` input values and takes `seconds`."""
 
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LayerProfile] = field(default_factory=list)
     seconds: float = 0.0
     elements: int = 1
     threads: int = 1
@@ -52,4 +52,4 @@ class Observation:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Observation":
-        return replace(cls(**data), layers=[Layer(**row) for row in data["layers"]])
+        return replace(cls(**data), layers=[LayerProfile(**row) for row in data["layers"]])

@@ -8,7 +8,7 @@ from typing import Any
 from torchmedic.catalog.rules import diagnose
 from torchmedic.core.evidence import Evidence, split_memory
 from torchmedic.core.files import write_text
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Finding, Knobs, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
@@ -24,8 +24,8 @@ _OPENING_KNOBS = {"layout", "prepack", "fuse", "onednn"}
 class Diagnosis:
     """Writes `observed`, `layers` and `memory` into the run's summary, each by side."""
 
-    def __init__(self, session: Session, workload: Workload, facts: Facts) -> None:
-        self.session, self.workload, self.facts = session, workload, facts
+    def __init__(self, session: Session, workload: Workload, info: ModelInfo) -> None:
+        self.session, self.workload, self.info = session, workload, info
         self.spans: dict[str, list[Any]] = {}
         self.summary = session.run.summary
         self.summary |= {"observed": {}, "layers": {"before": [], "after": []}}
@@ -38,7 +38,7 @@ class Diagnosis:
     @property
     def reserve(self) -> float:
         """The seconds to keep for watching the winner."""
-        return self.facts.build_time + max(self._seconds("after"), 4 * self.facts.latency)
+        return self.info.build_time + max(self._seconds("after"), 4 * self.info.latency)
 
     def observe(self, side: str, variant: Variant) -> None:
         """In a worker that is never timed. If that fails, the doctor goes on without it."""

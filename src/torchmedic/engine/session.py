@@ -16,7 +16,7 @@ from typing import Any, Self
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import write_text
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.runfile import save_run
 from torchmedic.core.workload import Workload
@@ -148,7 +148,7 @@ class Session:
         process.send(op, **args)
         return self.receive(process)
 
-    def describe(self, workload: Workload, knobs: Knobs | None = None) -> Facts:
+    def describe(self, workload: Workload, knobs: Knobs | None = None) -> ModelInfo:
         """Look at a workload. If it cannot run at all, that is the user's error."""
         knobs = self.settings.fixed_knobs if knobs is None else knobs
         self.progress.stage(f"loading {workload.name}")
@@ -162,11 +162,11 @@ class Session:
         except Failure as failure:
             self.finish(self.add_result(workload, knobs, "describe"), failure)
             raise self._cannot_run(workload, failure) from failure
-        facts = Facts(**found)
-        self.launch_time = max(self.launch_time, self.clock() - start - 3 * facts.latency)
-        self.launcher.preload(facts.preload)
-        self.run.notes += [note for note in facts.notes if note not in self.run.notes]
-        return facts
+        info = ModelInfo(**found)
+        self.launch_time = max(self.launch_time, self.clock() - start - 3 * info.latency)
+        self.launcher.preload(info.preload)
+        self.run.notes += [note for note in info.notes if note not in self.run.notes]
+        return info
 
     def _cannot_run(self, workload: Workload, failure: Failure) -> TorchmedicError:
         details = failure.details

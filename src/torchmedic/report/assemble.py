@@ -37,9 +37,9 @@ def assemble(run: Run) -> View:
         replace(findings, title="Every finding", rows=findings.rows * (findings not in own.blocks)),
         _results("Every result", named),
     ]
-    hosts = {f"Host {name}": facts for name, facts in run.summary.get("hosts", {}).items()}
-    for title, facts in ({"Machine": run.machine} | hosts).items():
-        appendix.append(Table(title, [], [list(item) for item in machine_facts(facts).items()]))
+    hosts = {f"Host {name}": info for name, info in run.summary.get("hosts", {}).items()}
+    for title, info in ({"Machine": run.machine} | hosts).items():
+        appendix.append(Table(title, [], [list(item) for item in machine_facts(info).items()]))
     measured_on = dict.fromkeys(map(_origin, hosts.values() or [run.machine]))
     return replace(
         own,
@@ -104,8 +104,8 @@ def _results(title: str, named: list[Entry]) -> Table:
 
 
 def machine_facts(machine: dict[str, Any]) -> dict[str, str]:
-    facts = {key: value for key, value in machine.items() if key != "environment"}
-    if "memory" in facts:
-        facts["memory"] = format_size(facts["memory"])
-    facts |= machine.get("environment", {})
-    return {key: "none" if value is None else str(value) for key, value in facts.items()}
+    info = {key: value for key, value in machine.items() if key != "environment"}
+    if "memory" in info:
+        info["memory"] = format_size(info["memory"])
+    info |= machine.get("environment", {})
+    return {key: "none" if value is None else str(value) for key, value in info.items()}

@@ -153,7 +153,7 @@ def _setup(run: Run) -> dict[str, str]:
     reported = [entry.result for entry in entries(run) if entry.reported]
     replays = [run.result(r.details.get("memory_result", r.id)) for r in reported]
     hosts = run.summary.get("hosts", {})
-    facts = {
+    info = {
         "command": run.command,
         **{f"--{key}": run.summary.get(key) for key in ("goal", "workers", "train", "quick")},
         **{f"--{k.replace('_', '-')}": v for k, v in run.summary.get("options", {}).items()},
@@ -167,7 +167,7 @@ def _setup(run: Run) -> dict[str, str]:
         "findings": ", ".join(sorted({finding.rule for finding in run.findings})) or "none",
         "complete": "yes" if run.complete else "no",
     }
-    return machine_facts(run.machine) | {k: str(v) for k, v in facts.items() if v not in (None, "")}
+    return machine_facts(run.machine) | {k: str(v) for k, v in info.items() if v not in (None, "")}
 
 
 def _differences(old: Run, new: Run) -> dict[str, tuple[str, str]]:

@@ -20,8 +20,8 @@ def _column(run: Run, kind: dict[str, Any]) -> dict[str, str]:
     for name, label in _FIGURES.items():
         sides = [before, after] if timing else [before]
         cells[label] = " to ".join(phrases.metric(side, name) for side in sides)
-    if gate := summary.get("gate") or summary.get("baseline_gate"):
-        cells["error"] = phrases.error(run.result(gate).value("error"))
+    if accuracy := summary.get("gate") or summary.get("baseline_gate"):
+        cells["error"] = phrases.error(run.result(accuracy).value("error"))
     return cells | {"recipe": summary["recipe"]} | {k: str(v) for k, v in recipe["knobs"].items()}
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchmedic.core.workload import Workload
     from torchmedic.rewrite.plan import Origin
     from torchmedic.worker.load.requests import Call, Requests
-    from torchmedic.worker.verify.reference import Yardsticks
+    from torchmedic.worker.verify.reference import References
 
 
 class State:
@@ -33,9 +33,9 @@ class State:
         self.remarks: list[str] = []
         # The modules that the target handed over in training mode.
         self.in_training: list[str] = []
-        self.yardsticks: Yardsticks | None = None
+        self.references: References | None = None
         self.memory: dict[str, int] = {}
 
-    def note(self, **facts: Any) -> None:
+    def note(self, **info: Any) -> None:
         """Tell the parent now, since a crash leaves no later chance."""
-        self.channel.send({"note": facts})
+        self.channel.send({"note": info})

@@ -11,7 +11,7 @@ from torchmedic.catalog import discover
 from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Knobs, Value
     from torchmedic.rewrite.plan import Plan
 
@@ -62,7 +62,7 @@ class Knob:
     def rewrite(self, plan: Plan, value: Value) -> None:
         """Change the model in `plan`. Raises `Unavailable` if that would have no effect."""
 
-    def propose(self, facts: Facts) -> list[Value]:
+    def propose(self, info: ModelInfo) -> list[Value]:
         """The values that are worth the doctor's time on this model."""
         return []
 
@@ -70,7 +70,7 @@ class Knob:
         """Roughly the seconds that `rewrite` takes, where a search must plan for that."""
         return 0
 
-    def permission(self, value: Value, facts: Facts) -> str | None:
+    def permission(self, value: Value, info: ModelInfo) -> str | None:
         """The word after `--allow` without which the doctor may not pick `value`."""
         return None
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Value
 from torchmedic.core.units import GIB, MIB
 
@@ -79,8 +79,8 @@ class Allocator(Knob):
             return "the MALLOC_ variables are not set"
         return None
 
-    def propose(self, facts: Facts) -> list[Value]:
-        lean = ["glibc-lean"] if facts.varying else []
+    def propose(self, info: ModelInfo) -> list[Value]:
+        lean = ["glibc-lean"] if info.varying else []
         return [*lean, "glibc-tuned", *filter(_find, _LIBRARIES)]
 
 

@@ -14,7 +14,7 @@ from torchmedic.catalog.knobs import Knob, count
 from torchmedic.core.shapes import parse_input
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -39,8 +39,8 @@ class Bucket(Knob):
 
         pad_inputs(plan, str(value))
 
-    def propose(self, facts: Facts) -> list[Value]:
-        dims = [dim for text in facts.inputs for dim in parse_input(text).dims if dim[0] < dim[1]]
+    def propose(self, info: ModelInfo) -> list[Value]:
+        dims = [dim for text in info.inputs for dim in parse_input(text).dims if dim[0] < dim[1]]
         if not dims:
             return []
         low, high = max(dims, key=lambda dim: dim[1] - dim[0])
@@ -49,7 +49,7 @@ class Bucket(Knob):
         fine = f"tiered:{low}" if low >= 32 and high > 16 * low else f"multiple:{step}"
         return [fine, "pow2"] if high > 2 * low else [fine]
 
-    def permission(self, value: Value, facts: Facts) -> str | None:
+    def permission(self, value: Value, info: ModelInfo) -> str | None:
         return None if value == self.default else "pad"
 
 

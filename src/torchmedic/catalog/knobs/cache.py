@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob, count
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Value
 
 _VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
@@ -37,8 +37,8 @@ class Cache(Knob):
                 return f"{name} is {os.environ.get(name, 'not set')}"
         return None
 
-    def propose(self, facts: Facts) -> list[Value]:
-        return [16, 128] if facts.varying else []
+    def propose(self, info: ModelInfo) -> list[Value]:
+        return [16, 128] if info.varying else []
 
 
 KNOB = Cache()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torchmedic.catalog.knobs import Knob
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -27,7 +27,7 @@ class Denormals(Knob):
         require_flush()
         plan.contexts.append(flush_denormals)
 
-    def propose(self, facts: Facts) -> list[Value]:
+    def propose(self, info: ModelInfo) -> list[Value]:
         return ["flush"]
 
 

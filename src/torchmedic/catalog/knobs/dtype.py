@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torchmedic.catalog.knobs import Knob
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -27,12 +27,12 @@ class Dtype(Knob):
 
         cast(plan, str(value))
 
-    def propose(self, facts: Facts) -> list[Value]:
-        return [dtype for dtype in ("float32", *facts.narrow_dtypes) if dtype != facts.dtype]
+    def propose(self, info: ModelInfo) -> list[Value]:
+        return [dtype for dtype in ("float32", *info.narrow_dtypes) if dtype != info.dtype]
 
-    def permission(self, value: Value, facts: Facts) -> str | None:
-        widens = value == "float32" and facts.dtype != "float64"
-        return None if widens or value in (self.default, facts.dtype) else "lossy"
+    def permission(self, value: Value, info: ModelInfo) -> str | None:
+        widens = value == "float32" and info.dtype != "float64"
+        return None if widens or value in (self.default, info.dtype) else "lossy"
 
 
 KNOB = Dtype()

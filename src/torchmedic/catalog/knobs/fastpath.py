@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torchmedic.catalog.knobs import Knob
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -27,8 +27,8 @@ class FastPath(Knob):
 
         plan.contexts.append(fastpath_off)
 
-    def propose(self, facts: Facts) -> list[Value]:
-        return ["off"] if facts.has("TransformerEncoderLayer", "MultiheadAttention") else []
+    def propose(self, info: ModelInfo) -> list[Value]:
+        return ["off"] if info.has("TransformerEncoderLayer", "MultiheadAttention") else []
 
 
 KNOB = FastPath()

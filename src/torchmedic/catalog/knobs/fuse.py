@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torchmedic.catalog.knobs import Knob
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -26,8 +26,8 @@ class Fuse(Knob):
 
         fuse(plan)
 
-    def propose(self, facts: Facts) -> list[Value]:
-        return ["on"] if facts.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []
+    def propose(self, info: ModelInfo) -> list[Value]:
+        return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []
 
 
 KNOB = Fuse()

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.machine import hugepage_mode
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Value
 from torchmedic.core.units import MIB
 
@@ -50,8 +50,8 @@ class HugePages(Knob):
             return "THP_MEM_ALLOC_ENABLE is set in the environment"
         return None if _torch_asks_for_hugepages() else "torch does not ask for huge pages"
 
-    def propose(self, facts: Facts) -> list[Value]:
-        return ["on"] if facts.largest_input >= MIB else []
+    def propose(self, info: ModelInfo) -> list[Value]:
+        return ["on"] if info.largest_input >= MIB else []
 
 
 KNOB = HugePages()

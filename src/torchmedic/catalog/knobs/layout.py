@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torchmedic.catalog.knobs import Knob
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -27,9 +27,9 @@ class Layout(Knob):
 
         (blocked.convert if value == "blocked" else layout.to_channels_last)(plan)
 
-    def propose(self, facts: Facts) -> list[Value]:
-        values: list[Value] = ["channels_last"] if facts.has("Conv1d", "Conv2d", "Conv3d") else []
-        return [*values, "blocked"] if facts.has("Conv2d") else values
+    def propose(self, info: ModelInfo) -> list[Value]:
+        values: list[Value] = ["channels_last"] if info.has("Conv1d", "Conv2d", "Conv3d") else []
+        return [*values, "blocked"] if info.has("Conv2d") else values
 
 
 KNOB = Layout()

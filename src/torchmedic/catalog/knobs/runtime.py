@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from torchmedic.catalog.knobs import Knob
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -29,11 +29,11 @@ class Runtime(Knob):
 
         use_runtime(plan, str(value))
 
-    def propose(self, facts: Facts) -> list[Value]:
+    def propose(self, info: ModelInfo) -> list[Value]:
         exported = ("openvino", "onnxruntime") if find_spec("onnx") else ()
         return [*filter(find_spec, exported), "inductor"]
 
-    def permission(self, value: Value, facts: Facts) -> str | None:
+    def permission(self, value: Value, info: ModelInfo) -> str | None:
         return None if value == self.default else "runtime"
 
     def setup_time(self, value: Value) -> float:

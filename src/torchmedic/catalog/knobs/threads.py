@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob, count
 from torchmedic.core.machine import usable_cores
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Value
 
 
@@ -28,9 +28,9 @@ class Threads(Knob):
         actual = torch.get_num_threads()
         return None if actual == value else f"torch uses {actual}"
 
-    def propose(self, facts: Facts) -> list[Value]:
+    def propose(self, info: ModelInfo) -> list[Value]:
         cores = usable_cores()
-        return [n for n in sorted({1, max(1, cores // 2), cores}) if n != facts.threads]
+        return [n for n in sorted({1, max(1, cores // 2), cores}) if n != info.threads]
 
 
 KNOB = Threads()

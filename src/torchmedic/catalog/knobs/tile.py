@@ -14,7 +14,7 @@ from torchmedic.core.shapes import parse_input
 from torchmedic.core.units import MIB
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import Facts
+    from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Value
     from torchmedic.rewrite.plan import Plan
 
@@ -35,12 +35,12 @@ class Tile(Knob):
 
         tile(plan, int(value))
 
-    def propose(self, facts: Facts) -> list[Value]:
+    def propose(self, info: ModelInfo) -> list[Value]:
         """Strips that would fit the second and the third level of cache."""
-        dims = parse_input(facts.inputs[0]).dims if facts.inputs else ()
-        if len(dims) < 3 or not facts.largest_input or not facts.has("Conv1d", "Conv2d", "Conv3d"):
+        dims = parse_input(info.inputs[0]).dims if info.inputs else ()
+        if len(dims) < 3 or not info.largest_input or not info.has("Conv1d", "Conv2d", "Conv3d"):
             return []
-        row_bytes = facts.largest_input / (facts.typical_rows or dims[2][1])
+        row_bytes = info.largest_input / (info.typical_rows or dims[2][1])
         rows = [2 ** round(math.log2(size / row_bytes)) for size in (8 * MIB, MIB)]
         return [n for n in rows if 8 <= n <= dims[2][1] / 3 and dims[2][1] * row_bytes > 8 * MIB]
 

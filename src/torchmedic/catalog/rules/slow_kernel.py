@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom, place, slow_dtype
 from torchmedic.core.evidence import Evidence
-from torchmedic.core.observation import Layer, Observation
+from torchmedic.core.observation import LayerProfile, Observation
 from torchmedic.core.records import Knobs
 from torchmedic.core.units import digits
 
@@ -29,7 +29,7 @@ _FIXES: list[Knobs] = [
 ]
 
 
-def _is_slow(layer: Layer, seen: Observation) -> bool:
+def _is_slow(layer: LayerProfile, seen: Observation) -> bool:
     if not (layer.fallback and layer.gflops and seen.peak_gflops):
         return False
     computing = layer.seconds - layer.faults * seen.seconds_per_fault

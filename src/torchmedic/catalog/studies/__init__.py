@@ -7,7 +7,7 @@ from typing import Any
 
 from torchmedic.catalog import discover
 from torchmedic.catalog.knobs import count
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError, unknown
 
 # Takes what was typed or passed from Python, and the flag to blame.
@@ -31,7 +31,7 @@ class Study:
     name: str
     summary: str
     # From the options' values, with `quick`, `train` and `seed`.
-    cases: Callable[[Values], list[Contest]]
+    cases: Callable[[Values], list[BenchCase]]
     options: Sequence[Option] = ()
     # The defaults under --quick, and those of flags that all commands share.
     quick: Values = field(default_factory=dict)

@@ -2,18 +2,18 @@
 
 from torchmedic.catalog.operators import get_operator
 from torchmedic.catalog.studies import Option, Study, Values, size
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 
 # Channels and side.
 _SIZES = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)]
 _SIZES += [(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)]
 
 
-def _cases(values: Values) -> list[Contest]:
+def _cases(values: Values) -> list[BenchCase]:
     operator, train = get_operator("batch_norm"), values["train"]
     sizes = [(128, 28), (512, 7)] if values["quick"] else _SIZES
     return [
-        Contest(
+        BenchCase(
             "x".join(map(str, shape)),
             operator.workload({"input": shape}, values["seed"], train),
             [{"layout": layout} for layout in ("contiguous", "channels_last", "blocked")],

@@ -2,7 +2,7 @@
 
 from torchmedic.catalog.operators import get_operator
 from torchmedic.catalog.studies import Study, Values
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.records import Knobs
 
 # Batch, channels in, channels out and groups.
@@ -16,15 +16,15 @@ _VARIANTS: list[Knobs] = [
 ]
 
 
-def _case(values: Values, batch: int, before: int, after: int, groups: int) -> Contest:
+def _case(values: Values, batch: int, before: int, after: int, groups: int) -> BenchCase:
     params = {"input": [batch, before, 32, 32], "out_channels": after, "groups": groups}
     params |= {"kernel_size": 3, "padding": 0}
     workload = get_operator("conv2d").workload(params, values["seed"], values["train"])
     label = f"{batch}x{before}x32x32 to {after}, groups={groups}"
-    return Contest(label, workload, _VARIANTS, grad=True)
+    return BenchCase(label, workload, _VARIANTS, grad=True)
 
 
-def _cases(values: Values) -> list[Contest]:
+def _cases(values: Values) -> list[BenchCase]:
     sizes = [(2, 3, 10, 1), (1, 10, 20, 2)] if values["quick"] else _SIZES
     return [_case(values, *size) for size in sizes]
 

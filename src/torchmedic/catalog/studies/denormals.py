@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from torchmedic.catalog.studies import Study, Values
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.workload import Workload
 
 if TYPE_CHECKING:
@@ -22,11 +22,11 @@ def build(weight: float, side: int) -> Built:
     return conv, (torch.ones(1, 3, side, side),)
 
 
-def _cases(values: Values) -> list[Contest]:
+def _cases(values: Values) -> list[BenchCase]:
     # Much smaller, and torch would pass over oneDNN.
     side = 96 if values["quick"] else 224
     return [
-        Contest(
+        BenchCase(
             f"weights of {weight:g}, oneDNN {onednn}",
             Workload(f"{__name__}:build", params=params, label="denormal conv", raw=True),
             [{"onednn": onednn, "denormals": mode} for mode in ("keep", "flush")],

@@ -1,7 +1,7 @@
 """Memory growth and latency under varying input sizes."""
 
 from torchmedic.catalog.studies import Option, Study, Values, size, text
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.heights import long_tailed_heights
 from torchmedic.core.records import Knobs
@@ -13,7 +13,7 @@ _MOST_REQUESTS = 1_000_000
 _CAPPED: Knobs = {"cache": 128}
 
 
-def _cases(values: Values) -> list[Contest]:
+def _cases(values: Values) -> list[BenchCase]:
     low, high, width = values["min_height"], values["max_height"], values["width"]
     if low > high:
         raise TorchmedicError(
@@ -30,7 +30,7 @@ def _cases(values: Values) -> list[Contest]:
     asked = [knobs for name, knobs in [("mkldnn", blocked), ("bin", binned)] if values[name]]
     if asked[1:]:
         asked.append(blocked | binned)
-    return [Contest(str(spec), workload, [{}, *(asked or [blocked, binned, _CAPPED])], "replay")]
+    return [BenchCase(str(spec), workload, [{}, *(asked or [blocked, binned, _CAPPED])], "replay")]
 
 
 STUDY = Study(

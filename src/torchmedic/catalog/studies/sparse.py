@@ -6,7 +6,7 @@ from typing import Any
 
 from torchmedic.catalog.knobs.python import find_interpreter
 from torchmedic.catalog.studies import Option, Study, Values, one_of, several, size
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
 from torchmedic.core.records import Knobs
@@ -41,7 +41,7 @@ def _interpreter(values: Values, backend: str) -> Knobs:
     return {"python": find_interpreter(values["mxnet_python"] or _MXNET_ENVIRONMENT, "MXNet's")}
 
 
-def _case(values: Values, density: float | None, pattern: str, stypes: list[str]) -> Contest:
+def _case(values: Values, density: float | None, pattern: str, stypes: list[str]) -> BenchCase:
     rhs = "default" if values["only_storage"] else values["rhs_stype"]
     pairs = dict.fromkeys([("default", "default"), *((lhs, rhs) for lhs in stypes)])
     variants: list[Knobs] = [
@@ -54,10 +54,10 @@ def _case(values: Values, density: float | None, pattern: str, stypes: list[str]
     params["rhs_density"] = density if values["rhs_density"] is None else values["rhs_density"]
     label = Path(values["matrix"]).name if density is None else f"{pattern}, density {density:.12g}"
     workload = Workload("sparse", params=params, seed=values["seed"])
-    return Contest(label, workload, variants, "sparse")
+    return BenchCase(label, workload, variants, "sparse")
 
 
-def _cases(values: Values) -> list[Contest]:
+def _cases(values: Values) -> list[BenchCase]:
     stypes = values["lhs_stype"]
     if values["matrix"]:
         return [_case(values, None, "file", stypes)]

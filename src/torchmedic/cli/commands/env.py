@@ -1,11 +1,11 @@
 def command() -> None:
     """Show the machine, the versions and the settings that affect a measurement."""
-    from torchmedic.commands.env import survey_machine
+    from torchmedic.commands.env import inspect_machine
     from torchmedic.engine.session import Session
     from torchmedic.engine.settings import parse_settings
     from torchmedic.report.terminal import show
     from torchmedic.report.view import view_of
 
     with Session("env", parse_settings()) as session:
-        survey_machine(session)
+        inspect_machine(session)
     show(view_of(session.run))

@@ -5,23 +5,23 @@ import statistics
 from dataclasses import replace
 
 from torchmedic.catalog.operators import get_operator
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.units import format_duration
 from torchmedic.engine.bench.sparse import measure_sparse
 from torchmedic.engine.measure.interleave import Schedule, race
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
-from torchmedic.engine.verify.accuracy import Gate, Judgement
+from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.probes import make_probes
 
 # The memory pass may take this many times as long as a variant is timed in one launch.
 _MEMORY_SHARE = 60
 
 
-def measure_case(session: Session, case: Contest, seconds: float = math.inf) -> list[Result]:
+def measure_case(session: Session, case: BenchCase, seconds: float = math.inf) -> list[Result]:
     """Add one result of the stage `bench` for each variant, in about `seconds` at the most.
 
     Its details name the `case` and the `method`, and hold a `mismatch` if it failed its check.
@@ -36,7 +36,7 @@ def measure_case(session: Session, case: Contest, seconds: float = math.inf) -> 
     return results
 
 
-def _describe(session: Session, case: Contest) -> Facts:
+def _describe(session: Session, case: BenchCase) -> ModelInfo:
     try:
         return session.describe(case.workload)
     except TorchmedicError as error:
@@ -50,50 +50,50 @@ def _describe(session: Session, case: Contest) -> Facts:
         ) from error
 
 
-def _measure_model(session: Session, case: Contest, deadline: float) -> list[Result]:
+def _measure_model(session: Session, case: BenchCase, deadline: float) -> list[Result]:
     workload, backward = case.workload, case.grad or case.workload.train
-    facts = _describe(session, case)
+    info = _describe(session, case)
     # Each fork would import these for itself: the second takes a second, on the first backward.
     slow = ["memray", *["torch.fx.experimental.symbolic_shapes"] * backward]
-    session.launcher.preload(facts.preload + slow)
+    session.launcher.preload(info.preload + slow)
     if case.method == "replay":
-        session.progress.stage(f"first checking, then {_outlook(case, facts, session.left)}")
-    variants = [Variant(knobs, facts.layers) for knobs in case.variants]
+        session.progress.stage(f"first checking, then {_outlook(case, info, session.left)}")
+    variants = [Variant(knobs, info.layers) for knobs in case.variants]
     session.launcher.prepare(case.variants)
     references = min(case.reference_seconds, (deadline - session.clock()) / 8)
-    probes = make_probes(session, workload, facts, references)
-    gate = Gate(session, workload, facts, probes, grad=backward)
+    probes = make_probes(session, workload, info, references)
+    accuracy = AccuracyCheck(session, workload, info, probes, grad=backward)
     session.progress.stage(f"checking {case.label}")
-    judgements = [gate.judge(variant) for variant in variants]
+    judgements = [accuracy.judge(variant) for variant in variants]
     if case.method == "replay":
-        results = _replay(session, case, facts, variants, deadline)
+        results = _replay(session, case, info, variants, deadline)
     else:
-        results = _time(session, case, facts, variants, deadline)
-    for result, judgement in zip(results, judgements, strict=True):
-        _add_check(gate, result, judgement, case.strict)
+        results = _time(session, case, info, variants, deadline)
+    for result, checked in zip(results, judgements, strict=True):
+        _add_check(accuracy, result, checked, case.strict)
         if result.status == "ok":
-            _inspect(session, case, result, judgement.variant)
+            _inspect(session, case, result, checked.variant)
         if result.status == "ok" and "operator" in workload.params and not workload.train:
             _add_rate(result)
     return results
 
 
-def _outlook(case: Contest, facts: Facts, seconds: float) -> str:
+def _outlook(case: BenchCase, info: ModelInfo, seconds: float) -> str:
     """How long a replay will be, if time follows size. The latency is that of the median."""
     sizes = [sum(map(math.prod, shapes)) for shapes in case.workload.log]
-    needed = len(case.variants) * facts.latency * sum(sizes) / statistics.median_high(sizes)
+    needed = len(case.variants) * info.latency * sum(sizes) / statistics.median_high(sizes)
     plan = f"replaying {len(sizes)} requests in each of {len(case.variants)} variants"
     cut = f", which --budget cuts to {format_duration(seconds)}" if seconds < needed else ""
     return f"{plan}: about {format_duration(needed)}{cut}"
 
 
 def _replay(
-    session: Session, case: Contest, facts: Facts, variants: list[Variant], deadline: float
+    session: Session, case: BenchCase, info: ModelInfo, variants: list[Variant], deadline: float
 ) -> list[Result]:
     seconds = 0.9 * (deadline - session.clock()) - session.launch_time * len(variants) / 2
-    session.progress.stage(_outlook(case, facts, seconds))
+    session.progress.stage(_outlook(case, info, seconds))
     schedule = Schedule("bench", seconds, fresh=True, requests=len(case.workload.log))
-    results = race(session, case.workload, facts, variants, schedule)
+    results = race(session, case.workload, info, variants, schedule)
     for result in results:
         served = case.workload.log[: len(result.samples.get("latency", []))]
         result.samples["height"] = [shapes[0][2] for shapes in served]
@@ -101,7 +101,7 @@ def _replay(
 
 
 def _time(
-    session: Session, case: Contest, facts: Facts, variants: list[Variant], deadline: float
+    session: Session, case: BenchCase, info: ModelInfo, variants: list[Variant], deadline: float
 ) -> list[Result]:
     workload, fresh = case.workload, case.method == "fresh"
     replays: list[Result] = []
@@ -109,12 +109,12 @@ def _time(
         session.progress.stage(f"measuring the memory of {case.label}")
         seconds = min(case.seconds * _MEMORY_SHARE, (deadline - session.clock()) / 6)
         memory = Schedule("memory", seconds, fresh=True, requests=session.settings.requests)
-        replays = race(session, workload, facts, variants, memory)
+        replays = race(session, workload, info, variants, memory)
     session.progress.stage(f"timing {case.label}")
     start = session.launch_time / 2 if fresh else 0.3
-    launches = case.launches_within(deadline - session.clock(), start + 9 * facts.latency)
+    launches = case.launches_within(deadline - session.clock(), start + 9 * info.latency)
     schedule = Schedule("bench", case.seconds * len(variants), launches, fresh)
-    results = race(session, workload, facts, variants, schedule)
+    results = race(session, workload, info, variants, schedule)
     for result in results:
         # Resident memory counts only from a fresh process that has served the same requests.
         result.metrics = {name: m for name, m in result.metrics.items() if m.unit != "B"}
@@ -124,27 +124,29 @@ def _time(
     return results
 
 
-def _add_check(gate: Gate, result: Result, judgement: Judgement, strict: bool) -> None:
+def _add_check(
+    accuracy: AccuracyCheck, result: Result, checked: AccuracyReport, strict: bool
+) -> None:
     """A lossy variant changes outputs by design, so its error is shown but is no mismatch."""
-    gate.report(judgement)
-    if judgement.faults and not strict:
-        result.details["caution"] = judgement.reason
-        timed = [probe for probe in gate.probes if probe.kind in ("data", "random")]
-        judgement = gate.judge(judgement.variant, timed)
-    checked = judgement.result
-    result.metrics |= checked.metrics
-    result.details |= {k: v for k, v in checked.details.items() if k.endswith("strides")}
-    crashed = checked.status in ("crashed", "timeout")
-    lossy = result.details["lossy"] = gate.is_lossy(result.knobs)
-    if crashed or (judgement.faults and not lossy):
-        result.details["mismatch"] = judgement.reason
+    accuracy.report(checked)
+    if checked.faults and not strict:
+        result.details["caution"] = checked.reason
+        timed = [probe for probe in accuracy.probes if probe.kind in ("data", "random")]
+        checked = accuracy.judge(checked.variant, timed)
+    accuracy_result = checked.result
+    result.metrics |= accuracy_result.metrics
+    result.details |= {k: v for k, v in accuracy_result.details.items() if k.endswith("strides")}
+    crashed = accuracy_result.status in ("crashed", "timeout")
+    lossy = result.details["lossy"] = accuracy.is_lossy(result.knobs)
+    if crashed or (checked.faults and not lossy):
+        result.details["mismatch"] = checked.reason
     elif result.status == "crashed":
         result.details["mismatch"] = f"the worker {result.reason} while it was timed"
-    elif checked.status != "ok":
-        result.details["unchecked"] = judgement.reason
+    elif accuracy_result.status != "ok":
+        result.details["unchecked"] = accuracy_result.reason
 
 
-def _inspect(session: Session, case: Contest, result: Result, variant: Variant) -> None:
+def _inspect(session: Session, case: BenchCase, result: Result, variant: Variant) -> None:
     if case.method != "forks" and "python" not in variant.knobs:
         return
     try:

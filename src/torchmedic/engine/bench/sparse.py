@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchmedic.core.bench_case import Contest
+from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Metric, Result, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload
@@ -17,7 +17,7 @@ from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
 
-def measure_sparse(session: Session, case: Contest, deadline: float) -> list[Result]:
+def measure_sparse(session: Session, case: BenchCase, deadline: float) -> list[Result]:
     session.launcher.preload(["scipy.sparse", "memray"])
     session.launcher.prepare(case.variants)
     with tempfile.TemporaryDirectory(dir=session.folder) as folder:
@@ -39,7 +39,7 @@ def measure_sparse(session: Session, case: Contest, deadline: float) -> list[Res
     return results
 
 
-def _prepare(session: Session, case: Contest, folder: str) -> dict[str, Any]:
+def _prepare(session: Session, case: BenchCase, folder: str) -> dict[str, Any]:
     session.progress.stage(f"making the matrices: {case.label}")
     workload, room = case.workload, session.settings.kill_memory
     try:
@@ -62,7 +62,7 @@ def _dense_bytes(params: dict[str, Any], knobs: Knobs) -> int:
 
 
 def _inspect(
-    session: Session, case: Contest, workload: Workload, knobs: Knobs
+    session: Session, case: BenchCase, workload: Workload, knobs: Knobs
 ) -> dict[str, Any] | Failure:
     size = _dense_bytes(workload.params, knobs)
     # All variants are alive together in a race, and building may take a second copy.
@@ -87,7 +87,7 @@ def _inspect(
 
 
 def _time(
-    session: Session, case: Contest, workload: Workload, variants: list[Knobs], deadline: float
+    session: Session, case: BenchCase, workload: Workload, variants: list[Knobs], deadline: float
 ) -> list[Result]:
     if workload.params["only_storage"] or not variants:
         results = [session.add_result(workload, knobs, "bench") for knobs in variants]
@@ -97,7 +97,7 @@ def _time(
     session.progress.stage(f"timing {case.label}")
     launches = case.launches_within(deadline - session.clock(), 1.0)
     schedule = Schedule("bench", case.seconds * len(variants), launches, driver="sparse.product")
-    return race(session, workload, Facts(), list(map(Variant, variants)), schedule)
+    return race(session, workload, ModelInfo(), list(map(Variant, variants)), schedule)
 
 
 def _record(session: Session, result: Result, found: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from torchmedic.core.bench_case import Contest
-from torchmedic.engine.cluster.dispatch import Share, open_cluster
+from torchmedic.core.bench_case import BenchCase
+from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
 
@@ -14,17 +14,17 @@ _T = TypeVar("_T")
 
 
 def _measure(
-    measure: Callable[[Session, Contest, float], _T], case: Contest, session: Session
+    measure: Callable[[Session, BenchCase, float], _T], case: BenchCase, session: Session
 ) -> _T:
     return measure(session, case, session.left)
 
 
 def on_hosts(
-    session: Session, cases: Sequence[Contest], measure: Callable[[Session, Contest, float], _T]
+    session: Session, cases: Sequence[BenchCase], measure: Callable[[Session, BenchCase, float], _T]
 ) -> list[_T]:
     """What `measure` gives for each case. The run lists their results in the cases' order."""
     shares = [
-        Share(
+        Task(
             case.label, partial(_measure, measure, replace(case, workload=portable(case.workload)))
         )
         for case in cases

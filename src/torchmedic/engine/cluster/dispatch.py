@@ -12,9 +12,9 @@ from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload
-from torchmedic.engine.cluster import uploads as luggage
+from torchmedic.engine.cluster import uploads
 from torchmedic.engine.cluster.connection import Hosts, connect
-from torchmedic.engine.cluster.host import Host, Job, Outcome, run_job
+from torchmedic.engine.cluster.host import Host, Job, JobResult, run_job
 from torchmedic.engine.session import Session
 
 ATTEMPTS = 3
@@ -24,7 +24,7 @@ _POLL = 0.25
 
 
 @dataclass
-class Share:
+class Task:
     """Work that stays whole on one host. `work` must pickle, and so must what it returns."""
 
     label: str
@@ -47,7 +47,7 @@ class _Running:
 @contextmanager
 def open_cluster(session: Session, workloads: Iterable[Workload] = ()) -> Iterator["Cluster"]:
     """The files of `workloads` go to each host. Shares name them through `luggage.portable`."""
-    address, files = str(session.settings.cluster), luggage.pack(workloads)
+    address, files = str(session.settings.cluster), uploads.pack(workloads)
     session.progress.stage(f"connecting to the cluster {address}")
     with connect(address) as client:
         try:
@@ -82,7 +82,7 @@ class Cluster:
                 )
             self._pause()
 
-    def run(self, shares: Sequence[Share]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, shares: Sequence[Task]) -> Iterator[tuple[int, JobResult]]:
         """Each share's place and outcome as it ends, with what it measured added to the run."""
         waiting = list(range(len(shares)))
         running: list[_Running] = []
@@ -126,7 +126,7 @@ class Cluster:
                 raise
         return address in self._sent
 
-    def _submit(self, share: Share, address: str, host: Host, turns: int) -> Any:
+    def _submit(self, share: Task, address: str, host: Host, turns: int) -> Any:
         session = self.session
         session.progress.stage(f"{share.label} on {host.name}")
         if share.budget is None and session.settings.budget:
@@ -140,7 +140,7 @@ class Cluster:
         arguments = pickle.dumps(job), self._sent[address]
         return self.client.submit(run_job, *arguments, workers=[address], pure=False)
 
-    def _collect(self, task: _Running, share: Share) -> Outcome | None:
+    def _collect(self, task: _Running, share: Task) -> JobResult | None:
         """None if the share was lost and is to run again."""
         run, cause = self.session.run, "its Dask worker left"
         if task.future.status == "error" and isinstance(task.future.exception(), ChildProcessError):
@@ -162,7 +162,7 @@ class Cluster:
         run.notes.append(f"{share.label} was lost on {task.host.name} ({cause}), and queued again.")
         return None
 
-    def _merge(self, outcome: Outcome, host: Host) -> Outcome:
+    def _merge(self, outcome: JobResult, host: Host) -> JobResult:
         run, theirs = self.session.run, outcome.run
         run.results += theirs.results
         run.comparisons += theirs.comparisons

@@ -51,7 +51,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     run: Run
     value: Any = None
     # The message, the hint and the trace of a TorchmedicError.
@@ -105,7 +105,7 @@ def _turn(pause: Callable[[], None]) -> Iterator[int]:
         os.close(lock)
 
 
-def run_job(pickled: bytes, files: dict[str, bytes]) -> Outcome:
+def run_job(pickled: bytes, files: dict[str, bytes]) -> JobResult:
     from distributed import get_worker
 
     worker, job = get_worker(), pickle.loads(pickled)
@@ -148,7 +148,7 @@ def run_job(pickled: bytes, files: dict[str, bytes]) -> Outcome:
         if child.returncode:
             said = (scratch / "log").read_text(errors="replace").strip().rpartition("\n")[2]
             raise ChildProcessError(f"it ended with status {child.returncode}. {said}".strip())
-        outcome: Outcome = pickle.loads((scratch / "outcome").read_bytes())
+        outcome: JobResult = pickle.loads((scratch / "outcome").read_bytes())
         return outcome
 
 
@@ -167,7 +167,7 @@ def main(parent: int) -> None:
     session.prefix = job.prefix
     try:
         with session:
-            outcome = Outcome(session.run, job.work(session))
+            outcome = JobResult(session.run, job.work(session))
     except TorchmedicError as error:
-        outcome = Outcome(session.run, error=(error.message, error.hint, error.trace))
+        outcome = JobResult(session.run, error=(error.message, error.hint, error.trace))
     (scratch / "outcome").write_bytes(pickle.dumps(outcome))

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from torchmedic.core.files import write_text
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs
 from torchmedic.core.workload import Workload
-from torchmedic.engine.cluster.dispatch import Share, open_cluster
+from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.session import Session
-from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import free_name
 from torchmedic.engine.verify.sweep import sweep
 
@@ -30,17 +30,21 @@ def _sweep(
 ) -> dict[str, bytes]:
     """The files of the repro scripts, by name."""
     folder = session.folder / "repro"
-    gate = Gate(session, workload, Facts(), [], tolerance, grad)
-    sweep(gate, variants, hang, folder if repro else None, part)
+    accuracy = AccuracyCheck(session, workload, ModelInfo(), [], tolerance, grad)
+    sweep(accuracy, variants, hang, folder if repro else None, part)
     return {path.name: path.read_bytes() for path in folder.glob("*")}
 
 
-def sweep_on_hosts(gate: Gate, variants: Sequence[Knobs], hang: float, repro: Path | None) -> None:
-    work = partial(_sweep, gate.workload, gate.tolerance, gate.grad, variants, hang, bool(repro))
-    with open_cluster(gate.session) as cluster:
+def sweep_on_hosts(
+    accuracy: AccuracyCheck, variants: Sequence[Knobs], hang: float, repro: Path | None
+) -> None:
+    work = partial(
+        _sweep, accuracy.workload, accuracy.tolerance, accuracy.grad, variants, hang, bool(repro)
+    )
+    with open_cluster(accuracy.session) as cluster:
         count = len({host.identity for host in cluster.hosts().values()})
         shares = [
-            Share(f"part {index + 1} of {count} of the sweep", partial(work, (index, count)))
+            Task(f"part {index + 1} of {count} of the sweep", partial(work, (index, count)))
             for index in range(count)
         ]
         for _, outcome in cluster.run(shares):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmedic.core import stats
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Comparison, Metric, Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
@@ -65,17 +65,17 @@ class _Entry:
     readings: list[dict[str, Metric]] = field(default_factory=list)
 
 
-def least_seconds(facts: Facts) -> float:
+def least_seconds(info: ModelInfo) -> float:
     """What the fewest rounds take for one variant that is as fast as the baseline."""
-    return MIN_ROUNDS * (1 if facts.latency > LONG_CALL else 3) * facts.mean_latency
+    return MIN_ROUNDS * (1 if info.latency > LONG_CALL else 3) * info.mean_latency
 
 
-def steering(facts: Facts, old: Result, new: Result) -> Comparison | None:
+def steering(info: ModelInfo, old: Result, new: Result) -> Comparison | None:
     """For a search: `new` against `old` from one launch of one race, unless either failed."""
     if old.status != "ok" or new.status != "ok":
         return None
     pairs = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
-    if not facts.varying:
+    if not info.varying:
         return stats.compare_trimmed(old.id, new.id, pairs)
     timing, times = stats.compare(old.id, new.id, pairs), [seconds for seconds, _ in pairs]
     # One request that takes most of the time is one sample, whatever the small ones agree on.
@@ -89,7 +89,7 @@ def steering(facts: Facts, old: Result, new: Result) -> Comparison | None:
 def race(
     session: Session,
     workload: Workload | Sequence[Workload],
-    facts: Facts,
+    info: ModelInfo,
     variants: Sequence[Variant],
     schedule: Schedule,
 ) -> list[Result]:
@@ -97,7 +97,7 @@ def race(
 
     The variants share `workload`, or have one each that serves the same requests.
     """
-    return _Race(session, workload, facts, variants, schedule).run()
+    return _Race(session, workload, info, variants, schedule).run()
 
 
 class _Race:
@@ -105,11 +105,11 @@ class _Race:
         self,
         session: Session,
         workload: Workload | Sequence[Workload],
-        facts: Facts,
+        info: ModelInfo,
         variants: Sequence[Variant],
         schedule: Schedule,
     ) -> None:
-        self.session, self.facts, self.schedule = session, facts, schedule
+        self.session, self.info, self.schedule = session, info, schedule
         workloads = [workload] * len(variants) if isinstance(workload, Workload) else workload
         self.entries = [
             _Entry(own, variant, session.add_result(own, variant.knobs, schedule.stage))
@@ -119,7 +119,7 @@ class _Race:
         self.shuffler = random.Random(f"{session.settings.seed} {self.entries[0].result.id}")
         self.next_request = 0
         self.cut_short = False
-        self.lead = not self.replay and facts.latency < LONG_CALL
+        self.lead = not self.replay and info.latency < LONG_CALL
 
     def run(self) -> list[Result]:
         for launch in range(self.schedule.launches):
@@ -209,7 +209,7 @@ class _Race:
                 return
             slowest = max(sum(entry.blocks[-1]) for entry in self._running()) / served
             # A block's untimed call costs as much as a timed one, unless it is a small primer.
-            least = 2 if self.lead and not self.facts.varying else 1
+            least = 2 if self.lead and not self.info.varying else 1
             count = min(max(least, round(BLOCK_SECONDS / slowest)), 1000)
             count = min(count, (self.schedule.requests or served + count) - served)
 
@@ -230,7 +230,7 @@ class _Race:
             if not timings and len(self.entries) > 1:
                 return True
             undecided = [timing for timing in timings if timing.verdict == "inconclusive"]
-            if not (undecided or self.facts.varying or self.replay) and rounds >= 8:
+            if not (undecided or self.info.varying or self.replay) and rounds >= 8:
                 return True
             if any(abs(math.log(timing.speedup)) > 2 * stats.MARGIN for timing in undecided):
                 seconds *= PATIENCE
@@ -242,7 +242,7 @@ class _Race:
 
     def _drop_hopeless(self, rounds: int) -> None:
         """Growth is comparable only over the same requests, so where it counts, more may stay."""
-        lenient = self.replay or self.facts.varying or rounds < 8
+        lenient = self.replay or self.info.varying or rounds < 8
         limit = 1 / 4 if rounds < MIN_ROUNDS else 1 / 1.3 if lenient else 1 - stats.MARGIN
         for entry in self._running():
             early = rounds < MIN_ROUNDS and sum(entry.blocks[-1]) < _LONGEST_STALL
@@ -252,7 +252,7 @@ class _Race:
 
     def _retire(self, entry: _Entry) -> None:
         with self._attempt(entry):
-            if self.schedule.largest and self.facts.varying:
+            if self.schedule.largest and self.info.varying:
                 self._call(entry, "measure.timing.largest")
             sizes = self._call(entry, "measure.memory.read")
             entry.readings[-1] |= {name: Metric(size, "B") for name, size in sizes.items()}
@@ -270,7 +270,7 @@ class _Race:
         ]
         totals = [(sum(a for a, _ in pairs), sum(b for _, b in pairs)) for pairs in launches]
         pairs = totals if len(launches) > 1 else launches[0]
-        if not (final or self.facts.varying):
+        if not (final or self.info.varying):
             return stats.compare_trimmed(baseline.result.id, entry.result.id, pairs)
         return stats.compare(baseline.result.id, entry.result.id, pairs, len(launches))
 
@@ -283,7 +283,7 @@ class _Race:
             for name, metric in entry.readings[-1].items():
                 middle = statistics.median_high(reading[name].value for reading in entry.readings)
                 result.metrics[name] = Metric(middle, metric.unit)
-            step = 1 if self.replay or self.facts.varying else -(-len(times) // KEPT_SAMPLES)
+            step = 1 if self.replay or self.info.varying else -(-len(times) // KEPT_SAMPLES)
             result.samples = {name: values[::step] for name, values in entry.samples.items()}
             result.samples["blocks"] = [list(blocks) for blocks in entry.blocks]
             self.session.finish(result)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmedic.core import stats
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import KEPT_SAMPLES, MIN_ROUNDS, Schedule
@@ -50,13 +50,13 @@ def _each(windows: Sequence[tuple[float, int]]) -> float:
     return sum(seconds for seconds, _ in windows) / sum(count for _, count in windows)
 
 
-class Contest:
+class LoadTest:
     """Records a result for each set-up, and a comparison of its throughput with the first's."""
 
     def __init__(
-        self, session: Session, workload: Workload, facts: Facts, schedule: Schedule
+        self, session: Session, workload: Workload, info: ModelInfo, schedule: Schedule
     ) -> None:
-        self.session, self.workload, self.facts, self.schedule = session, workload, facts, schedule
+        self.session, self.workload, self.info, self.schedule = session, workload, info, schedule
         self.shuffler = random.Random(f"{session.settings.seed} {schedule.stage}")
         self.crews: list[_Crew] = []
         self.next_request = 0
@@ -156,10 +156,10 @@ class Contest:
             crew,
             "measure.serving.window",
             begin=time.monotonic() + _LEAD_SECONDS,
-            seconds=max(_WINDOW_SECONDS, _LEAST_REQUESTS * self.facts.latency),
+            seconds=max(_WINDOW_SECONDS, _LEAST_REQUESTS * self.info.latency),
             queue=str(self.session.folder / f"queue-{crew.result.id}-{self.next_request}"),
             start=self.next_request,
-            count=count if self.facts.varying else None,
+            count=count if self.info.varying else None,
         )
         served = [latency for answer in answers for latency in answer["latency"]]
         # The mean, since a server's queue does not run dry while the last request finishes.

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Result, Variant
 from torchmedic.engine.measure.interleave import Schedule, least_seconds, race
 from torchmedic.engine.search.goal import Goal
 from torchmedic.engine.session import Session
-from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.accuracy import AccuracyCheck
 
 DEFAULT_BUDGET = 180.0
 # No model can be loaded, searched and confirmed in less.
@@ -32,21 +32,21 @@ def _too_small(budget: float, needed: float) -> TorchmedicError:
     )
 
 
-def make_timetable(session: Session, facts: Facts, goal: Goal) -> Timetable:
+def make_timetable(session: Session, info: ModelInfo, goal: Goal) -> Timetable:
     budget, launch = session.settings.budget or DEFAULT_BUDGET, 1.1 * session.launch_time
-    shortest = 2 * least_seconds(facts)
+    shortest = 2 * least_seconds(info)
     # A first look, the gate, one race of the search, three launch pairs and the memory pass.
-    needed = 1.15 * (session.elapsed + 4 * launch + 5 * shortest + 25 * facts.latency + 3)
+    needed = 1.15 * (session.elapsed + 4 * launch + 5 * shortest + 25 * info.latency + 3)
     if needed > 1.15 * budget:
         raise _too_small(budget, 1.1 * needed)
     seconds = max(budget / 70, shortest / 2)
     launches = min(5, max(3, int(0.4 * budget / (launch + seconds))))
     requests = session.settings.requests
     # With one shape, memory has mostly settled after a few requests.
-    share = 0.2 if goal.weighs_memory else 0.1 if facts.varying else 0.04
-    replay = min(2.2 * requests * facts.mean_latency + 1, share * budget)
+    share = 0.2 if goal.weighs_memory else 0.1 if info.varying else 0.04
+    replay = min(2.2 * requests * info.mean_latency + 1, share * budget)
     # Each launch finishes the request that it has begun, and with a long tail that is a large one.
-    launch += 2 * max(0, facts.mean_latency - facts.latency)
+    launch += 2 * max(0, info.mean_latency - info.latency)
     return Timetable(
         Schedule("confirm", seconds, launches, fresh=True),
         Schedule("memory", replay, fresh=True, requests=requests, largest=bool(goal.max_memory)),
@@ -59,17 +59,17 @@ def check_budget(budget: float) -> None:
         raise _too_small(budget, 60)
 
 
-def confirm(gate: Gate, timetable: Timetable, variants: list[Variant]) -> list[Result]:
+def confirm(accuracy: AccuracyCheck, timetable: Timetable, variants: list[Variant]) -> list[Result]:
     """Fresh figures for `variants`: times from several launches, memory from one replay."""
-    session, workload, facts = gate.session, gate.workload, gate.facts
+    session, workload, info = accuracy.session, accuracy.workload, accuracy.info
     session.progress.stage("measuring memory in fresh processes")
     spare = session.left - timetable.reserve + timetable.memory.seconds
     # Even a late run keeps most of its replay: over a few requests, no growth would show.
     seconds = max(0.6 * timetable.memory.seconds, min(spare, 2 * timetable.memory.seconds))
-    replays = race(session, workload, facts, variants, replace(timetable.memory, seconds=seconds))
+    replays = race(session, workload, info, variants, replace(timetable.memory, seconds=seconds))
     session.progress.stage("confirming in fresh processes")
     schedule = timetable.confirm if variants[1:] else replace(timetable.confirm, launches=1)
-    timed = race(session, workload, facts, variants, schedule)
+    timed = race(session, workload, info, variants, schedule)
     for result, replay in zip(timed, replays, strict=True):
         result.metrics = {name: m for name, m in result.metrics.items() if m.unit != "B"}
         result.metrics |= {name: m for name, m in replay.metrics.items() if m.unit == "B"}

@@ -14,7 +14,7 @@ from torchmedic.engine.search.ablation import prune, pruning_time
 from torchmedic.engine.search.goal import Goal, saving
 from torchmedic.engine.search.space import Moves, moved, setup_time
 from torchmedic.engine.search.state import BATCH, LATER_SETUPS, Standing, hopeful
-from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.accuracy import AccuracyCheck
 
 # With time for fewer workers' races than this, knobs cannot be both added and taken out singly.
 _ROOMY = 22
@@ -44,10 +44,15 @@ class Search(Standing):
     """Improves `best` until the session's clock reads `deadline`."""
 
     def __init__(
-        self, gate: Gate, goal: Goal, start: Variant, allow: Collection[str], deadline: float
+        self,
+        accuracy: AccuracyCheck,
+        goal: Goal,
+        start: Variant,
+        allow: Collection[str],
+        deadline: float,
     ) -> None:
-        super().__init__(gate, goal, start, deadline)
-        self.moves = Moves(self.facts, start.knobs, allow)
+        super().__init__(accuracy, goal, start, deadline)
+        self.moves = Moves(self.info, start.knobs, allow)
         self.forbidden_gains: list[dict[str, Any]] = []
         self.untried: list[Knobs] = []
 
@@ -59,7 +64,7 @@ class Search(Standing):
         narrow = [change for change in self.moves.likely + self.moves.unlikely if "dtype" in change]
         rest = [*narrow, *(h for h in hints if not self.moves.needs(h)), *self.moves.likely]
         # Requests of unlike sizes tell less in the same time.
-        roomy = _ROOMY * self.cost() * (1.5 if self.facts.varying else 1)
+        roomy = _ROOMY * self.cost() * (1.5 if self.info.varying else 1)
         hurried = not self.goal.weighs_memory and self.left() < roomy
         first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
         first += narrow if hurried else []
@@ -98,7 +103,7 @@ class Search(Standing):
     def _with_best_kernels(self, variant: Variant) -> Variant:
         self.session.progress.stage("choosing a kernel for each layer")
         with suppress(Failure), self.session.worker(variant.knobs) as process:
-            self.session.call(process, "load.variant.build", workload=vars(self.gate.workload))
+            self.session.call(process, "load.variant.build", workload=vars(self.accuracy.workload))
             seconds = self.left() / 12
             hints = self.session.call(
                 process, "measure.kernel_choice.choose", seconds=seconds, **vars(variant)
@@ -139,7 +144,7 @@ class Search(Standing):
         count = max(1, self.affordable())
         self.untried += [active(change) for change, _ in candidates[count:]]
         # No later race makes up for a wrong choice here, and unlike requests tell little each.
-        brief = self.goal.weighs_memory or not self.facts.varying
+        brief = self.goal.weighs_memory or not self.info.varying
         self._round(candidates[:count], 0 if brief else self.left() / 12)
 
     def _climb(self, changes: list[Knobs]) -> bool:
@@ -167,7 +172,7 @@ class Search(Standing):
         outcomes = self.race([bare.plus(heap) for heap in accumulate(steps, or_)])
         for index, (step, (start, new, _)) in enumerate(zip(steps, outcomes, strict=True)):
             old = outcomes[index - 1][1] if index else start
-            if not (timing := steering(self.facts, old, new)):
+            if not (timing := steering(self.info, old, new)):
                 self.reject(step, new.reason or f"the best so far {old.reason}")
                 continue
             # The kernels mostly win, so a race too noisy to tell leaves them to the confirmation.

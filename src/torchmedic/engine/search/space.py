@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from torchmedic.catalog.knobs import active, all_knobs, get_knob
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Variant
 
 # These choose the kernels, and pay mostly together, so they are tried as whole combinations.
@@ -42,11 +42,11 @@ def setup_time(knobs: Knobs) -> float:
 class Moves:
     """`first` decides which kernels exist; then come `leading`, `likely` and `unlikely`."""
 
-    def __init__(self, facts: Facts, fixed: Knobs, allow: Collection[str]) -> None:
-        self.facts, self.allow = facts, allow
+    def __init__(self, info: ModelInfo, fixed: Knobs, allow: Collection[str]) -> None:
+        self.info, self.allow = info, allow
         knobs = sorted(all_knobs().values(), key=lambda knob: -knob.promise)
         free = [knob for knob in knobs if knob.in_recipes and knob.name not in fixed]
-        proposed = [{knob.name: value} for knob in free for value in knob.propose(facts)]
+        proposed = [{knob.name: value} for knob in free for value in knob.propose(info)]
 
         def suited(combinations: list[Knobs]) -> list[Knobs]:
             parts = [{k: v for k, v in c.items() if {k: v} in proposed} for c in combinations]
@@ -55,8 +55,8 @@ class Moves:
         singles = [instead(change) if "runtime" in change else change for change in proposed]
         self.forbidden = [change for change in singles if self.needs(change)]
         allowed = [change for change in singles if not self.needs(change)]
-        self.first = [c for c in allowed if "dtype" in c and not _permissions(c, facts)]
-        self.leading = suited([c for c in _LEADING if facts.varying or c != _UNPACKED])
+        self.first = [c for c in allowed if "dtype" in c and not _permissions(c, info)]
+        self.leading = suited([c for c in _LEADING if info.varying or c != _UNPACKED])
         self.leading += [change for change in allowed if "runtime" in change]
         rest = [c for c in allowed if c not in self.first and not c.keys() & set(_KERNEL_KNOBS)]
         # A knob's later values, such as a third allocator, seldom beat its first two.
@@ -73,16 +73,16 @@ class Moves:
         """The first of `changes` for each knob, except what is lossy or moves the threads."""
         steps, seen = [], {"threads", *taken}
         for change in map(active, changes):
-            if change and not change.keys() & seen and not _permissions(change, self.facts):
+            if change and not change.keys() & seen and not _permissions(change, self.info):
                 steps.append(change)
                 seen.update(change)
         return steps
 
     def needs(self, change: Knobs) -> set[str]:
         """The permissions that `change` needs and the user has not given."""
-        return _permissions(change, self.facts) - set(self.allow)
+        return _permissions(change, self.info) - set(self.allow)
 
 
-def _permissions(change: Knobs, facts: Facts) -> set[str]:
-    needs = (get_knob(name).permission(value, facts) for name, value in change.items())
+def _permissions(change: Knobs, info: ModelInfo) -> set[str]:
+    needs = (get_knob(name).permission(value, info) for name, value in change.items())
     return set(filter(None, needs))

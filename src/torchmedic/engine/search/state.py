@@ -9,7 +9,7 @@ from torchmedic.core.units import MIB
 from torchmedic.engine.measure.interleave import PATIENCE, Schedule, least_seconds, race, steering
 from torchmedic.engine.search.goal import Goal, costs_time, saving
 from torchmedic.engine.search.space import setup_time
-from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.accuracy import AccuracyCheck
 
 BATCH = 5
 # After the search, a winner is set up for the last gate, the memory pass and five launch pairs.
@@ -36,8 +36,10 @@ def _uncached(old: Result, new: Result) -> float:
 
 
 class Standing:
-    def __init__(self, gate: Gate, goal: Goal, start: Variant, deadline: float) -> None:
-        self.gate, self.session, self.facts = gate, gate.session, gate.facts
+    def __init__(
+        self, accuracy: AccuracyCheck, goal: Goal, start: Variant, deadline: float
+    ) -> None:
+        self.accuracy, self.session, self.info = accuracy, accuracy.session, accuracy.info
         self.goal, self.deadline = goal, deadline
         self.start = self.best = start
         # The speed-up of `best` so far: only an estimate, and never reported.
@@ -48,19 +50,19 @@ class Standing:
         self.earlier: list[Variant] = []
         self._admitted = [start]
         # The seconds that one more worker adds to a race, apart from its blocks.
-        self._overhead = min(self.session.launch_time / 2, self.facts.build_time + 1)
+        self._overhead = min(self.session.launch_time / 2, self.info.build_time + 1)
 
     def left(self) -> float:
         return self.deadline - self.session.clock() - LATER_SETUPS * setup_time(self.best.knobs)
 
     def cost(self) -> float:
         """The least time that one worker in a race takes."""
-        timing = max(0.5, 1.25 * least_seconds(self.facts) / self.speedup)
+        timing = max(0.5, 1.25 * least_seconds(self.info) / self.speedup)
         return self._overhead + setup_time(self.best.knobs) + timing
 
     def affordable(self, reserve: float = 0) -> int:
         """How many candidates one more race has the time and the memory for."""
-        room = (self.session.settings.kill_memory or 2**62) // max(1, self.facts.rss)
+        room = (self.session.settings.kill_memory or 2**62) // max(1, self.info.rss)
         return min(BATCH, max(1, room - 1), int((self.left() - reserve) / self.cost()) - 1)
 
     def chosen(self) -> Knobs:
@@ -79,11 +81,13 @@ class Standing:
             requests, capped = session.settings.requests, self.goal.max_memory is not None
             schedule = Schedule("search", PATIENCE * seconds, 1, True, requests, True, capped)
         start = session.clock()
-        old, *new = race(session, self.gate.workload, self.facts, [self.best, *variants], schedule)
+        old, *new = race(
+            session, self.accuracy.workload, self.info, [self.best, *variants], schedule
+        )
         if schedule.fresh:
             timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (old, *new))
             self._overhead = (session.clock() - start - timed) / count
-        return [(old, result, steering(self.facts, old, result)) for result in new]
+        return [(old, result, steering(self.info, old, result)) for result in new]
 
     def gain(self, old: Result, new: Result, timing: Comparison, headroom: float) -> float:
         """As `Goal.gain`, but a cache that stops growing for free counts a little too."""
@@ -108,12 +112,12 @@ class Standing:
         if any(rewrites == (active(v.knobs, process=False), v.layers) for v in self._admitted):
             return variant
         self.session.progress.stage(f"checking {format_knobs(active(change))}")
-        judgement = self.gate.admit(variant, self.gate.probes[:2])
-        if not judgement.passed:
-            self.reject(change, judgement.reason)
+        checked = self.accuracy.admit(variant, self.accuracy.probes[:2])
+        if not checked.passed:
+            self.reject(change, checked.reason)
             return None
-        self._admitted.append(judgement.variant)
-        return judgement.variant
+        self._admitted.append(checked.variant)
+        return checked.variant
 
     def why_not(self, result: Result, timing: Comparison) -> str:
         if not self.goal.fits(result):

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass
 
 from torchmedic.core.machine import usable_cores
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
@@ -35,12 +35,14 @@ class Probe:
         return values if self.size == "small" else f"{values} of {self.size} size"
 
 
-def make_probes(session: Session, workload: Workload, facts: Facts, seconds: float) -> list[Probe]:
+def make_probes(
+    session: Session, workload: Workload, info: ModelInfo, seconds: float
+) -> list[Probe]:
     """Probes whose references take about `seconds` in all. Empty, if none can judge anything."""
     session.progress.stage("computing references")
     knobs, start = session.settings.fixed_knobs, session.clock()
-    if facts.mean_latency > _SLOW:
-        knobs = knobs | {"threads": max(facts.threads, usable_cores())}
+    if info.mean_latency > _SLOW:
+        knobs = knobs | {"threads": max(info.threads, usable_cores())}
     probes: list[Probe] = []
     left_out: list[str] = []
     process: Process | None = None
@@ -61,18 +63,18 @@ def make_probes(session: Session, workload: Workload, facts: Facts, seconds: flo
         return []
     own = "data" if plan["has_data"] else "random"
     wanted = list(dict.fromkeys((kind, "small") for kind in (own, "flat", "random", "offset")))
-    if facts.varying:
+    if info.varying:
         wanted += [(own, "odd"), (own, "large")]
     for number, (kind, size) in enumerate(wanted):
         share = plan["elements"][size] / max(1, plan["elements"]["typical"])
-        cost, left = _REFERENCE_COST * facts.latency * share, seconds - (session.clock() - start)
+        cost, left = _REFERENCE_COST * info.latency * share, seconds - (session.clock() - start)
         essential = not probes or kind == "flat" or size in ("odd", "large")
         if cost / 3 > left and not essential:
             left_out.append(f"{kind} input ({size}), for lack of time")
             continue
-        unfolded = 8 * facts.largest_unfolded * share
-        float64 = cost <= left / min(2, len(wanted) - number) and not facts.random
-        float64 &= unfolded + 4 * facts.rss < (session.settings.kill_memory or float("inf")) / 2
+        unfolded = 8 * info.largest_unfolded * share
+        float64 = cost <= left / min(2, len(wanted) - number) and not info.random
+        float64 &= unfolded + 4 * info.rss < (session.settings.kill_memory or float("inf")) / 2
         path = str(session.folder / f"{uuid.uuid4().hex}.pt")
         try:
             found = session.call(

@@ -12,7 +12,7 @@ from torchmedic.catalog.operators import Operator, get_operator
 from torchmedic.core.records import Finding, Knobs, Metric, Variant, format_knobs
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
-from torchmedic.engine.verify.accuracy import Gate
+from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import Reducer
 
 DEFAULT_BUDGET = 60.0
@@ -30,29 +30,38 @@ Slice = dict[str, Any]
 
 
 def run_slice(
-    gate: Gate, seeds: Sequence[int], seconds: float, variants: Sequence[Knobs], hang: float
+    accuracy: AccuracyCheck,
+    seeds: Sequence[int],
+    seconds: float,
+    variants: Sequence[Knobs],
+    hang: float,
 ) -> Slice:
     """Try `range(*seeds)` for about `seconds`. Variants of one process setting share a worker."""
     groups: dict[str, list[Knobs]] = {}
     for knobs in variants:
         groups.setdefault(format_knobs(active(knobs, process=True)), []).append(knobs)
     found: Slice = {"variants": [], "failures": []}
-    gate.session.launcher.preload(["torchmedic.worker.verify.sweep"])
-    clock = gate.session.clock
+    accuracy.session.launcher.preload(["torchmedic.worker.verify.sweep"])
+    clock = accuracy.session.clock
     end = clock() + seconds
     for number, group in enumerate(groups.values()):
         deadline = clock() + (end - clock()) / (len(groups) - number)
-        _run_group(gate, range(*seeds), deadline, group, hang, found)
+        _run_group(accuracy, range(*seeds), deadline, group, hang, found)
     return found
 
 
 def _run_group(
-    gate: Gate, seeds: range, deadline: float, group: list[Knobs], hang: float, found: Slice
+    accuracy: AccuracyCheck,
+    seeds: range,
+    deadline: float,
+    group: list[Knobs],
+    hang: float,
+    found: Slice,
 ) -> None:
-    session = gate.session
+    session = accuracy.session
     trials = [
-        {"knobs": knobs, "grad": gate.grad and gate.has_backward(knobs)}
-        | {"tolerance": gate.tolerance if gate.is_lossy(knobs) else None}
+        {"knobs": knobs, "grad": accuracy.grad and accuracy.has_backward(knobs)}
+        | {"tolerance": accuracy.tolerance if accuracy.is_lossy(knobs) else None}
         for knobs in group
     ]
     raised: list[Counter[str]] = [Counter() for _ in group]
@@ -70,7 +79,7 @@ def _run_group(
                 "seconds": min(left, _BATCH),
                 "trials": trials,
             }
-            process.send("verify.sweep.run", operator=gate.workload.name, **request)
+            process.send("verify.sweep.run", operator=accuracy.workload.name, **request)
             process.receive(min(_BATCH + hang, session.patience))
             notes = process.notes
         except Failure as failure:
@@ -108,28 +117,30 @@ def _run_group(
 
 
 def sweep(
-    gate: Gate,
+    accuracy: AccuracyCheck,
     variants: Sequence[Knobs],
     hang: float,
     repro: Path | None,
     part: tuple[int, int] = (0, 1),
 ) -> None:
     """`part` is which of how many equal spans of the seeds to draw from."""
-    session, budget = gate.session, gate.session.settings.budget or DEFAULT_BUDGET
-    session.progress.stage(f"sweeping {gate.workload.name}")
+    session, budget = accuracy.session, accuracy.session.settings.budget or DEFAULT_BUDGET
+    session.progress.stage(f"sweeping {accuracy.workload.name}")
     span = SEEDS // part[1]
     first = session.settings.seed * SEEDS + part[0] * span
     seconds = session.left - _SHRINKING * budget
-    slices = [run_slice(gate, (first, first + span // 2), seconds, variants, hang)]
+    slices = [run_slice(accuracy, (first, first + span // 2), seconds, variants, hang)]
     if not slices[0]["failures"]:  # Nothing to shrink so far, so the sweep gets most of that time.
         seeds = first + span // 2, first + span
-        slices.append(run_slice(gate, seeds, session.left - budget / 8, variants, hang))
-    conclude(gate, slices, hang, repro)
+        slices.append(run_slice(accuracy, seeds, session.left - budget / 8, variants, hang))
+    conclude(accuracy, slices, hang, repro)
 
 
-def conclude(gate: Gate, slices: Iterable[Slice], hang: float, repro: Path | None) -> None:
+def conclude(
+    accuracy: AccuracyCheck, slices: Iterable[Slice], hang: float, repro: Path | None
+) -> None:
     """Record what the slices found: a result for each variant, and a finding for each group."""
-    session, operator = gate.session, get_operator(gate.workload.name)
+    session, operator = accuracy.session, get_operator(accuracy.workload.name)
     tallies: dict[str, list[dict[str, Any]]] = {}
     failures: list[dict[str, Any]] = []
     for part in slices:
@@ -137,7 +148,7 @@ def conclude(gate: Gate, slices: Iterable[Slice], hang: float, repro: Path | Non
         for tally in part["variants"]:
             tallies.setdefault(format_knobs(tally["knobs"]), []).append(tally)
     for parts in tallies.values():
-        _record(gate, parts, [f for f in failures if f["knobs"] == parts[0]["knobs"]])
+        _record(accuracy, parts, [f for f in failures if f["knobs"] == parts[0]["knobs"]])
     groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for failure in failures:
         backward = bool(failure.get("backward") or failure.get("gradient"))
@@ -152,9 +163,11 @@ def conclude(gate: Gate, slices: Iterable[Slice], hang: float, repro: Path | Non
         _reduce(session, operator, finding, group, session.clock() + share / 2, hang, repro)
 
 
-def _record(gate: Gate, parts: list[dict[str, Any]], failures: list[dict[str, Any]]) -> None:
-    workload = replace(gate.workload, params={"operator": gate.workload.name})
-    result = gate.session.add_result(workload, parts[0]["knobs"], "sweep")
+def _record(
+    accuracy: AccuracyCheck, parts: list[dict[str, Any]], failures: list[dict[str, Any]]
+) -> None:
+    workload = replace(accuracy.workload, params={"operator": accuracy.workload.name})
+    result = accuracy.session.add_result(workload, parts[0]["knobs"], "sweep")
     raised = sum((Counter(part["raised"]) for part in parts), Counter[str]())
     crashes = sum(failure["rule"] == "kernel-crash" for failure in failures)
     counts = {"configurations": sum(part["tried"] for part in parts), "crashes": crashes}
@@ -164,7 +177,7 @@ def _record(gate: Gate, parts: list[dict[str, Any]], failures: list[dict[str, An
     problem = next((part["problem"] for part in parts if part["problem"]), None)
     if counts["configurations"] <= counts["exceptions"]:
         problem = problem or next(iter(result.details["exceptions"]), "the budget ran out")
-    gate.session.finish(result, Failure("skipped", problem) if problem else None)
+    accuracy.session.finish(result, Failure("skipped", problem) if problem else None)
 
 
 def _finding(session: Session, operator: Operator, group: list[dict[str, Any]]) -> Finding:

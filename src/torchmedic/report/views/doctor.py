@@ -72,8 +72,8 @@ def _figures(run: Run, before: Result, after: Result) -> Table:
     names = {name: label for name, label in names.items() if name in before.metrics}
     rows = [
         [label, *(phrases.metric(result, name) for name in names), phrases.error(error)]
-        for label, result, gate in zip(("before", "after"), sides, gates, strict=False)
-        for error in [run.result(gate).value("error") if gate else None]
+        for label, result, accuracy in zip(("before", "after"), sides, gates, strict=False)
+        for error in [run.result(accuracy).value("error") if accuracy else None]
     ]
     return Table("", ["", *names.values(), "error"], rows)
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from torchmedic.catalog.knobs import require_in_effect
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import Facts
+from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Layers
 from torchmedic.rewrite import layout, private
 from torchmedic.rewrite.layers import CONVS
@@ -132,12 +132,12 @@ def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, 
     require_in_effect(knobs)
     model, requests = state.original, state.requests
     kind = "data" if requests.has_data else "random"
-    survey, generator = _Survey(model), torch.get_rng_state()
+    inspection, generator = _Survey(model), torch.get_rng_state()
     with torch.inference_mode():
         if requests.varying:
             _try(state, requests.probe(kind, "small"), lambda call: call.to(model))
         call = requests.probe(kind, "typical")
-        outputs = tensors(_try(state, call.copy(), survey.run))
+        outputs = tensors(_try(state, call.copy(), inspection.run))
         begin = time.perf_counter()
         _try(state, call.copy(), lambda call: call.to(model))
         latency = time.perf_counter() - begin
@@ -146,8 +146,8 @@ def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, 
     channels_last = any(map(layout.is_channels_last, (*tensors(call), *model.parameters())))
     orders = [layout.dimension_order(output) for output in outputs]
     if orders != [usual_order(output, channels_last) for output in outputs]:
-        survey.layers.setdefault("", {})["output_order"] = orders
-    facts = Facts(
+        inspection.layers.setdefault("", {})["output_order"] = orders
+    info = ModelInfo(
         structure=structure_hash(model),
         torch=str(torch.__version__),
         inputs=[str(spec) for spec in requests.specs],
@@ -158,13 +158,13 @@ def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, 
         mean_share=_mean_elements(requests) / _elements(call) if requests.varying else 1,
         build_time=built - start,
         rss=memory.peak(),
-        kinds=dict(survey.kinds),
-        largest_input=survey.largest_input,
+        kinds=dict(inspection.kinds),
+        largest_input=inspection.largest_input,
         typical_rows=next((t.shape[2] for t in tensors(call)[:1] if t.dim() > 2), 0),
-        largest_unfolded=survey.largest_unfolded,
+        largest_unfolded=inspection.largest_unfolded,
         random=not torch.equal(generator, torch.get_rng_state()),
         narrow_dtypes=["bfloat16"] if private.supports(torch.bfloat16) else [],
-        layers=survey.layers,
+        layers=inspection.layers,
         preload=[name for name in sys.modules if name.partition(".")[0] in _PRELOAD],
         notes=state.remarks,
     )
@@ -175,7 +175,7 @@ def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, 
         if latency * sizes[0] < sizes[1]:
             with torch.inference_mode():
                 _try(state, large, lambda call: call.to(model))
-    return asdict(facts)
+    return asdict(info)
 
 
 def torch_build(state: State) -> dict[str, Any]:

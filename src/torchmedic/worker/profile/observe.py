@@ -10,16 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.observation import Layer, Observation
+from torchmedic.core.observation import LayerProfile, Observation
 from torchmedic.rewrite import layout, private
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
 from torchmedic.rewrite.weights import own_tensors
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.profile import leak_check as habits
-from torchmedic.worker.profile import onednn_log, rates
-from torchmedic.worker.profile import operators as census
+from torchmedic.worker.profile import leak_check, onednn_log, operators, rates
 from torchmedic.worker.sparse import weights as sparsity
 from torchmedic.worker.state import State
 
@@ -89,12 +87,12 @@ def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
             _repeat(lambda: timeline.record(call.copy()), seconds / 20)
             records = _repeat(lambda: timeline.record(call.copy()), seconds / 4)
             with onednn_log.listening() as events:
-                given, counted = call.copy(), census.Census(timeline.running, events)
+                given, counted = call.copy(), operators.Census(timeline.running, events)
                 with counted:
                     given.to(state.model)
             kept = None
             if baseline and counted.live.total():
-                kept = habits.kept(state.model, call, timeline.running, seconds / 6)
+                kept = leak_check.kept(state.model, call, timeline.running, seconds / 6)
         layers = _layers(state, records, counted, baseline)
         # On a busy machine, a plain layer may have had a better moment than the product did.
         reached = [row.gflops or 0 for row in layers if baseline and dtype == torch.float32]
@@ -108,8 +106,8 @@ def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
             peak_gflops=max([rates.peak_gflops(min(0.3, seconds / 10)), *reached]),
             seconds_per_fault=rates.seconds_per_fault(),
             drops={name: sum(map(_restoring, shapes)) for name, shapes in counted.drops.items()},
-            weight_bytes=census.size_of(_weights(state)),
-            activation_bytes=counted.peak + census.size_of(tensors(call)),
+            weight_bytes=operators.size_of(_weights(state)),
+            activation_bytes=counted.peak + operators.size_of(tensors(call)),
             activation_module=counted.peak_module,
             kept=kept,
         )
@@ -119,9 +117,11 @@ def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
                 seen,
                 reorders=reorders,
                 reorder_share=share,
-                churn=habits.churn(state, call, seconds / 6) if state.requests.varying else None,
-                sparse=sparsity.survey(state.model, counted.columns, seconds / 4),
-                training=habits.training(state, call, seconds / 8),
+                churn=leak_check.churn(state, call, seconds / 6)
+                if state.requests.varying
+                else None,
+                sparse=sparsity.time_formats(state.model, counted.columns, seconds / 4),
+                training=leak_check.training(state, call, seconds / 8),
             )
     records.sort(key=lambda record: sum(record[0].values()))
     return asdict(seen) | {"spans": records[len(records) // 2][2]}
@@ -133,7 +133,9 @@ def _weights(state: State) -> list[Tensor]:
     return packed + [tensor for module in modules for _, tensor in own_tensors(module)]
 
 
-def _layers(state: State, records: list[Any], counted: census.Census, scan: bool) -> list[Layer]:
+def _layers(
+    state: State, records: list[Any], counted: operators.Census, scan: bool
+) -> list[LayerProfile]:
     """In the order in which they first ran. Medians pass over a call that was interrupted."""
     names = dict.fromkeys(name for seconds, _, _ in records for name in seconds)
     medians = {n: statistics.median(seconds.get(n, 0) for seconds, _, _ in records) for n in names}
@@ -148,15 +150,15 @@ def _layers(state: State, records: list[Any], counted: census.Census, scan: bool
     for name, seconds in medians.items():
         tally = counted.tallies[name]
         kernel = tally.kernels.most_common(1)[0][0] if tally.kernels else ""
-        subnormal, values = census.count_subnormals(weights[name])
-        layer = Layer(
+        subnormal, values = operators.count_subnormals(weights[name])
+        layer = LayerProfile(
             name,
             type(modules.get(name)).__name__,
             seconds,
             seconds / total,
             kernel,
             tally.flops / seconds / 1e9 if tally.flops and seconds else None,
-            census.is_fallback(kernel),
+            operators.is_fallback(kernel),
             statistics.median(faults[name] for _, faults, _ in records),
             values,
             subnormal,

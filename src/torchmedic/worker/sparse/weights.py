@@ -26,7 +26,9 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
                 yield module_name, name, tensor.detach()
 
 
-def survey(model: nn.Module, columns: Mapping[str, int], seconds: float) -> list[dict[str, Any]]:
+def time_formats(
+    model: nn.Module, columns: Mapping[str, int], seconds: float
+) -> list[dict[str, Any]]:
     """One entry for each weight that a product used. Alike weights are timed once."""
     found, deadline = [], time.perf_counter() + seconds
     timed: dict[Any, dict[str, Any]] = {}

@@ -9,19 +9,19 @@ from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.difference import allowed_error, difference, floor
-from torchmedic.worker.verify.reference import Yardsticks
+from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import buffers_kept, seed_all
-from torchmedic.worker.verify.verdict import Trial, form
+from torchmedic.worker.verify.verdict import VariantCheck, form
 
 # Beyond this multiple of the floor, the model amplifies rounding too much to judge anything.
 _USELESS = 10
 
 
-def _yardsticks(state: State) -> Yardsticks:
-    if state.yardsticks is None or state.yardsticks.model is not state.original:
+def _references(state: State) -> References:
+    if state.references is None or state.references.model is not state.original:
         floats = (spec.dtype for spec in state.requests.specs if "float" in str(spec.dtype))
-        state.yardsticks = Yardsticks(state.original, getattr(torch, str(next(floats, "float32"))))
-    return state.yardsticks
+        state.references = References(state.original, getattr(torch, str(next(floats, "float32"))))
+    return state.references
 
 
 def elements(state: State, sizes: list[str]) -> dict[str, Any]:
@@ -35,33 +35,35 @@ def elements(state: State, sizes: list[str]) -> dict[str, Any]:
 
 def reference(state: State, kind: str, size: str, float64: bool, path: str) -> dict[str, Any]:
     """Save one probe's reference output at `path`."""
-    yardsticks, call = _yardsticks(state), state.requests.probe(kind, size)
+    references, call = _references(state), state.requests.probe(kind, size)
     start, root = time.perf_counter(), Origin("")
     seed_all()
     with torch.inference_mode():
-        plain, random = yardsticks.run(root, call, False)
+        plain, random = references.run(root, call, False)
         plain_seconds = time.perf_counter() - start
         exact = float64 and not random
-        expected, error = yardsticks.refine(root, call, plain) if exact else (plain, None)
-        useful = (error or 0) <= _USELESS * floor(yardsticks.dtype)
-        if not useful and difference(yardsticks.run(root, call, False)[0], plain).error:
+        expected, error = references.refine(root, call, plain) if exact else (plain, None)
+        useful = (error or 0) <= _USELESS * floor(references.dtype)
+        if not useful and difference(references.run(root, call, False)[0], plain).error:
             # Not rounding: the plain path itself varies, which the gate is to report.
             expected, error, useful = plain, None, True
     torch.save(expected, path)
     return {
         "float64": error is not None,
         "plain_error": error or 0.0,
-        "allowed": allowed_error(yardsticks.dtype, error or 0),
+        "allowed": allowed_error(references.dtype, error or 0),
         "useful": useful,
         "seconds": plain_seconds,
         "random": random,
     }
 
 
-def trial(state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool) -> Trial:
+def trial(
+    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool
+) -> VariantCheck:
     call = state.requests.probe(probe["kind"], probe["size"])
-    parts = state.model, state.origins, _yardsticks(state), call
-    return Trial(*parts, probe["float64"], tolerance, thorough, state.prepare, state.note)
+    parts = state.model, state.origins, _references(state), call
+    return VariantCheck(*parts, probe["float64"], tolerance, thorough, state.prepare, state.note)
 
 
 def verify(

@@ -25,7 +25,7 @@ from torchmedic.worker.verify.difference import (
     floor,
     snapshot,
 )
-from torchmedic.worker.verify.reference import Yardsticks
+from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import buffers_kept, copy_call
 
 Fault = dict[str, Any]
@@ -58,8 +58,8 @@ def _overwrite(output: Any, expected: Flat) -> Any:
     return map_tensors(write, output)
 
 
-def new_fault(yardsticks: Yardsticks, name: str, found: Difference, allowed: float) -> Fault:
-    kind = type(dict(yardsticks.model.named_modules())[name]).__name__
+def new_fault(references: References, name: str, found: Difference, allowed: float) -> Fault:
+    kind = type(dict(references.model.named_modules())[name]).__name__
     return {"module": name, "type": kind, "allowed": allowed} | asdict(found)
 
 
@@ -67,7 +67,7 @@ def new_fault(yardsticks: Yardsticks, name: str, found: Difference, allowed: flo
 class LayerCheck:
     """After `run`, `faults` lists the layers that were wrong alone, innermost and first first."""
 
-    yardsticks: Yardsticks
+    references: References
     origins: Mapping[nn.Module, Origin]
     float64: bool
     # What was put around the rewritten root, and so stands for the root with its hooks.
@@ -92,11 +92,11 @@ class LayerCheck:
     def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         if self._repeating:
             return call.to(forward)
-        origin, yardsticks = self.origins[module], self.yardsticks
+        origin, references = self.origins[module], self.references
         hooks = module is self.wrapper
         self._calls[module] += 1
         try:
-            plain, random = yardsticks.run(origin, call, False, hooks)
+            plain, random = references.run(origin, call, False, hooks)
             before = copy_call(call)
         except Exception:  # It cannot run alone. The module around it answers for it.
             return call.to(forward)
@@ -104,21 +104,21 @@ class LayerCheck:
         self.checked.add(module)
         with denormal_mode(flush=False):
             got = flatten(output)
-            if not (self.exact or self.twice) and agrees(got, plain, yardsticks.dtype):
+            if not (self.exact or self.twice) and agrees(got, plain, references.dtype):
                 return output
             expected, plain_error = plain, None
             small = sum(tensor.numel() for tensor in tensors(before)) <= _SMALL_INPUT
             if not random and (
-                self.float64 or (small and not agrees(got, plain, yardsticks.dtype))
+                self.float64 or (small and not agrees(got, plain, references.dtype))
             ):
-                expected, plain_error = yardsticks.refine(origin, before, plain, hooks)
-            allowed = max(self.tolerance, allowed_error(yardsticks.dtype, plain_error or 0))
+                expected, plain_error = references.refine(origin, before, plain, hooks)
+            allowed = max(self.tolerance, allowed_error(references.dtype, plain_error or 0))
             found = difference(got, expected, allowed)
         wrong = found.error > allowed
         if wrong and random:
             self.random.add(module)
         elif wrong or (self.twice and not random):
-            fault = new_fault(yardsticks, origin.name, found, allowed)
+            fault = new_fault(references, origin.name, found, allowed)
             fault |= {"call": self._calls[module], "wrong": wrong}
             fault |= self._repeat(forward, before, snapshot(got))
             if wrong or fault["varies"]:
@@ -134,5 +134,5 @@ class LayerCheck:
         finally:
             self._repeating = False
         gap = difference(flatten(output), first).error
-        varies = gap if gap > max(self.tolerance, floor(self.yardsticks.dtype)) else 0.0
+        varies = gap if gap > max(self.tolerance, floor(self.references.dtype)) else 0.0
         return {"varies": varies, "kernel": ", ".join(kernels) or None}

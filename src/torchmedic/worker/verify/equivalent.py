@@ -12,9 +12,9 @@ from torchmedic.rewrite.structure import structure_hash
 from torchmedic.worker.load.requests import Call, as_calls
 from torchmedic.worker.verify.blame import Fault
 from torchmedic.worker.verify.difference import allowed_error
-from torchmedic.worker.verify.reference import Yardsticks
+from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import Generators, buffers_kept, copy_call, seed_all
-from torchmedic.worker.verify.verdict import Trial
+from torchmedic.worker.verify.verdict import VariantCheck
 
 
 def assert_equivalent(
@@ -38,9 +38,9 @@ def assert_equivalent(
         for module in modes:
             module.training = False
         floats = (t.dtype for t in tensors(calls[0]) if t.is_floating_point())
-        yardsticks = Yardsticks(model, next(floats, None))
+        references = References(model, next(floats, None))
         for number, call in enumerate(calls):
-            if problem := _compare(yardsticks, other, call, tolerance):
+            if problem := _compare(references, other, call, tolerance):
                 raise AssertionError(f"on input {number}, {problem}" if calls[1:] else problem)
     finally:
         generators.restore()
@@ -49,28 +49,28 @@ def assert_equivalent(
 
 
 def _compare(
-    yardsticks: Yardsticks, other: nn.Module, call: Call, tolerance: float | None
+    references: References, other: nn.Module, call: Call, tolerance: float | None
 ) -> str | None:
-    model = yardsticks.model
+    model = references.model
     # Only a model of the same structure has layers that can be checked against their namesakes.
     alike = structure_hash(model) == structure_hash(other)
     origins = {module: Origin(name) for name, module in other.named_modules()} if alike else {}
     with torch.inference_mode():
         seed_all()
-        expected, plain_error = yardsticks.expect(Origin(""), call, float64=True)
+        expected, plain_error = references.expect(Origin(""), call, float64=True)
         with buffers_kept(model), buffers_kept(other):
             theirs, ours = (
                 [t.dtype for t in tensors(copy_call(call).to(m))] for m in (model, other)
             )
     if not theirs:
         raise TorchmedicError("the model returns no tensor, so nothing can be compared")
-    allowed = allowed_error(yardsticks.dtype, plain_error or 0)
+    allowed = allowed_error(references.dtype, plain_error or 0)
     if tolerance is None and allowed >= 1:
         raise TorchmedicError(
             f"rounding alone changes the output by {plain_error:.2g}, so anything would pass",
             "give other inputs, or a tolerance",
         )
-    trial = Trial(other, origins, yardsticks, call, tolerance=tolerance)
+    trial = VariantCheck(other, origins, references, call, tolerance=tolerance)
     report = trial.outputs(expected, allowed, layers=alike)
     if report["faults"]:
         return _explain(report["faults"][0])

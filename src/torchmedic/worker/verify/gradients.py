@@ -27,7 +27,7 @@ from torchmedic.worker.verify.difference import (
     largest,
 )
 from torchmedic.worker.verify.reference import (
-    Yardsticks,
+    References,
     plain_kernels,
     plain_tensor,
     without_hooks,
@@ -117,7 +117,7 @@ def _strided(tensor: Tensor) -> bool:
 class GradientCheck:
     """After `run`, `faults` lists the modules with a wrong gradient, and `error` is the worst."""
 
-    yardsticks: Yardsticks
+    references: References
     origins: Mapping[nn.Module, Origin]
     note: Callable[..., None]
     name_kernels: bool = False
@@ -151,10 +151,10 @@ class GradientCheck:
     def _reference(
         self, origin: Origin, call: Call, replies: Replies, exact: bool
     ) -> dict[str, Tensor] | None:
-        dtype, generators = self.yardsticks.compute_dtype(exact), Generators()
+        dtype, generators = self.references.compute_dtype(exact), Generators()
         try:
             with plain_kernels():
-                twin = self.yardsticks.twin(origin, exact)
+                twin = self.references.twin(origin, exact)
                 found = differentiate(twin, call, replies, lambda t: plain_tensor(t, dtype))
         except Exception:  # It has no derivative, or no kernel in this type.
             return None
@@ -173,9 +173,9 @@ class GradientCheck:
         noise = _NOISE * max(largest(dense(gradient)) for gradient in exact.values())
         for name, expected in exact.items():
             reference = [("", dense(expected))]
-            rounded = dense(plain[name]).to(self.yardsticks.dtype)
+            rounded = dense(plain[name]).to(self.references.dtype)
             plain_error = difference([("", rounded)], reference).error
-            allowed = max(self.tolerance, allowed_error(self.yardsticks.dtype, plain_error))
+            allowed = max(self.tolerance, allowed_error(self.references.dtype, plain_error))
             ours = dense(got[name]) if name in got else torch.zeros_like(rounded)
             if max(largest(ours), largest(dense(expected))) <= noise:
                 continue
@@ -187,6 +187,6 @@ class GradientCheck:
         if worst:
             with watch_kernels(self.name_kernels) as kernels:
                 differentiate(module, call, replies)
-            fault = new_fault(self.yardsticks, origin.name, worst[2], worst[3])
+            fault = new_fault(self.references, origin.name, worst[2], worst[3])
             self.faults.append(fault | {"gradient": worst[1], "kernel": ", ".join(kernels) or None})
         self.note(running=None, backward=False)

@@ -55,7 +55,7 @@ def _zero_padding(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: T
     return output.masked_fill(padded[..., None], 0) if at_the_end else output
 
 
-class Yardsticks:
+class References:
     """Copies of `model` that say what its output, or one layer's, should be."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:

@@ -13,7 +13,7 @@ from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load import variant
 from torchmedic.worker.state import State
-from torchmedic.worker.verify import accuracy as gate
+from torchmedic.worker.verify import accuracy
 from torchmedic.worker.verify.blame import Fault
 from torchmedic.worker.verify.difference import allowed_error
 
@@ -27,17 +27,17 @@ def _judge(
     found = get_operator(operator)
     variant.build(state, vars(found.workload(found.sample(Random(seed)), values)))
     probe = {"kind": kind, "size": "small", "float64": True}
-    judged = gate.trial(state, probe, None, True)
+    judged = accuracy.trial(state, probe, None, True)
     with torch.inference_mode():
-        expected, plain_error = judged.yardsticks.expect(Origin(""), judged.call, True)
-    allowed = allowed_error(judged.yardsticks.dtype, plain_error or 0)
+        expected, plain_error = judged.references.expect(Origin(""), judged.call, True)
+    allowed = allowed_error(judged.references.dtype, plain_error or 0)
     outcomes: list[Outcome] = []
     for trial in trials:
         knobs: Knobs = trial["knobs"]
         state.note(seed=seed, kind=kind, knobs=knobs, backward=False)
         try:
             variant.rewrite(state, knobs, {})
-            judged = gate.trial(state, probe, trial["tolerance"], True)
+            judged = accuracy.trial(state, probe, trial["tolerance"], True)
             faults = judged.outputs(expected, allowed, layers=False)["faults"]
             if trial["grad"] and not faults:
                 faults = judged.gradients()["faults"]

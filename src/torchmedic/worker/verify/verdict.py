@@ -16,7 +16,7 @@ from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import Fault, LayerCheck, innermost, new_fault
 from torchmedic.worker.verify.difference import Difference, Flat, difference, flatten, snapshot
 from torchmedic.worker.verify.gradients import GradientCheck, differentiate
-from torchmedic.worker.verify.reference import Yardsticks
+from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import buffers_kept, copy_call, seed_all
 
 # How many of the layers before an exception are remembered as its possible causes.
@@ -44,12 +44,12 @@ def form(output: Any) -> list[Any]:
 
 
 @dataclass
-class Trial:
+class VariantCheck:
     """`model` is the variant; `origins` say what its modules stand for in `yardsticks.model`."""
 
     model: nn.Module
     origins: Mapping[nn.Module, Origin]
-    yardsticks: Yardsticks
+    references: References
     call: Call
     float64: bool = True
     # For a lossy variant, the error that the whole output may have.
@@ -57,7 +57,7 @@ class Trial:
     # Name the kernels of wrong layers, and look for wrong layers in a lossy variant too.
     thorough: bool = False
     prepare: Callable[[Call], Call] = lambda call: call
-    note: Callable[..., None] = lambda **facts: None
+    note: Callable[..., None] = lambda **info: None
 
     def _input(self) -> Call:
         seed_all()
@@ -107,7 +107,7 @@ class Trial:
 
     def _layers(self, modules: list[nn.Module], exact: bool, twice: bool) -> LayerCheck:
         origins = {**self.origins, self.model: Origin("")}
-        check = LayerCheck(self.yardsticks, origins, self.float64, exact=exact, twice=twice)
+        check = LayerCheck(self.references, origins, self.float64, exact=exact, twice=twice)
         check.wrapper = None if self.model in self.origins else self.model
         check.name_kernels, check.tolerance = self.thorough, self.tolerance or 0.0
         check.run(self.model, self._input(), list(dict.fromkeys(modules)))
@@ -117,7 +117,7 @@ class Trial:
         self, whole: Difference, allowed: float, varies: float, layers: bool
     ) -> dict[str, Any]:
         wrong = whole.error > allowed or bool(whole.problem)
-        root: Fault = new_fault(self.yardsticks, "", whole, allowed)
+        root: Fault = new_fault(self.references, "", whole, allowed)
         root |= {"varies": varies, "wrong": wrong}
         suspect, leaf_layers = wrong or bool(varies), innermost(self.origins)
         if self.tolerance and not (suspect and self.thorough):
@@ -139,7 +139,7 @@ class Trial:
 
     def gradients(self) -> dict[str, Any]:
         """Check each module's gradients, and then differentiate the whole for its strides."""
-        check = GradientCheck(self.yardsticks, self.origins, self.note)
+        check = GradientCheck(self.references, self.origins, self.note)
         check.name_kernels, check.tolerance = self.thorough, self.tolerance or 0.0
         with ExitStack() as stack:
             # A variant's switches must hold during the backward pass too.

@@ -122,7 +122,7 @@ def test_nested_outputs_keep_their_types_and_strides():
 
 
 def test_a_recipe_of_format_1_still_opens_whole_and_applies():
-    path = Path(__file__).parent / "data" / "recipe-1.toml"
+    path = Path(__file__).parents[1] / "data" / "recipe-1.toml"
     recipe = load_recipe(path)
     assert recipe.variant.knobs == FAST | {"winograd": "on", "tile": 32, "cache": 128}
     assert recipe.variant.layers["4.conv1"] == {"shape": [1, 32, 8, 8], "kernel": "winograd2"}

@@ -35,7 +35,7 @@ DASKS_OWN = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 def client(tmp_path_factory):
     """Two workers under nannies. Nannies change this process's environment."""
     before = dict(os.environ)
-    folders = [Path(__file__).parent, Path(torchmedic.__file__).parents[1]]
+    folders = [Path(__file__).parents[2], Path(torchmedic.__file__).parents[1]]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))
     for name in DASKS_OWN:
         os.environ.pop(name, None)

@@ -14,7 +14,7 @@ from torchmedic.report.view import view_of
 from torchmedic.report.views.bench.sparse import break_even
 from torchmedic.worker.sparse import backends, matrices
 
-MXNET = Path(__file__).parents[1] / ".venv-mxnet"
+MXNET = Path(__file__).parents[2] / ".venv-mxnet"
 SMALL = {"lhs_row_dim": 20, "lhs_col_dim": 50, "rhs_col_dim": 3, "density": 0.2}
 
 

@@ -13,7 +13,7 @@ from torchmedic.report import exports, html, markdown, terminal
 from torchmedic.report.compare import Limits, compare
 from torchmedic.report.view import view_of
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 PER_REQUEST = ["Memory over requests", "Latency against input size", "Memory against latency"]
 # For each file: words of its command's own report, and plots that it must have.
 SAVED = {

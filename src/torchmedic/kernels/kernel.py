@@ -1,0 +1,46 @@
+"""What a kernel is. Any subclass with a `name`, anywhere in this package, is in the registry."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from torchmedic.kernels.operation import Operation
+
+
+class Kernel:
+    """One way to compute an `Operation`. An instance holds one layer's packed weights."""
+
+    # As a recipe names it. Kernels that never support the same operation may share a name.
+    name: ClassVar[str]
+    # "torch", "onednn" or "native".
+    family: ClassVar[str]
+
+    @classmethod
+    def supports(cls, operation: Operation) -> bool:
+        """Whether it can compute `operation` on this machine."""
+        raise NotImplementedError
+
+    @classmethod
+    def preference(cls, operation: Operation) -> int:
+        """Where nothing was measured, the highest in a family is taken.
+
+        The doctor does not time a kernel whose preference is negative.
+        """
+        return 1
+
+    def __init__(self, operation: Operation, prepack: bool = True) -> None:
+        """Pack the weights. Without `prepack`, a kernel that can run on dense weights does so."""
+        self.activation = operation.activation
+
+    def run(
+        self, x: Tensor, residual: Any = None, may_overwrite_residual: bool = False
+    ) -> Tensor | None:
+        """The result, or None for an input that it leaves to torch, as it does invalid ones.
+
+        A conv's result may be channels-last whatever the layout of `x`.
+        """
+        raise NotImplementedError
+
+    def weight(self) -> Tensor:
+        """The weight in its dense form again."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""oneDNN's kernels, reached through torch's private operators."""

@@ -12,7 +12,7 @@ from torch import nn
 import torchmedic
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.runtimes import Flat, export_onnx, import_runtime
+from torchmedic.rewrite.passes.runtime import Flat, export_onnx, import_runtime
 from torchmedic.worker.load.requests import Call, make_requests
 from torchmedic.worker.load.targets import load_target
 

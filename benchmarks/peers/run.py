@@ -27,8 +27,8 @@ from torchmedic.engine.measure.interleave import Schedule, race
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import phrases
-from torchmedic.rewrite.dtype import recast
 from torchmedic.rewrite.nested import tensors
+from torchmedic.rewrite.passes.dtype import recast
 
 MODELS = {
     "resnet34-trunk": "resnet34-trunk",

@@ -29,10 +29,10 @@ __all__ = [
 _HOMES = {
     "TorchmedicError": "core.errors",
     "apply": "rewrite.apply",
-    "assert_equivalent": "worker.equivalent",
-    "bench": "engine.bench",
-    "check": "engine.check",
-    "doctor": "engine.doctor",
+    "assert_equivalent": "worker.verify.equivalent",
+    "bench": "commands.bench",
+    "check": "commands.check",
+    "doctor": "commands.doctor",
     "flush_denormals": "rewrite.denormals",
 }
 

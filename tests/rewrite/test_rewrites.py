@@ -11,7 +11,7 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.rewrite import private
 from torchmedic.rewrite.layers import Absorbed, Layer
 from torchmedic.rewrite.packing import Packing
-from torchmedic.rewrite.winograd import WinogradConv
+from torchmedic.rewrite.passes.winograd import WinogradConv
 from torchmedic.worker.profile.onednn_log import listening
 
 pytestmark = pytest.mark.skipif(not private.supports(torch.float32), reason="needs oneDNN")

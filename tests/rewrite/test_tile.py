@@ -6,7 +6,7 @@ from nets import FAST, assert_same, randomised, residual_net, tuned
 from torch import nn
 
 from torchmedic.core.records import Variant
-from torchmedic.rewrite.tile import Tiled
+from torchmedic.rewrite.passes.tile import Tiled
 from torchmedic.rewrite.tuned import make_plan
 
 

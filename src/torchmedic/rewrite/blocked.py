@@ -9,8 +9,8 @@ from torch import Tensor, fx, nn
 
 from torchmedic.core.errors import Unavailable
 from torchmedic.rewrite import private
-from torchmedic.rewrite.fuse import ADDS, plain_target
 from torchmedic.rewrite.layers import Conv, lower
+from torchmedic.rewrite.passes.fuse import ADDS, plain_target
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.trace import Trace
 

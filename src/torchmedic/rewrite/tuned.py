@@ -8,11 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.catalog.knobs import active
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Variant
 from torchmedic.rewrite import layout
 from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.rewrite.passes import find_pass
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import dtype_name, float_dtype
 
@@ -25,7 +26,7 @@ def make_plan(model: nn.Module, variant: Variant, inputs: Sequence[str] = ()) ->
     layout.add_exceptions(plan)
     for name, value in active(variant.knobs, process=False).items():
         try:
-            get_knob(name).rewrite(plan, value)
+            find_pass(name)(plan, value)
         except Unavailable as error:
             error.knob, error.message = name, f"{name}={value} has no effect: {error.message}"
             raise

@@ -13,7 +13,6 @@ from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
 if TYPE_CHECKING:
     from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Knobs, Value
-    from torchmedic.rewrite.plan import Plan
 
 
 class Knob:
@@ -59,15 +58,12 @@ class Knob:
         """Why this process does not run under a process setting; None if it does."""
         return None
 
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        """Change the model in `plan`. Raises `Unavailable` if that would have no effect."""
-
     def propose(self, info: ModelInfo) -> list[Value]:
         """The values that are worth the doctor's time on this model."""
         return []
 
     def setup_time(self, value: Value) -> float:
-        """Roughly the seconds that `rewrite` takes, where a search must plan for that."""
+        """Roughly the seconds that the knob's pass takes, where a search must plan for that."""
         return 0
 
     def permission(self, value: Value, info: ModelInfo) -> str | None:

@@ -6,17 +6,10 @@ MIN/4 to twice MIN. The model sees the padding, so this needs --allow pad and is
 --tolerance.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torchmedic.catalog.knobs import Knob, count
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 from torchmedic.core.shapes import parse_input
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
 
 
 class Bucket(Knob):
@@ -33,11 +26,6 @@ class Bucket(Knob):
         if all(sizes) and (kind == "edges" or (kind in ("multiple", "tiered") and not sizes[1:])):
             return f"{kind}:{'/'.join(map(str, sorted(set(sizes))))}"
         return None
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.bucket import pad_inputs
-
-        pad_inputs(plan, str(value))
 
     def propose(self, info: ModelInfo) -> list[Value]:
         dims = [dim for text in info.inputs for dim in parse_input(text).dims if dim[0] < dim[1]]

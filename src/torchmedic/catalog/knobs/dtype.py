@@ -4,16 +4,9 @@ Widening helps where the CPU lacks the model's type. Narrowing loses precision, 
 --allow lossy and is judged against --tolerance.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torchmedic.catalog.knobs import Knob
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 
 
 class Dtype(Knob):
@@ -21,11 +14,6 @@ class Dtype(Knob):
     default = "asis"
     choices = ("asis", "float32", "bfloat16", "float16")
     order = 10
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.dtype import cast
-
-        cast(plan, str(value))
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return [dtype for dtype in ("float32", *info.narrow_dtypes) if dtype != info.dtype]

@@ -4,16 +4,9 @@ That path has misread additive float masks, so the doctor turns it off where it 
 switch is global in torch, so it is off for every thread while a tuned model's call runs.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torchmedic.catalog.knobs import Knob
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 
 
 class FastPath(Knob):
@@ -21,11 +14,6 @@ class FastPath(Knob):
     default = "on"
     choices = ("on", "off")
     order = 91
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.switches import fastpath_off
-
-        plan.contexts.append(fastpath_off)
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["off"] if info.has("TransformerEncoderLayer", "MultiheadAttention") else []

@@ -3,16 +3,9 @@
 It needs a trace, so it applies to the largest parts of the model that can be traced.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torchmedic.catalog.knobs import Knob
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 
 
 class Fuse(Knob):
@@ -20,11 +13,6 @@ class Fuse(Knob):
     default = "off"
     choices = ("off", "on")
     order = 30
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.fuse import fuse
-
-        fuse(plan)
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []

@@ -4,16 +4,9 @@ channels_last keeps a pixel's channels together, which spares oneDNN a reorder a
 blocked runs on oneDNN's own opaque tensors, converting back before any operator that lacks them.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torchmedic.catalog.knobs import Knob
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 
 
 class Layout(Knob):
@@ -21,11 +14,6 @@ class Layout(Knob):
     default = "contiguous"
     choices = ("contiguous", "channels_last", "blocked")
     order = 50
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite import blocked, layout
-
-        (blocked.convert if value == "blocked" else layout.to_channels_last)(plan)
 
     def propose(self, info: ModelInfo) -> list[Value]:
         values: list[Value] = ["channels_last"] if info.has("Conv1d", "Conv2d", "Conv3d") else []

@@ -4,16 +4,9 @@ Each weight is packed for the shape that its layer sees. Linear layers also move
 library to oneDNN, which is faster on some CPUs.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torchmedic.catalog.knobs import Knob
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 
 
 class Prepack(Knob):
@@ -21,11 +14,6 @@ class Prepack(Knob):
     default = "off"
     choices = ("off", "on")
     order = 40
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.prepack import prepack
-
-        prepack(plan)
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []

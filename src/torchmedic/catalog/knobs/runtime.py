@@ -4,17 +4,11 @@ The runtime is built for the verified input shapes when the recipe is applied, w
 seconds to minutes. Other calls run in eager torch, so the model's own weights are kept too.
 """
 
-from __future__ import annotations
-
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from torchmedic.catalog.knobs import Knob
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 
 
 class Runtime(Knob):
@@ -23,11 +17,6 @@ class Runtime(Knob):
     choices = ("eager", "inductor", "onnxruntime", "openvino")
     order = 70
     promise = 9
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.runtimes import use_runtime
-
-        use_runtime(plan, str(value))
 
     def propose(self, info: ModelInfo) -> list[Value]:
         exported = ("openvino", "onnxruntime") if find_spec("onnx") else ()

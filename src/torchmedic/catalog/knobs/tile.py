@@ -4,19 +4,13 @@ The maps within a chain then exist only a strip at a time. That bounds peak memo
 the CPU's cache, and turns many shapes into a few. Strips overlap by exactly the rows they need.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from torchmedic.catalog.knobs import Knob, count
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.units import MIB
-
-if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
 
 
 class Tile(Knob):
@@ -29,11 +23,6 @@ class Tile(Knob):
 
     def parse_other(self, text: str) -> Value | None:
         return count(text)
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.tile import tile
-
-        tile(plan, int(value))
 
     def propose(self, info: ModelInfo) -> list[Value]:
         """Strips that would fit the second and the third level of cache."""

@@ -4,15 +4,7 @@ The doctor times each layer both ways and keeps the faster. The weights of a con
 up to four times the memory, and a NaN or an infinity spreads over its whole 4x4 tile.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torchmedic.catalog.knobs import Knob
-
-if TYPE_CHECKING:
-    from torchmedic.core.records import Value
-    from torchmedic.rewrite.plan import Plan
 
 
 class Winograd(Knob):
@@ -20,11 +12,6 @@ class Winograd(Knob):
     default = "off"
     choices = ("off", "on")
     order = 35
-
-    def rewrite(self, plan: Plan, value: Value) -> None:
-        from torchmedic.rewrite.winograd import convert
-
-        convert(plan)
 
 
 KNOB = Winograd()

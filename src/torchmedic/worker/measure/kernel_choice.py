@@ -13,9 +13,9 @@ from torch import nn
 
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Knobs, Layers, Variant
-from torchmedic.rewrite import winograd
 from torchmedic.rewrite.layers import Layer, Linear
 from torchmedic.rewrite.nested import tensors
+from torchmedic.rewrite.passes import winograd
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.tuned import make_plan
 from torchmedic.worker.hooks import tapped

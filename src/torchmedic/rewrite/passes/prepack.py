@@ -1,12 +1,13 @@
 """Reorder each conv and linear weight once, for the shape that its layer sees."""
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
 from torchmedic.rewrite import private
 from torchmedic.rewrite.layers import Layer, Linear, lower
 from torchmedic.rewrite.plan import Plan
 
 
-def prepack(plan: Plan) -> None:
+def rewrite(plan: Plan, value: Value) -> None:
     private.require_onednn(plan.knobs.get("onednn"))
     for name in [name for name, _ in plan.root.named_modules()]:
         layer = lower(plan, name)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
 from torchmedic.core.units import MIB
 from torchmedic.rewrite import private
 from torchmedic.rewrite.activations import Activation
@@ -163,7 +164,7 @@ def suits(layer: object) -> bool:
     return plain and min(layer.in_channels, layer.out_channels) >= _LEAST_CHANNELS
 
 
-def convert(plan: Plan) -> None:
+def rewrite(plan: Plan, value: Value) -> None:
     """Each suitable conv takes the kernel that the recipe names for it, or else tiles of 4."""
     private.require_onednn(plan.knobs.get("onednn"))
     if plan.knobs.get("layout") == "blocked":

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchmedic.core.buckets import padded_size
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
 from torchmedic.core.shapes import InputSpec, Range
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Plan
@@ -168,7 +169,7 @@ def _positional(model: nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def pad_inputs(plan: Plan, scheme: str) -> None:
+def rewrite(plan: Plan, value: Value) -> None:
     """Runs before any other rewrite, while `plan.root` is still the user's model."""
     specs = plan.inputs
     axes = {axis for spec in specs for axis in _axes(spec).values()}
@@ -181,4 +182,4 @@ def pad_inputs(plan: Plan, scheme: str) -> None:
             raise Unavailable("an output mixes two varying sizes, so it cannot be cropped back")
         crops |= found
     names = _positional(plan.root)
-    plan.outermost = lambda model: Bucketed(model, scheme, specs, names, crops)
+    plan.outermost = lambda model: Bucketed(model, str(value), specs, names, crops)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import float_dtype
@@ -28,8 +29,8 @@ class Cast(nn.Module):
         return recast(self.model(*args, **kwargs), self.inner, outer)
 
 
-def cast(plan: Plan, name: str) -> None:
-    outer, inner = float_dtype(plan.root), getattr(torch, name)
+def rewrite(plan: Plan, value: Value) -> None:
+    outer, inner = float_dtype(plan.root), getattr(torch, str(value))
     plan.root.to(inner)
     if float_dtype(plan.root) not in (None, inner):
         raise Unavailable("the model's weights did not take the type")

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
 from torchmedic.rewrite import activations
-from torchmedic.rewrite.fuse import ADDS, NORMS, drop_no_ops, plain_target
 from torchmedic.rewrite.layers import CONVS, Conv
 from torchmedic.rewrite.layout import dimension_order
+from torchmedic.rewrite.passes.fuse import ADDS, NORMS, drop_no_ops, plain_target
 from torchmedic.rewrite.plan import Origin, Plan
 from torchmedic.rewrite.trace import Trace, subgraph
 
@@ -158,7 +159,8 @@ def _replace(plan: Plan, trace: Trace, nodes: list[fx.Node], tiled: Tiled, chain
     trace.changed = True
 
 
-def tile(plan: Plan, rows: int) -> None:
+def rewrite(plan: Plan, value: Value) -> None:
+    rows = int(value)
     if plan.knobs.get("layout") == "blocked":
         raise Unavailable("blocked tensors cannot be cut into strips")
     chains = 0

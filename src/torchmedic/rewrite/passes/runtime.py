@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
 from torchmedic.core.shapes import InputSpec
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Plan
@@ -194,7 +195,8 @@ def _fits(value: Any, spec: InputSpec) -> bool:
     )
 
 
-def use_runtime(plan: Plan, runtime: str) -> None:
+def rewrite(plan: Plan, value: Value) -> None:
+    runtime = str(value)
     if not plan.inputs:
         raise Unavailable("a runtime needs the shapes in the recipe's [verified] inputs")
     if clash := [name for name in ("prepack", "fuse", "winograd") if plan.knobs.get(name) == "on"]:

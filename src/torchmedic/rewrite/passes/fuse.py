@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
 from torchmedic.rewrite import activations
 from torchmedic.rewrite.layers import CONVS, Absorbed, Conv, Layer, lower
 from torchmedic.rewrite.plan import Origin, Plan
@@ -24,7 +25,7 @@ _PURE = (*CONVS, *NORMS, nn.Linear, nn.MaxPool2d, nn.AvgPool2d)
 ADDS = (operator.add, operator.iadd, torch.add)
 
 
-def fuse(plan: Plan) -> None:
+def rewrite(plan: Plan, value: Value) -> None:
     groups = 0
     for trace in plan.traces:
         drop_no_ops(plan, trace)

@@ -1,11 +1,12 @@
 """A launcher and a clock for testing the engine without processes."""
 
 import random
-from dataclasses import asdict
 
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.observation import Observation
+from torchmedic.core.protocol import load, measure, profile, verify
 from torchmedic.core.units import MIB
-from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.processes.process import Pending
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 
@@ -14,7 +15,7 @@ class FakeLauncher:
     """Workers whose answers come from functions of their knobs, and whose calls move `now`.
 
     `latency(knobs)` and `growth(knobs)` give seconds and bytes, `faults(knobs, layers)` the names
-    of wrong layers. `answers` maps an operation to a function of the worker and its arguments.
+    of wrong layers. `answers` maps a type of request to a function of the worker and its fields.
     Any of them may raise a Failure.
     """
 
@@ -30,6 +31,10 @@ class FakeLauncher:
 
     def session(self, command="doctor", **options):
         return Session(command, parse_settings(**options), self, lambda: self.now)
+
+    def sent(self, kind):
+        """Each request of that type so far, with the worker that got it."""
+        return [(worker, request) for worker, request in self.log if isinstance(request, kind)]
 
     def preload(self, modules):
         pass
@@ -55,55 +60,78 @@ class FakeWorker:
         self.launcher, self.knobs, self.fresh = launcher, knobs, fresh
         self.alive, self.layers = True, {}
 
-    def send(self, op, descriptors=(), **args):
-        self.request = op, args
-        self.layers = args.get("layers", self.layers)
-        self.launcher.log.append((self, op, args))
+    def send(self, request, descriptors=()):
+        self.request = request
+        if hasattr(request, "variant"):
+            self.layers = request.variant.layers
+        self.launcher.log.append((self, request))
+        return Pending(self)
 
     def receive(self, timeout):
-        op, args = self.request
-        if op in self.launcher.answers:
-            return self.launcher.answers[op](self, **args)
-        if not hasattr(self, "_".join(op.split(".")[-2:])):
-            raise Failure("skipped", f"the fake has no {op}")
-        return getattr(self, "_".join(op.split(".")[-2:]))(**args)
+        """A request with no answer is a KeyError, which the engine never takes for a result."""
+        answer = (ANSWERS | self.launcher.answers)[type(self.request)]
+        return answer(self, **vars(self.request))
 
     def close(self):
         self.alive = False
 
-    def inspection_describe(self, **args):
+    def inspect_model(self, workload, knobs):
         self.launcher.now += 1.5
-        return asdict(self.launcher.info)
+        return self.launcher.info
 
-    def variant_load(self, **args):
-        return {"setup_time": 0.0}
-
-    variant_build = variant_rewrite = variant_load
-
-    def timing_warm_up(self):
+    def warm_up(self):
         return self.launcher.latency(self.knobs)
 
-    timing_largest = timing_warm_up
-
-    def timing_block(self, count, **args):
+    def time_block(self, count, **fields):
         launcher = self.launcher
         each = launcher.latency(self.knobs)
         times = [each * launcher.random.lognormvariate(0, launcher.noise) for _ in range(count)]
         launcher.now += sum(times)
         return {"latency": times}
 
-    def memory_read(self):
+    def read_memory(self):
         growth = self.launcher.growth(self.knobs)
         return {"rss_initial": 300 * MIB, "rss_growth": growth, "rss_peak": 300 * MIB + growth}
 
-    def accuracy_elements(self, sizes):
+    def serve_window(self, seconds, count, **fields):
+        count = count or max(1, int(seconds / self.warm_up()))
+        times = self.time_block(count)["latency"]
+        return measure.Window(times, sum(times))
+
+    def count_elements(self, sizes):
         return {"has_data": False, "elements": dict.fromkeys(sizes, 192)}
 
-    def accuracy_reference(self, **args):
+    def save_reference(self, **fields):
         return {"float64": True, "plain_error": 1e-7, "allowed": 1e-4, "useful": True, "seconds": 0}
 
-    def accuracy_verify(self, **args):
+    def check_outputs(self, **fields):
         wrong = self.launcher.faults(self.knobs, self.layers)
         whole = {"error": 0.5 if wrong else 1e-7, "rms": 1e-8, "problem": None}
         faults = [whole | {"module": name, "type": "Conv2d", "allowed": 1e-4} for name in wrong]
         return {"whole": whole, "allowed": 1e-4, "faults": faults}
+
+
+def always(reply):
+    return lambda worker, **fields: reply
+
+
+ANSWERS = {
+    load.Build: always(None),
+    load.Rewrite: always(None),
+    load.Load: always(0.0),
+    load.InspectModel: FakeWorker.inspect_model,
+    load.InspectTorch: always({"version": "2.0"}),
+    measure.WarmUp: FakeWorker.warm_up,
+    measure.TimeBlock: FakeWorker.time_block,
+    measure.ServeLargest: always(None),
+    measure.ReadMemory: FakeWorker.read_memory,
+    measure.ServeWindow: FakeWorker.serve_window,
+    measure.ReadFootprint: always(measure.Footprint(own=100 * MIB, files=200 * MIB)),
+    measure.InspectOutput: always(measure.OutputInfo(None, 1.0, {})),
+    measure.ChooseKernels: always({}),
+    profile.Observe: always(profile.Profile(Observation(), [])),
+    verify.CountElements: FakeWorker.count_elements,
+    verify.SaveReference: FakeWorker.save_reference,
+    verify.CheckOutputs: FakeWorker.check_outputs,
+    verify.CheckGradients: always({"faults": [], "strides": {}, "error": 1e-7}),
+}

@@ -1,39 +1,21 @@
 """Workers that run the real operations in the test's own process, to save their start."""
 
-import importlib
-import json
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
+import inprocess
 import torch
-from fakes import FakeLauncher, FakeWorker
+from fakes import FakeLauncher
 
 from torchmedic.commands.bench import measure_cases, plan
-from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
-from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.load import raw
 from torchmedic.worker.measure import outputs
 from torchmedic.worker.sparse import product as sparse
-from torchmedic.worker.state import State
 
 
-class InlineWorker(FakeWorker):
-    def __init__(self, launcher, knobs, fresh):
-        super().__init__(launcher, knobs, fresh)
-        self.state = State(SimpleNamespace(send=lambda message: None))
-
-    def receive(self, timeout):
-        op, args = json.loads(json.dumps(self.request))
-        module, _, name = op.rpartition(".")
-        operation = getattr(importlib.import_module(f"torchmedic.worker.{module}"), name)
-        try:
-            return json.loads(json.dumps(operation(self.state, **args)))
-        except Exception as error:
-            raise Failure(**describe_failure(error, self.state)) from error
-
+class InlineWorker(inprocess.Worker):
     def close(self):
         super().close()
         raw._FOR_GOOD.close()
@@ -44,7 +26,7 @@ class InlineLauncher(FakeLauncher):
         super().__init__(lambda knobs: 0.0)
 
     def start(self, knobs, fresh, timeout):
-        self.workers.append(InlineWorker(self, knobs, fresh))
+        self.workers.append(InlineWorker())
         return self.workers[-1]
 
 

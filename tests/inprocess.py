@@ -1,15 +1,14 @@
 """A launcher whose workers are the real worker functions, called in the test's own process."""
 
-import importlib
-import json
-
+from torchmedic.core.channel import decode, encode
 from torchmedic.core.workload import Workload
-from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.processes.process import Failure, Pending
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
 from torchmedic.worker.failures import describe_failure
+from torchmedic.worker.handlers import answer
 from torchmedic.worker.state import State
 
 
@@ -22,22 +21,20 @@ class Notes:
         self.worker = worker
 
     def send(self, message):
-        self.worker.notes |= json.loads(json.dumps(message["note"]))
+        self.worker.notes |= decode(encode(message["note"]))
 
 
 class Worker:
     def __init__(self):
         self.state, self.alive, self.notes = State(Notes(self)), True, {}
 
-    def send(self, op, **args):
-        self.notes, self.request = {}, (op, json.loads(json.dumps(args)))
+    def send(self, request):
+        self.notes, self.request = {}, decode(encode(request))
+        return Pending(self)
 
     def receive(self, timeout):
-        op, args = self.request
-        module, _, function = op.rpartition(".")
-        operation = getattr(importlib.import_module(f"torchmedic.worker.{module}"), function)
         try:
-            return json.loads(json.dumps(operation(self.state, **args)))
+            return decode(encode(answer(self.state, self.request)))
         except Crash:
             self.alive = False
             raise Failure(

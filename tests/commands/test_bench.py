@@ -15,6 +15,7 @@ from torchmedic.cli.commands.bench import _fails
 from torchmedic.commands.bench import BUILT_IN_TARGETS, plan
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_flags
+from torchmedic.core.protocol.measure import TimeBlock
 from torchmedic.engine.processes.process import Failure
 from torchmedic.report.catalogue import catalogue
 from torchmedic.report.view import view_of
@@ -62,7 +63,7 @@ def test_a_target_is_timed_in_fresh_launches_with_memory_from_a_replay():
     run = bench("demo", vary="layout=contiguous,channels_last", quick=False, launcher=launcher)
     comparison = run.comparison(benched(run)[1].id)
     assert (comparison.speedup, comparison.launches) == (pytest.approx(2), 5)
-    assert all(worker.fresh for worker, op, _ in launcher.log if op == "measure.timing.block")
+    assert all(worker.fresh for worker, _ in launcher.sent(TimeBlock))
     assert benched(run)[1].value("rss_growth") == 2**20
     view = view_of(run)
     assert view.conclusion.startswith("layout=channels_last is faster than layout=contiguous: 2.00")
@@ -89,9 +90,9 @@ def test_a_crash_while_timing_is_a_mismatch():
     def block(worker, count, **args):
         if worker.knobs["layout"] == "channels_last":
             raise Failure("crashed", "died of SIGSEGV")
-        return worker.timing_block(count)
+        return worker.time_block(count)
 
-    run = bench("conv2d", launcher=fake(answers={"measure.timing.block": block}))
+    run = bench("conv2d", launcher=fake(answers={TimeBlock: block}))
     assert "died of SIGSEGV" in benched(run)[1].details["mismatch"]
 
 

@@ -290,7 +290,7 @@ def test_a_sweep_believes_a_hang_only_if_it_recurs(in_process, monkeypatch, sile
     left = [silences]
 
     def receive(worker, timeout):
-        start, stop, _ = worker.request[1]["seeds"]
+        start, stop, _ = worker.request.seeds
         if start <= 3 and left[0]:
             left[0] -= 1
             tally = {"done": 3 - start, "failures": [], "raised": []}

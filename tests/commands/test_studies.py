@@ -8,6 +8,8 @@ from inline import bench, benched
 import torchmedic
 from torchmedic.cli.commands.bench import _fails
 from torchmedic.commands.bench import plan
+from torchmedic.core.protocol.measure import TimeBlock
+from torchmedic.core.protocol.verify import CheckOutputs
 from torchmedic.core.stats import percentile
 from torchmedic.core.units import MIB
 from torchmedic.report.view import view_of
@@ -51,9 +53,9 @@ def test_shapes_replays_each_request_once_in_real_workers():
 def test_a_budget_shortens_the_replay_and_the_report_says_so():
     def block(worker, start, count, **args):
         sizes = [(300 + n) * MIB for n in range(start + 1, start + count + 1)]
-        return worker.timing_block(count) | {"rss": sizes}
+        return worker.time_block(count) | {"rss": sizes}
 
-    launcher = FakeLauncher(lambda knobs: 0.1, answers={"measure.timing.block": block})
+    launcher = FakeLauncher(lambda knobs: 0.1, answers={TimeBlock: block})
     run = bench("shapes", quick=False, launcher=launcher, budget=120)
     [served] = {result.value("requests") for result in benched(run)}
     assert 200 < served < 300
@@ -105,11 +107,11 @@ def test_batchnorm_tells_a_fault_on_flat_input_from_one_on_what_it_times(kind, k
     def verify(worker, probe, **args):
         wrong = probe["kind"] == kind and worker.knobs["layout"] == "blocked"
         worker.launcher.faults = lambda knobs, layers: [""] * wrong
-        return worker.gate_verify()
+        return worker.check_outputs()
 
     run = bench(
         "batchnorm",
-        launcher=FakeLauncher(lambda k: 0.01, answers={"verify.accuracy.verify": verify}),
+        launcher=FakeLauncher(lambda k: 0.01, answers={CheckOutputs: verify}),
     )
     assert f"on {kind} input" in benched(run)[2].details[key]
     assert f"on {kind} input" in str(view_of(run).blocks)

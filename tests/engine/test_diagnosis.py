@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,8 @@ from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.evidence import Evidence
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.observation import LayerProfile, Observation
+from torchmedic.core.protocol.measure import ReadMemory, ServeWindow, TimeBlock, Window
+from torchmedic.core.protocol.profile import Observe, Profile
 from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
@@ -51,26 +53,25 @@ def launcher_for(latency, growth=None, varying=False, **seen):
         launcher.now += seconds
         observation = Observation([LAYER], 0.01, threads=threads(worker), peak_gflops=50.0)
         spans = [("fc", 0.001, 0.009)]
-        return asdict(replace(observation, **seen if baseline else {})) | {"spans": spans}
+        return Profile(replace(observation, **seen if baseline else {}), spans)
 
     def window(worker, queue, seconds, **args):
-        crew = {w for w, _, sent in launcher.log if sent.get("queue") == queue}
+        crew = {w for w, request in launcher.sent(ServeWindow) if request.queue == queue}
         each = latency(worker.knobs) * (CORES / threads(worker)) ** 0.5
         each *= 20 if len(crew) * threads(worker) > CORES else 1
         count = max(1, int(seconds / each))
         launcher.now += count * each / len(crew)
-        return {"latency": [each] * count, "elapsed": count * each}
+        return Window([each] * count, count * each)
 
     def block(worker, count, replay, **args):
         curves = {"rss": [300 * MIB] * count} if replay else {}
-        return worker.timing_block(count) | curves
+        return worker.time_block(count) | curves
 
     answers = {
-        "profile.observe.watch": watch,
-        "measure.serving.window": window,
-        "measure.timing.block": block,
+        Observe: watch,
+        ServeWindow: window,
+        TimeBlock: block,
     }
-    answers["measure.serving.footprint"] = lambda worker: {"own": 100 * MIB, "files": 200 * MIB}
     launcher = FakeLauncher(
         latency, growth, answers=answers, threads=CORES, kinds={"Net": 1}, varying=varying
     )
@@ -105,8 +106,8 @@ def test_a_findings_knob_is_tried_first_and_its_cost_comes_from_the_confirmation
 def test_a_worker_that_observes_is_never_timed_or_weighed_and_takes_a_tenth_at_most():
     launcher = sparse_launcher()
     run_doctor(launcher)
-    watching = {w: args["seconds"] for w, op, args in launcher.log if op == "profile.observe.watch"}
-    measured = {w for w, op, _ in launcher.log if op.startswith(("timing.", "memory."))}
+    watching = {w: request.seconds for w, request in launcher.sent(Observe)}
+    measured = {w for w, _ in launcher.sent(TimeBlock | ReadMemory)}
     assert len(watching) == 2 and measured and not measured & watching.keys()
     assert sum(watching.values()) <= 18
 
@@ -141,7 +142,7 @@ def test_the_doctor_goes_on_if_watching_crashes(capsys):
         raise Failure("crashed", "died of SIGSEGV")
 
     launcher = launcher_for(lambda knobs: 0.005 if "allocator" in knobs else 0.01)
-    launcher.answers["profile.observe.watch"] = crash
+    launcher.answers[Observe] = crash
     run = run_doctor(launcher)
     show(view_of(run))
     assert "allocator" in run.recipe["knobs"] and "died of SIGSEGV" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.errors import TorchmedicError, Unavailable
+from torchmedic.core.protocol.load import InspectTorch
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
@@ -9,7 +10,7 @@ from torchmedic.engine.session import Session
 def inspect_machine(session: Session) -> None:
     try:
         with session.worker({}, fresh=True) as process:
-            session.run.summary["torch"] = session.call(process, "load.inspection.torch_build")
+            session.run.summary["torch"] = session.call(process, InspectTorch())
     except Failure as failure:
         raise TorchmedicError(f"torch does not load: {failure.reason}") from failure
     missing = session.run.summary["unavailable"] = {}

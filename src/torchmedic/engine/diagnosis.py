@@ -9,6 +9,7 @@ from torchmedic.catalog.rules import diagnose
 from torchmedic.core.evidence import Evidence, split_memory
 from torchmedic.core.files import write_text
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol.profile import Observe
 from torchmedic.core.records import Finding, Knobs, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
@@ -46,21 +47,15 @@ class Diagnosis:
         what = "the model as it is" if side == "before" else "the best variant"
         session.progress.stage(f"watching {what}")
         try:
-            with session.worker(variant.knobs) as process:
-                session.call(process, "load.variant.build", workload=vars(self.workload))
-                session.call(process, "load.variant.rewrite", **vars(variant))
-                seen = session.call(
-                    process,
-                    "profile.observe.watch",
-                    seconds=self._seconds(side),
-                    baseline=side == "before",
-                )
+            with session.worker_with(self.workload, variant) as process:
+                profile = session.call(process, Observe(self._seconds(side), side == "before"))
         except Failure as failure:
             session.run.notes.append(f"Watching {what} failed, layer by layer: {failure.reason}.")
             return
+        seen = asdict(profile.observation)
         if not self._builds_its_own():
             seen["training"] = None
-        self.spans[side], self.summary["layers"][side] = seen.pop("spans"), seen.pop("layers")
+        self.spans[side], self.summary["layers"][side] = profile.spans, seen.pop("layers")
         self.summary["observed"][side] = seen
 
     def _builds_its_own(self) -> bool:

@@ -11,17 +11,19 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import write_text
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs, Result, Run
+from torchmedic.core.protocol import Reply, Request
+from torchmedic.core.protocol.load import Build, InspectModel, Rewrite
+from torchmedic.core.records import Knobs, Result, Run, Variant
 from torchmedic.core.runfile import save_run
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.launcher import Launcher
-from torchmedic.engine.processes.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Pending, Process
 from torchmedic.engine.settings import Settings
 
 # Work is planned to fit the budget. At this multiple of it, whatever still runs is stopped.
@@ -135,18 +137,25 @@ class Session:
         finally:
             process.close()
 
-    def receive(self, process: Process) -> Any:
+    @contextmanager
+    def worker_with(self, workload: Workload, variant: Variant) -> Iterator[Process]:
+        """A worker that holds the user's model, and `variant` of it."""
+        with self.worker(variant.knobs) as process:
+            self.call(process, Build(workload))
+            self.call(process, Rewrite(variant))
+            yield process
+
+    def receive(self, pending: Pending[Reply]) -> Reply:
         patience = self.patience
         try:
-            return process.receive(patience)
+            return pending.result(patience)
         except Failure as failure:
             if failure.status == "timeout" and patience < self.settings.timeout:
                 raise Failure("skipped", "the budget ran out") from None
             raise
 
-    def call(self, process: Process, op: str, **args: Any) -> Any:
-        process.send(op, **args)
-        return self.receive(process)
+    def call(self, process: Process, request: Request[Reply]) -> Reply:
+        return self.receive(process.send(request))
 
     def describe(self, workload: Workload, knobs: Knobs | None = None) -> ModelInfo:
         """Look at a workload. If it cannot run at all, that is the user's error."""
@@ -156,13 +165,10 @@ class Session:
         self.launcher.preload(_HUBS.get(workload.target.partition(":")[0], []))
         try:
             with self.worker(knobs) as process:
-                found = self.call(
-                    process, "load.inspection.describe", workload=vars(workload), knobs=knobs
-                )
+                info = self.call(process, InspectModel(workload, knobs))
         except Failure as failure:
             self.finish(self.add_result(workload, knobs, "describe"), failure)
             raise self._cannot_run(workload, failure) from failure
-        info = ModelInfo(**found)
         self.launch_time = max(self.launch_time, self.clock() - start - 3 * info.latency)
         self.launcher.preload(info.preload)
         self.run.notes += [note for note in info.notes if note not in self.run.notes]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -46,7 +47,7 @@ class Settings:
     seed: int = 0
     budget: float | None = None
     timeout: float = 600.0
-    kill_memory: int | None = None
+    kill_memory: int = sys.maxsize
     requests: int = 300
     data: Path | None = None
     shapes: Path | None = None

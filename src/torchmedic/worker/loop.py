@@ -3,32 +3,21 @@
 import ctypes
 import faulthandler
 import gc
-import importlib
 import os
 import resource
 import signal
 import socket
 import sys
 from contextlib import suppress
-from types import ModuleType
 from typing import NoReturn
 
 from torchmedic.core.channel import Channel
+from torchmedic.core.protocol.processes import Fork, Preload, Reap
 from torchmedic.worker.failures import describe_failure
+from torchmedic.worker.handlers import answer, handles, import_quickly
 from torchmedic.worker.state import State
 
 _PR_SET_PDEATHSIG = 1
-
-
-def _import(name: str) -> ModuleType:
-    """Collecting garbage among torch's million new objects would only slow each launch."""
-    if name not in sys.modules:
-        gc.disable()
-        try:
-            importlib.import_module(name)
-        finally:
-            gc.enable()
-    return sys.modules[name]
 
 
 def serve(descriptor: int, parent: int) -> NoReturn:
@@ -43,25 +32,24 @@ def serve(descriptor: int, parent: int) -> NoReturn:
     with suppress(EOFError, ConnectionError):
         while True:
             request = state.channel.receive()
-            module, _, function = request["op"].rpartition(".")
             try:
-                operation = getattr(_import(f"{__package__}.{module}"), function)
-                state.channel.send({"result": operation(state, **request["args"])})
+                state.channel.send({"result": answer(state, request)})
             except (Exception, SystemExit) as error:
                 state.channel.send({"failure": describe_failure(error, state)})
     os._exit(0)
 
 
+@handles(Preload)
 def preload(state: State, modules: list[str]) -> None:
     """Import what the forks will need. Nothing may compute: a fork of an OpenMP pool can hang."""
     for name in ("torch", f"{__package__}.load.variant", *modules):
         with suppress(Exception):  # The fork that needs it will report why.
-            _import(name)
+            import_quickly(name)
     gc.freeze()  # A collection in a fork would write to, and so copy, every page of these.
 
 
+@handles(Fork)
 def fork(state: State) -> int:
-    """Start a worker on the socket and the log file that came with this request."""
     descriptor, log = state.channel.descriptors
     state.channel.descriptors.clear()
     parent, child = os.getpid(), os.fork()
@@ -76,5 +64,6 @@ def fork(state: State) -> int:
     return child
 
 
+@handles(Reap)
 def reap(state: State, pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

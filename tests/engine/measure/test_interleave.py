@@ -4,6 +4,7 @@ import pytest
 from fakes import FakeLauncher
 
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol.measure import TimeBlock, WarmUp
 from torchmedic.core.records import Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import Schedule, race, steering
@@ -23,7 +24,7 @@ def run_race(launcher, schedule, variants=(SLOW, FAST), **options):
 
 
 def blocks(launcher):
-    return [(worker, args) for worker, op, args in launcher.log if op == "measure.timing.block"]
+    return launcher.sent(TimeBlock)
 
 
 def test_a_confirmed_interval_comes_from_fresh_launch_pairs():
@@ -51,8 +52,8 @@ def test_both_sides_get_the_same_requests_and_none_twice():
     launcher = FakeLauncher(halved_by_fuse, varying=True)
     run_race(launcher, Schedule("test", 0.5, launches=2))
     served = {True: [], False: []}
-    for worker, args in blocks(launcher):
-        served["fuse" in worker.knobs] += range(args["start"], args["start"] + args["count"])
+    for worker, block in blocks(launcher):
+        served["fuse" in worker.knobs] += range(block.start, block.start + block.count)
     assert served[True] == served[False] == list(range(len(served[True])))
 
 
@@ -60,9 +61,8 @@ def test_a_replay_serves_exactly_its_requests_with_no_untimed_call():
     launcher = FakeLauncher(halved_by_fuse)
     run = run_race(launcher, Schedule("memory", 100, requests=37))
     assert [len(result.samples["latency"]) for result in run.results] == [37, 37]
-    assert not any(
-        op == "measure.timing.warm_up" or args.get("lead") for _, op, args in launcher.log
-    )
+    assert not launcher.sent(WarmUp)
+    assert not any(block.lead for _, block in blocks(launcher))
     assert "latency_p50" in run.results[0].metrics
     assert "latency_p95" not in run.results[0].metrics
 
@@ -114,8 +114,8 @@ def test_a_search_takes_one_dominant_request_as_one_sample(largest, verdict):
 def test_one_stalled_call_does_not_put_a_variant_out_of_a_screen():
     def block(worker, start, count, **args):
         stall = 0.012 if worker.knobs and start == 0 else 0
-        return {"latency": [t + stall for t in worker.timing_block(count)["latency"]]}
+        return {"latency": [t + stall for t in worker.time_block(count)["latency"]]}
 
-    launcher = FakeLauncher(halved_by_fuse, answers={"measure.timing.block": block})
+    launcher = FakeLauncher(halved_by_fuse, answers={TimeBlock: block})
     run = run_race(launcher, Schedule("search", 2, screen=True))
     assert steering(launcher.info, *run.results).verdict == "faster"

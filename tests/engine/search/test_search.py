@@ -9,6 +9,7 @@ from fakes import FakeLauncher
 from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands.doctor import Order, treat
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.protocol.measure import ReadMemory, TimeBlock
 from torchmedic.core.records import Comparison, Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
@@ -123,7 +124,7 @@ def test_a_slow_model_gets_the_likely_knobs_at_once_and_keeps_those_that_pay():
     latency = machine(1.3, layout=("channels_last", 1.5), hugepages=("on", 1.3))
     launcher = FakeLauncher(latency, varying=True, largest_input=4 * MIB)
     assert doctor(launcher)[1].knobs == {"layout": "channels_last", "hugepages": "on"}
-    raced = [worker.knobs for worker, op, _ in launcher.log if op == "measure.timing.block"]
+    raced = [worker.knobs for worker, _ in launcher.sent(TimeBlock)]
     assert {"layout", "hugepages", "cache", "allocator"} <= max(raced[:6], key=len).keys()
 
 
@@ -148,12 +149,10 @@ def test_small_gains_that_noise_hides_are_not_all_pruned(seed):
 def test_a_cache_that_stops_growing_is_kept_if_free_though_the_peak_does_not_show_it(price, kept):
     def memory(worker):
         live = MIB if worker.knobs.get("cache") == 16 else 6 * MIB
-        return worker.memory_read() | {"live_growth": live}
+        return worker.read_memory() | {"live_growth": live}
 
     latency = machine(0.5, layout=("channels_last", 1.5), cache=(16, 1 / price))
-    run, recipe, _ = doctor(
-        FakeLauncher(latency, answers={"measure.memory.read": memory}, varying=True)
-    )
+    run, recipe, _ = doctor(FakeLauncher(latency, answers={ReadMemory: memory}, varying=True))
     assert recipe.knobs == {"layout": "channels_last"} | ({"cache": 16} if kept else {})
     assert sum(entry["uncached"] for entry in run.summary["contributions"]) == 5 * MIB * kept
 

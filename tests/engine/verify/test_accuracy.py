@@ -3,7 +3,6 @@ import pytest
 import torch
 from inprocess import accuracy_check_for
 
-from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.records import Variant
 from torchmedic.engine.processes.process import Failure
 from torchmedic.rewrite import private
@@ -132,7 +131,7 @@ def test_a_deliberately_wrong_knob_is_rejected(session, monkeypatch, name):
     def rewrite(plan, value):
         plan.root[0].weight.data = plan.root[0].weight * 1.001
 
-    monkeypatch.setattr(get_knob("prepack"), "rewrite", rewrite)
+    monkeypatch.setattr("torchmedic.rewrite.passes.prepack.rewrite", rewrite)
     accuracy = accuracy_check_for(session, name)
     assert not accuracy.admit(Variant({"prepack": "on"})).passed
     assert found(session) == [("wrong-result", "0")]
@@ -143,7 +142,9 @@ def test_a_knob_that_changes_the_outputs_type_is_rejected(session, monkeypatch):
         def forward(self, x):
             return self[0](x).double()
 
-    monkeypatch.setattr(get_knob("prepack"), "rewrite", lambda p, v: p.wrappers.append(Widened))
+    monkeypatch.setattr(
+        "torchmedic.rewrite.passes.prepack.rewrite", lambda p, v: p.wrappers.append(Widened)
+    )
     checked = accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"}))
     assert not checked.passed and "float64" in checked.reason
 
@@ -153,7 +154,7 @@ def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
         plan.origins.clear()
         plan.root[0].weight.data = plan.root[0].weight * 1.01
 
-    monkeypatch.setattr(get_knob("prepack"), "rewrite", rewrite)
+    monkeypatch.setattr("torchmedic.rewrite.passes.prepack.rewrite", rewrite)
     assert not accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"})).passed
     assert found(session) == [("wrong-result", "")]
 

@@ -7,6 +7,8 @@ import torch
 from nets import FAST, assert_same, randomised, tuned
 from torch import nn
 
+from torchmedic.core.records import Variant
+from torchmedic.core.workload import Workload
 from torchmedic.worker.load import inspection
 from torchmedic.worker.measure import kernel_choice
 from torchmedic.worker.state import State
@@ -36,7 +38,7 @@ def build():
 def surveyed(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     state = State(None)
-    return state, inspection.describe(state, {"target": f"{__name__}:build"}, {})["layers"]
+    return state, inspection.describe(state, Workload(f"{__name__}:build"), {}).layers
 
 
 def test_hints_keep_a_meddling_model_right(surveyed):
@@ -61,5 +63,5 @@ def test_each_layer_gets_its_own_fastest_kernel(surveyed, monkeypatch):
 
     monkeypatch.setattr(kernel_choice, "_times", times)
     state, layers = surveyed
-    chosen = kernel_choice.choose(state, FAST, layers, seconds=0)
+    chosen = kernel_choice.choose(state, Variant(FAST, layers), seconds=0)
     assert chosen == {"part.0": {"kernel": "winograd2"}, "whole.0": {"kernel": "onednn"}}

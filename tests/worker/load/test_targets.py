@@ -73,7 +73,7 @@ def load(target, *inputs, **options):
     """A worker's state once it has run the model."""
     state = State(None)
     workload = user_workload(target, inputs, parse_settings(**options))
-    state.info = inspection.describe(state, vars(workload), {})
+    state.info = inspection.describe(state, workload, {})
     return state
 
 
@@ -82,7 +82,7 @@ def test_a_target_may_print_import_its_neighbours_and_sit_in_a_path_with_spaces(
     folder.mkdir()
     (folder / "blocks.py").write_text(NET)
     (folder / "the net.v2.py").write_text("from blocks import build\nprint('hello')\nm = build()")
-    assert load("my models/the net.v2.py:m", IMAGE).info["kinds"]["Conv2d"] == 1
+    assert load("my models/the net.v2.py:m", IMAGE).info.kinds["Conv2d"] == 1
 
 
 @pytest.mark.parametrize("target", ["shop/vision/model.py:build", "shop.vision.model:build"])
@@ -92,7 +92,7 @@ def test_a_target_may_import_from_its_package(target):
     Path("shop/vision/__init__.py").touch()
     Path("shop/blocks.py").write_text(NET)
     Path("shop/vision/model.py").write_text("import shop.blocks\nfrom ..blocks import build")
-    assert load(target, IMAGE).info["kinds"]["Conv2d"] == 1
+    assert load(target, IMAGE).info.kinds["Conv2d"] == 1
 
 
 def test_two_workers_get_the_same_weights_and_requests_and_another_seed_gets_others():
@@ -119,7 +119,7 @@ def test_a_shape_log_replaces_the_targets_own_inputs():
     Path("log").write_text("1x3x20x8\n1x3x10x8")
     state = load("net.py:with_inputs", shapes="log")
     assert [state.requests.get(index).args[0].shape[2] for index in range(3)] == [20, 10, 20]
-    assert state.info["inputs"] == ["1x3x10..20x8:float32"]
+    assert state.info.inputs == ["1x3x10..20x8:float32"]
 
 
 @pytest.mark.parametrize("how", ["export", "script", "trace"])
@@ -128,7 +128,7 @@ def test_a_saved_model_gives_the_originals_output(how):
     example = torch.tensor([[1, 2, 6]]), torch.ones(1, 3, 7)
     if how == "export":
         torch.export.save(torch.export.export(model, example), "saved model.pt2")
-        assert load("saved model.pt2").info["inputs"] == ["1x3:int64", "1x3x7:float32"]
+        assert load("saved model.pt2").info.inputs == ["1x3:int64", "1x3x7:float32"]
         state = load("saved model.pt2", "1x3", "1x3x7")
         expected = model(*example)["out"][0]
         assert torch.equal(state.model(*example)["out"][0], expected)
@@ -169,7 +169,7 @@ def test_weights_are_found_wherever_training_left_them(wrap):
     torch.save(wrap(weights), "best.pth")
     state = load("net.py:build", IMAGE, weights="best.pth")
     torch.testing.assert_close(state.model.state_dict(), weights, rtol=0, atol=0)
-    assert "best.pth" in state.info["notes"][0]
+    assert "best.pth" in state.info.notes[0]
 
 
 def test_tied_weights_load_from_safetensors():
@@ -181,7 +181,7 @@ def test_tied_weights_load_from_safetensors():
 
 def test_with_weights_the_report_no_longer_calls_them_random():
     torch.save(load("demo", "1x3x32x32").model.state_dict(), "w.pt")
-    assert load("demo", "1x3x32x32", weights="w.pt").info["notes"] == ["The weights are from w.pt."]
+    assert load("demo", "1x3x32x32", weights="w.pt").info.notes == ["The weights are from w.pt."]
 
 
 @pytest.mark.parametrize(
@@ -304,10 +304,10 @@ def test_a_missing_extra_is_named(target, monkeypatch):
 def test_vision_libraries_give_default_inputs_and_suggest_names():
     timm = pytest.importorskip("timm")
     state = load("torchvision:squeezenet1_1")
-    assert state.info["inputs"] == ["1x3x224x224:float32"]
-    assert "random weights" in state.info["notes"][0]
+    assert state.info.inputs == ["1x3x224x224:float32"]
+    assert "random weights" in state.info.notes[0]
     torch.save(timm.create_model("test_resnet").state_dict(), "w.pt")
-    assert load("timm:test_resnet", weights="w.pt").info["inputs"] == ["1x3x160x160:float32"]
+    assert load("timm:test_resnet", weights="w.pt").info.inputs == ["1x3x160x160:float32"]
     for library in ("torchvision", "timm"):
         with pytest.raises(TorchmedicError, match="did you mean 'resnet50'"):
             load(f"{library}:resnet-50")
@@ -347,7 +347,7 @@ def test_hugging_face_models_run_on_their_default_inputs(kind, config, inputs, e
     model(model.config_class(**config)).save_pretrained("saved")
     state = load("hf:saved", *inputs)
     assert type(state.model) is model
-    assert " ".join(text.partition(":")[0] for text in state.info["inputs"]) == expected
+    assert " ".join(text.partition(":")[0] for text in state.info.inputs) == expected
 
 
 def test_the_command_line_gives_one_message_the_users_frames_and_status_2(cli):

@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.observation import Observation
 from torchmedic.core.records import Variant
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite import private
@@ -33,8 +32,8 @@ def hold(monkeypatch):
     def build(model, inputs=None, shapes=(), knobs=None):
         monkeypatch.setattr(variant, "load_target", lambda workload: Target(model, inputs))
         state = State(None)
-        variant.build(state, vars(Workload("net.py:build", shapes)))
-        variant.rewrite(state, knobs or {}, {})
+        variant.build(state, Workload("net.py:build", shapes))
+        variant.rewrite(state, Variant(knobs or {}))
         return state
 
     return build
@@ -43,9 +42,8 @@ def hold(monkeypatch):
 @pytest.fixture
 def watch(hold):
     def run(*args, **options):
-        data = observe.watch(hold(*args, **options), 0.2, baseline="knobs" not in options)
-        del data["spans"]
-        return Observation.from_data(data)
+        profile = observe.watch(hold(*args, **options), 0.2, baseline="knobs" not in options)
+        return profile.observation
 
     return run
 
@@ -267,4 +265,4 @@ def test_workers_that_share_a_queue_serve_each_request_once(hold):
     first, second = serving._tickets("queue", 10, 3), serving._tickets("queue", 10, 3)
     assert [next(first), next(second), *first, *second] == [10, 11, 12]
     state = hold(nn.ReLU(), shapes=["1..9"])
-    assert len(serving.window(state, time.monotonic(), 0, "other", 0, 7)["latency"]) == 7
+    assert len(serving.window(state, time.monotonic(), 0, "other", 0, 7).latency) == 7

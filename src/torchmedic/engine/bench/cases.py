@@ -8,6 +8,8 @@ from torchmedic.catalog.operators import get_operator
 from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol.load import Build, InspectTorch, Rewrite
+from torchmedic.core.protocol.measure import InspectOutput
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.units import format_duration
 from torchmedic.engine.bench.sparse import measure_sparse
@@ -151,19 +153,19 @@ def _inspect(session: Session, case: BenchCase, result: Result, variant: Variant
         return
     try:
         with session.worker(variant.knobs) as process:
-            result.details["torch"] = session.call(process, "measure.outputs.version")
+            result.details["torch"] = session.call(process, InspectTorch())["version"]
             if case.method != "forks":
                 return
-            session.call(process, "load.variant.build", workload=vars(case.workload))
-            session.call(process, "load.variant.rewrite", **vars(variant))
-            found = session.call(process, "measure.outputs.inspect", profile=case.profile)
+            session.call(process, Build(case.workload))
+            session.call(process, Rewrite(variant))
+            found = session.call(process, InspectOutput(case.profile))
     except Failure as failure:
         session.run.notes.append(f"An output of {case.label} was not inspected: {failure.reason}.")
         return
-    result.details |= found["details"]
-    result.metrics["output_max"] = Metric(found["output_max"], "")
-    if found["heap_peak"] is not None:
-        result.metrics["heap_peak"] = Metric(found["heap_peak"], "B")
+    result.details |= found.details
+    result.metrics["output_max"] = Metric(found.output_max, "")
+    if found.heap_peak is not None:
+        result.metrics["heap_peak"] = Metric(found.heap_peak, "B")
 
 
 def _add_rate(result: Result) -> None:

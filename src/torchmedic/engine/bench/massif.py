@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.protocol import Request
 from torchmedic.core.records import Knobs
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
@@ -27,9 +28,7 @@ def read_peak(text: str) -> int | None:
     return max(map(int, re.findall(r"^mem_heap_B=(\d+)", text, re.MULTILINE)), default=None)
 
 
-def peak(
-    session: Session, knobs: Knobs, calls: Sequence[tuple[str, dict[str, Any]]], folder: Path
-) -> int:
+def peak(session: Session, knobs: Knobs, calls: Sequence[Request[Any]], folder: Path) -> int:
     """Of a fresh worker that answers `calls`."""
     script, output = folder / "massif", folder / "massif.out"
     output.unlink(missing_ok=True)
@@ -40,12 +39,12 @@ def peak(
     )
     script.chmod(0o700)
     with session.worker(knobs | {"python": str(script)}, fresh=True) as process:
-        for op, arguments in calls:
-            session.call(process, op, **arguments)
+        for request in calls:
+            session.call(process, request)
         # Massif writes its file only if the worker ends by itself.
         process.channel.connection.shutdown(socket.SHUT_WR)
         with suppress(Failure):
-            session.receive(process)
+            process.receive(session.patience)
     found = read_peak(output.read_text(errors="replace")) if output.exists() else None
     if found is None:
         raise Failure("failed", "Massif wrote no snapshot")

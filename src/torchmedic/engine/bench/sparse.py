@@ -8,6 +8,14 @@ from typing import Any
 from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol import Request
+from torchmedic.core.protocol.sparse import (
+    InspectProduct,
+    LoadProduct,
+    PrepareMatrices,
+    ProductInfo,
+    WarmUpProduct,
+)
 from torchmedic.core.records import Knobs, Metric, Result, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload
@@ -25,7 +33,9 @@ def measure_sparse(session: Session, case: BenchCase, deadline: float) -> list[R
         workload = replace(case.workload, params=case.workload.params | sizes | {"folder": folder})
         session.progress.stage(f"measuring the memory of {case.label}")
         found = [_inspect(session, case, workload, knobs) for knobs in case.variants]
-        runnable = [k for k, f in zip(case.variants, found, strict=True) if isinstance(f, dict)]
+        runnable = [
+            k for k, f in zip(case.variants, found, strict=True) if isinstance(f, ProductInfo)
+        ]
         timed = iter(_time(session, case, workload, runnable, deadline))
         results = []
         for knobs, inspected in zip(case.variants, found, strict=True):
@@ -44,8 +54,9 @@ def _prepare(session: Session, case: BenchCase, folder: str) -> dict[str, Any]:
     workload, room = case.workload, session.settings.kill_memory
     try:
         with session.worker(session.settings.fixed_knobs) as process:
-            options = {"params": workload.params, "seed": workload.seed, "room": room}
-            return dict(session.call(process, "sparse.matrices.prepare", folder=folder, **options))
+            return session.call(
+                process, PrepareMatrices(workload.params, workload.seed, folder, room)
+            )
     except Failure as failure:
         ours = failure.details.get("explained")
         message = failure.reason if ours else f"the matrices cannot be made: {failure.reason}"
@@ -63,27 +74,26 @@ def _dense_bytes(params: dict[str, Any], knobs: Knobs) -> int:
 
 def _inspect(
     session: Session, case: BenchCase, workload: Workload, knobs: Knobs
-) -> dict[str, Any] | Failure:
+) -> ProductInfo | Failure:
     size = _dense_bytes(workload.params, knobs)
     # All variants are alive together in a race, and building may take a second copy.
-    room = (session.settings.kill_memory or size) // (1 + len(case.variants))
+    room = session.settings.kill_memory // (1 + len(case.variants))
     if size > room:
         reason = f"its dense form needs {format_size(size)}; there is room for {format_size(room)}"
         return Failure("skipped", reason, {"dense_bytes": size})
     try:
         with session.worker(knobs) as process:
-            found = session.call(
-                process, "sparse.product.inspect", params=workload.params, knobs=knobs
-            )
+            found = session.call(process, InspectProduct(workload.params, knobs))
         if workload.params["massif"]:
             session.progress.stage(f"running {knobs['backend']} {knobs['lhs']} under Massif")
-            calls = [("sparse.product.load", {"workload": vars(workload), "knobs": knobs})]
-            calls += [] if workload.params["only_storage"] else [("sparse.product.warm_up", {})]
+            calls: list[Request[Any]] = [LoadProduct(workload.params, knobs)]
+            if not workload.params["only_storage"]:
+                calls.append(WarmUpProduct())
             folder = Path(workload.params["folder"])
-            found["sizes"]["massif_peak"] = massif.peak(session, knobs, calls, folder)
+            found.sizes["massif_peak"] = massif.peak(session, knobs, calls, folder)
     except Failure as failure:
         return failure
-    return dict(found)
+    return found
 
 
 def _time(
@@ -96,17 +106,17 @@ def _time(
         return results
     session.progress.stage(f"timing {case.label}")
     launches = case.launches_within(deadline - session.clock(), 1.0)
-    schedule = Schedule("bench", case.seconds * len(variants), launches, driver="sparse.product")
+    schedule = Schedule("bench", case.seconds * len(variants), launches, sparse=True)
     return race(session, workload, ModelInfo(), list(map(Variant, variants)), schedule)
 
 
-def _record(session: Session, result: Result, found: dict[str, Any]) -> None:
-    sizes = found["sizes"].items()
+def _record(session: Session, result: Result, found: ProductInfo) -> None:
+    sizes = found.sizes.items()
     result.metrics |= {name: Metric(size, "B") for name, size in sizes if size is not None}
-    result.metrics["build_time"] = Metric(found["build_time"], "s")
-    result.details |= found["details"]
-    if "error" in found:
-        error, allowed = found["error"], result.params["allowed_error"]
+    result.metrics["build_time"] = Metric(found.build_time, "s")
+    result.details |= found.details
+    if found.error is not None:
+        error, allowed = found.error, result.params["allowed_error"]
         result.metrics["error"] = Metric(error, "")
         if not error <= allowed:
             result.details["mismatch"] = (

@@ -11,9 +11,13 @@ from typing import Any
 
 from torchmedic.core import stats
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol import Reply, Request
+from torchmedic.core.protocol.load import Load
+from torchmedic.core.protocol.measure import ReadMemory, ServeLargest, TimeBlock, WarmUp
+from torchmedic.core.protocol.sparse import LoadProduct, TimeProducts, WarmUpProduct
 from torchmedic.core.records import Comparison, Metric, Result, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.processes.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Pending, Process
 from torchmedic.engine.session import Session
 
 # Short enough that both sides of a round meet the same noise, and long enough to dwarf a switch.
@@ -48,8 +52,8 @@ class Schedule:
     screen: bool = False
     # Whether peak memory must include the largest request, even if none was drawn.
     largest: bool = False
-    # A worker module that answers every operation in place of the usual ones, which need torch.
-    driver: str | None = None
+    # Whether the workload is a sparse product in place of a model.
+    sparse: bool = False
 
 
 @dataclass
@@ -161,12 +165,9 @@ class _Race:
                 entry.process.close()
             self.session.finish(entry.result, failure)
 
-    def _call(self, entry: _Entry, op: str, **args: Any) -> Any:
+    def _call(self, entry: _Entry, request: Request[Reply]) -> Reply:
         assert entry.process
-        return self.session.call(entry.process, self._op(op), **args)
-
-    def _op(self, op: str) -> str:
-        return f"{self.schedule.driver}.{op.rpartition('.')[2]}" if self.schedule.driver else op
+        return self.session.call(entry.process, request)
 
     def _launch(self) -> None:
         """Nothing is timed yet, so the workers load side by side."""
@@ -179,18 +180,24 @@ class _Race:
             entry.readings.append({})
             with self._attempt(entry):
                 entry.process = self.session.start(entry.variant.knobs, self.schedule.fresh)
-                load = {"workload": vars(entry.workload), **vars(entry.variant)}
-                entry.process.send(self._op("load.variant.load"), (), **load)
+                load: Request[Any] = (
+                    LoadProduct(entry.workload.params, entry.variant.knobs)
+                    if self.schedule.sparse
+                    else Load(entry.workload, entry.variant)
+                )
+                entry.process.send(load)
         self.session.launcher.settle(self.session.patience)
         for entry in self._running():
             with self._attempt(entry):
                 assert entry.process
-                for name, seconds in self.session.receive(entry.process).items():
-                    entry.readings[-1][name] = Metric(seconds, "s")
+                if (
+                    seconds := self.session.receive(Pending[float | None](entry.process))
+                ) is not None:
+                    entry.readings[-1]["setup_time"] = Metric(seconds, "s")
         for entry in [] if self.replay else self._running():
             with self._attempt(entry):
                 entry.readings[-1]["warmup_time"] = Metric(
-                    self._call(entry, "measure.timing.warm_up"), "s"
+                    self._call(entry, WarmUpProduct() if self.schedule.sparse else WarmUp()), "s"
                 )
 
     def _rounds(self) -> None:
@@ -214,8 +221,8 @@ class _Race:
             count = min(count, (self.schedule.requests or served + count) - served)
 
     def _block(self, entry: _Entry, count: int) -> None:
-        arguments = {"start": self.next_request, "count": count, "replay": self.replay}
-        samples = self._call(entry, "measure.timing.block", lead=self.lead, **arguments)
+        block = TimeBlock(self.next_request, count, self.replay, self.lead)
+        samples: Any = self._call(entry, TimeProducts(count) if self.schedule.sparse else block)
         entry.blocks[-1].append(sum(samples["latency"]))
         for name, values in samples.items():
             entry.samples.setdefault(name, []).extend(values)
@@ -253,8 +260,8 @@ class _Race:
     def _retire(self, entry: _Entry) -> None:
         with self._attempt(entry):
             if self.schedule.largest and self.info.varying:
-                self._call(entry, "measure.timing.largest")
-            sizes = self._call(entry, "measure.memory.read")
+                self._call(entry, ServeLargest())
+            sizes = {} if self.schedule.sparse else self._call(entry, ReadMemory())
             entry.readings[-1] |= {name: Metric(size, "B") for name, size in sizes.items()}
             assert entry.process
             entry.process.close()

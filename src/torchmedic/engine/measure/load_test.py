@@ -6,14 +6,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from torchmedic.core import stats
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol import Reply, Request
+from torchmedic.core.protocol.load import Load
+from torchmedic.core.protocol.measure import ReadFootprint, ServeWindow, WarmUp
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import KEPT_SAMPLES, MIN_ROUNDS, Schedule
-from torchmedic.engine.processes.process import Failure, Process
+from torchmedic.engine.processes.process import Failure, Pending, Process
 from torchmedic.engine.session import Session
 
 # Several of the scheduler's slices and of a cgroup quota's periods.
@@ -102,25 +104,23 @@ class LoadTest:
             crew.dismiss()
             self.session.finish(crew.result, failure)
 
-    def _ask(self, crew: _Crew, op: str, **args: Any) -> list[Any]:
-        for process in crew.processes:
-            process.send(op, **args)
-        return [self.session.receive(process) for process in crew.processes]
+    def _ask(self, crew: _Crew, request: Request[Reply]) -> list[Reply]:
+        replies = [process.send(request) for process in crew.processes]
+        return [self.session.receive(reply) for reply in replies]
 
     def _launch(self) -> None:
         self.session.launcher.settle(self.session.patience)
         for crew in self._sound():
             crew.windows.append([])
-            load = {"workload": vars(self.workload), **vars(crew.setup.variant)}
             with self._attempt(crew):
                 for _ in range(crew.setup.workers):
                     crew.processes.append(self.session.start(crew.setup.variant.knobs, fresh=True))
-                    crew.processes[-1].send("load.variant.load", (), **load)
+                    crew.processes[-1].send(Load(self.workload, crew.setup.variant))
         for crew in self._sound():
             with self._attempt(crew):
                 for process in crew.processes:
-                    self.session.receive(process)
-                self._ask(crew, "measure.timing.warm_up")
+                    self.session.receive(Pending[float](process))
+                self._ask(crew, WarmUp())
 
     def _rounds(self) -> None:
         clock, start = self.session.clock, self.session.clock()
@@ -145,25 +145,24 @@ class LoadTest:
         for crew in self._sound():
             with self._attempt(crew):
                 # Mapped files count once, however many other processes happen to share them.
-                sizes = self._ask(crew, "measure.serving.footprint")
-                crew.footprints.append(
-                    sum(s["own"] for s in sizes) + max(s["files"] for s in sizes)
-                )
+                sizes = self._ask(crew, ReadFootprint())
+                crew.footprints.append(sum(s.own for s in sizes) + max(s.files for s in sizes))
 
     def _window(self, crew: _Crew, count: int) -> None:
         """Where requests differ, every set-up gets the same ones. Else each gets the same time."""
         answers = self._ask(
             crew,
-            "measure.serving.window",
-            begin=time.monotonic() + _LEAD_SECONDS,
-            seconds=max(_WINDOW_SECONDS, _LEAST_REQUESTS * self.info.latency),
-            queue=str(self.session.folder / f"queue-{crew.result.id}-{self.next_request}"),
-            start=self.next_request,
-            count=count if self.info.varying else None,
+            ServeWindow(
+                begin=time.monotonic() + _LEAD_SECONDS,
+                seconds=max(_WINDOW_SECONDS, _LEAST_REQUESTS * self.info.latency),
+                queue=str(self.session.folder / f"queue-{crew.result.id}-{self.next_request}"),
+                start=self.next_request,
+                count=count if self.info.varying else None,
+            ),
         )
-        served = [latency for answer in answers for latency in answer["latency"]]
+        served = [latency for answer in answers for latency in answer.latency]
         # The mean, since a server's queue does not run dry while the last request finishes.
-        seconds = statistics.fmean(answer["elapsed"] for answer in answers)
+        seconds = statistics.fmean(answer.elapsed for answer in answers)
         crew.windows[-1].append((seconds, len(served)))
         crew.latencies += served
 

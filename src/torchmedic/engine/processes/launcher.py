@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torchmedic.catalog.knobs import environment
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.protocol.processes import Fork, Preload, Reap
 from torchmedic.core.records import Knobs
 from torchmedic.engine.processes.process import Failure, Process
 
@@ -72,14 +73,15 @@ class Launcher:
         server = self._server(key)
         self._await(server, timeout)
         process = self._new()
-        server.send("loop.fork", [process.their_end.fileno(), process.log.fileno()])
-        pid = server.receive(timeout)
+        pid = server.send(Fork(), [process.their_end.fileno(), process.log.fileno()]).result(
+            timeout
+        )
 
         def reap() -> int:
             try:
-                server.send("loop.reap", pid=pid)
+                exit_code = server.send(Reap(pid))
                 self._await(server, timeout)
-                return int(server.receive(10))
+                return exit_code.result(10)
             except Failure:
                 return -signal.SIGKILL
 
@@ -109,7 +111,7 @@ class Launcher:
         return server
 
     def _import(self, server: Process) -> None:
-        server.send("loop.preload", modules=self._modules)
+        server.send(Preload(self._modules))
         self._importing[server] += 1
 
     def _new(self) -> Process:

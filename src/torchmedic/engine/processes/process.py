@@ -8,10 +8,12 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from torchmedic.core.channel import Channel
+from torchmedic.core.protocol import Reply, Request
 from torchmedic.core.records import Status
 from torchmedic.core.units import format_size, format_time
 
@@ -44,12 +46,14 @@ class Process:
         self.pid, self._reap, self.alive = pid, reap, True
         self.their_end.close()
 
-    def send(self, op: str, descriptors: Sequence[int] = (), **args: Any) -> None:
+    def send(self, request: Request[Reply], descriptors: Sequence[int] = ()) -> "Pending[Reply]":
         self.notes = {}
         with suppress(OSError):  # `receive` will find the worker dead, and say why.
-            self.channel.send({"op": op, "args": args}, descriptors)
+            self.channel.send(request, descriptors)
+        return Pending(self)
 
     def receive(self, timeout: float) -> Any:
+        """The next reply. `Pending.result` gives it with its type."""
         if not self.alive:
             raise Failure("failed", "the worker has ended")
         deadline = time.monotonic() + timeout
@@ -119,3 +123,14 @@ class Process:
         for resource in (self.channel.connection, self.their_end, self.log):
             resource.close()
         return code
+
+
+@dataclass(frozen=True)
+class Pending(Generic[Reply]):
+    """A reply that is on its way. A worker replies in the order of the requests."""
+
+    process: Process
+
+    def result(self, timeout: float) -> Reply:
+        reply: Reply = self.process.receive(timeout)
+        return reply

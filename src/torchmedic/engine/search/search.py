@@ -7,6 +7,8 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from torchmedic.catalog.knobs import active
+from torchmedic.core.protocol.load import Build
+from torchmedic.core.protocol.measure import ChooseKernels
 from torchmedic.core.records import Comparison, Knobs, Variant, format_knobs
 from torchmedic.engine.measure.interleave import steering
 from torchmedic.engine.processes.process import Failure
@@ -103,11 +105,9 @@ class Search(Standing):
     def _with_best_kernels(self, variant: Variant) -> Variant:
         self.session.progress.stage("choosing a kernel for each layer")
         with suppress(Failure), self.session.worker(variant.knobs) as process:
-            self.session.call(process, "load.variant.build", workload=vars(self.accuracy.workload))
+            self.session.call(process, Build(self.accuracy.workload))
             seconds = self.left() / 12
-            hints = self.session.call(
-                process, "measure.kernel_choice.choose", seconds=seconds, **vars(variant)
-            )
+            hints = self.session.call(process, ChooseKernels(variant, seconds))
             grows = any(hint["kernel"].startswith("winograd") for hint in hints.values())
             return variant.with_layers(hints).plus({"winograd": "on"} if grows else {})
         return variant

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol.verify import CheckGradients, CheckOutputs
 from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
@@ -93,9 +94,7 @@ class AccuracyCheck:
         try:
             if not probes:
                 raise Failure("skipped", "no probe has a reference to compare with")
-            with session.worker(variant.knobs) as process:
-                session.call(process, "load.variant.build", workload=vars(self.workload))
-                session.call(process, "load.variant.rewrite", **vars(variant))
+            with session.worker_with(self.workload, variant) as process:
                 unjudged = self._outputs(process, checked, probes, stop_early)
                 if self.grad and self.has_backward(variant.knobs):
                     self._gradients(process, checked, probes[:_GRADIENT_PROBES])
@@ -108,15 +107,22 @@ class AccuracyCheck:
         session.finish(checked.result)
         return checked
 
-    def _ask(self, process: Process, op: str, checked: AccuracyReport, probe: Probe) -> Any:
+    def _ask(
+        self,
+        process: Process,
+        check: type[CheckOutputs | CheckGradients],
+        checked: AccuracyReport,
+        probe: Probe,
+    ) -> Any:
         details = checked.result.details
         details["probe"] = {"kind": probe.kind, "size": probe.size}
         report = self.session.call(
             process,
-            op,
-            probe=vars(probe) | {"first": "probes" not in details},
-            tolerance=self.tolerance if self.is_lossy(checked.variant.knobs) else None,
-            thorough=self.thorough,
+            check(
+                probe=vars(probe) | {"first": "probes" not in details},
+                tolerance=self.tolerance if self.is_lossy(checked.variant.knobs) else None,
+                thorough=self.thorough,
+            ),
         )
         for fault in report["faults"]:
             if all(fault["module"] != known["module"] for known in checked.faults):
@@ -133,7 +139,7 @@ class AccuracyCheck:
         for probe in probes:
             key = repr((kernels, checked.variant.layers, self.workload.raw, probe.path))
             asked = replace(probe, layers=False) if key in self._sound else probe
-            report = self._ask(process, "verify.accuracy.verify", checked, asked)
+            report = self._ask(process, CheckOutputs, checked, asked)
             if probe.layers and not checked.faults:
                 self._sound.add(key)
             seen = result.details.setdefault("probes", [])
@@ -152,7 +158,7 @@ class AccuracyCheck:
     ) -> None:
         result = checked.result
         for probe in probes:
-            report = self._ask(process, "verify.accuracy.gradients", checked, probe)
+            report = self._ask(process, CheckGradients, checked, probe)
             result.details.setdefault("gradient_strides", report["strides"])
             if report["error"] is not None:
                 worst = max(report["error"], result.value("gradient_error") or 0)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torchmedic.core.machine import usable_cores
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol.load import Build
+from torchmedic.core.protocol.verify import CountElements, SaveReference
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
@@ -51,13 +53,11 @@ def make_probes(
         nonlocal process
         if process is None or not process.alive:
             process = session.start(knobs)
-            session.call(process, "load.variant.build", workload=vars(workload))
+            session.call(process, Build(workload))
         return process
 
     try:
-        plan = session.call(
-            worker(), "verify.accuracy.elements", sizes=["small", "odd", "typical", "large"]
-        )
+        plan = session.call(worker(), CountElements(["small", "odd", "typical", "large"]))
     except Failure as failure:
         session.run.notes.append(f"No reference could be computed: {failure.reason}.")
         return []
@@ -77,14 +77,7 @@ def make_probes(
         float64 &= unfolded + 4 * info.rss < (session.settings.kill_memory or float("inf")) / 2
         path = str(session.folder / f"{uuid.uuid4().hex}.pt")
         try:
-            found = session.call(
-                worker(),
-                "verify.accuracy.reference",
-                kind=kind,
-                size=size,
-                float64=float64,
-                path=path,
-            )
+            found = session.call(worker(), SaveReference(kind, size, float64, path))
         except Failure as failure:
             left_out.append(f"{kind} input ({size}), where the plain path fails ({failure.reason})")
             continue

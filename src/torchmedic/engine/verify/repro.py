@@ -13,6 +13,7 @@ from torchmedic.catalog.knobs import environment
 from torchmedic.core.case import Case, describe, script, tensors_of
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_writable, write_text
+from torchmedic.core.protocol.verify import AttemptCase, CaptureCase
 from torchmedic.core.records import Finding, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
@@ -66,19 +67,17 @@ class Reducer:
     def _capture(self) -> Case | None:
         session, evidence = self.session, self.finding.evidence
         try:
-            with session.worker(self.variant.knobs) as process:
-                session.call(process, "load.variant.build", workload=vars(self.workload))
-                session.call(process, "load.variant.rewrite", **vars(self.variant))
-                case: Case | None = session.call(
+            with session.worker_with(self.workload, self.variant) as process:
+                return session.call(
                     process,
-                    "verify.cases.capture",
-                    kind=evidence.get("kind", "random"),
-                    size=evidence.get("size", "small"),
-                    module=self.finding.module or "",
-                    backward=bool(evidence.get("backward") or evidence.get("gradient")),
-                    data=str(self._data),
+                    CaptureCase(
+                        kind=evidence.get("kind", "random"),
+                        size=evidence.get("size", "small"),
+                        module=self.finding.module or "",
+                        backward=bool(evidence.get("backward") or evidence.get("gradient")),
+                        data=str(self._data),
+                    ),
                 )
-                return case
         except Failure as failure:
             tested = failure.status in _ENDS and failure.details.get("testing")
             return failure.details.get("case") if tested else None
@@ -107,8 +106,8 @@ class Reducer:
         used, crash = self._process is not None, self.finding.rule == "kernel-crash"
         try:
             self._process = self._process or self.session.start(self.variant.knobs)
-            self._process.send("verify.cases.attempt", case=case, data=str(self._data))
-            ratio = float(self._process.receive(min(self.patience, self.session.patience)))
+            pending = self._process.send(AttemptCase(case, str(self._data)))
+            ratio = pending.result(min(self.patience, self.session.patience))
         except Failure as failure:
             self._retire()
             if failure.status not in _ENDS or self.session.patience <= 0:

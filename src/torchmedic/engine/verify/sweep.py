@@ -9,6 +9,7 @@ from typing import Any
 
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.operators import Operator, get_operator
+from torchmedic.core.protocol.verify import Sweep
 from torchmedic.core.records import Finding, Knobs, Metric, Variant, format_knobs
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
@@ -74,13 +75,8 @@ def _run_group(
             if process is None or not process.alive:
                 process = session.start(group[0])
             span = [seeds.start, seeds.stop, seeds.step]
-            request: dict[str, Any] = {
-                "seeds": span,
-                "seconds": min(left, _BATCH),
-                "trials": trials,
-            }
-            process.send("verify.sweep.run", operator=accuracy.workload.name, **request)
-            process.receive(min(_BATCH + hang, session.patience))
+            request = Sweep(accuracy.workload.name, span, min(left, _BATCH), trials)
+            process.send(request).result(min(_BATCH + hang, session.patience))
             notes = process.notes
         except Failure as failure:
             ended, notes = failure, failure.details

@@ -6,7 +6,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from torch import nn
 from torchmedic.catalog.knobs import require_in_effect
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol.load import InspectModel, InspectTorch, TorchBuild
 from torchmedic.core.records import Knobs, Layers
+from torchmedic.core.workload import Workload
 from torchmedic.rewrite import layout, private
 from torchmedic.rewrite.layers import CONVS
 from torchmedic.rewrite.nested import tensors
@@ -23,6 +24,7 @@ from torchmedic.rewrite.plan import ancestors
 from torchmedic.rewrite.structure import dtype_name, float_dtype, structure_hash
 from torchmedic.rewrite.tuned import usual_order
 from torchmedic.worker.failures import running_module, summarise
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.requests import Call, Requests
@@ -41,7 +43,7 @@ class _WatchedParameters(dict[str, Any]):
         return super().__getitem__(name)
 
 
-class _Survey:
+class _Inspection:
     """Watches one call of the user's own model."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -125,14 +127,15 @@ def _mean_elements(requests: Requests, sample: int = 12) -> float:
     return sum(_elements(requests.get(index)) for index in range(sample)) / sample
 
 
-def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, Any]:
+@handles(InspectModel)
+def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
     start = time.perf_counter()
     variant.build(state, workload)
     built = time.perf_counter()
     require_in_effect(knobs)
     model, requests = state.original, state.requests
     kind = "data" if requests.has_data else "random"
-    inspection, generator = _Survey(model), torch.get_rng_state()
+    inspection, generator = _Inspection(model), torch.get_rng_state()
     with torch.inference_mode():
         if requests.varying:
             _try(state, requests.probe(kind, "small"), lambda call: call.to(model))
@@ -175,13 +178,15 @@ def describe(state: State, workload: dict[str, Any], knobs: Knobs) -> dict[str, 
         if latency * sizes[0] < sizes[1]:
             with torch.inference_mode():
                 _try(state, large, lambda call: call.to(model))
-    return asdict(info)
+    return info
 
 
-def torch_build(state: State) -> dict[str, Any]:
+@handles(InspectTorch)
+def torch_build(state: State) -> TorchBuild:
     libraries = re.search(r"MKL-DNN v([\d.]+)", torch.__config__.show())
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     return {
+        "version": str(torch.__version__),
         "threads": torch.get_num_threads(),
         "isa": torch.backends.cpu.get_cpu_capability(),
         "onednn": libraries[1] if libraries else None,

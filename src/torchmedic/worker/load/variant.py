@@ -2,18 +2,19 @@
 
 import time
 from mmap import PAGESIZE
-from typing import Any
 
 import torch
 from torch import nn
 
 from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Knobs, Layers, Variant
+from torchmedic.core.protocol.load import Build, Load, Rewrite
+from torchmedic.core.records import Variant
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.plan import Origin
 from torchmedic.rewrite.structure import set_eval
 from torchmedic.rewrite.tuned import Tuned, make_plan
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import make_requests
 from torchmedic.worker.load.targets import load_target
@@ -22,9 +23,9 @@ from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 
 
-def build(state: State, workload: dict[str, Any]) -> None:
-    """Hold the user's own model, as it is."""
-    state.workload = Workload(**workload)
+@handles(Build)
+def build(state: State, workload: Workload) -> None:
+    state.workload = workload
     target = load_target(state.workload)
     if elsewhere := {str(p.device) for p in target.model.parameters() if not p.is_cpu}:
         raise TorchmedicError(f"the model has weights on {elsewhere.pop()}", "build it on the CPU")
@@ -38,10 +39,10 @@ def build(state: State, workload: dict[str, Any]) -> None:
     state.origins = {module: Origin(name) for name, module in state.model.named_modules()}
 
 
-def rewrite(state: State, knobs: Knobs, layers: Layers) -> None:
-    """Hold the variant beside the original."""
+@handles(Rewrite)
+def rewrite(state: State, variant: Variant) -> None:
+    knobs = variant.knobs
     require_in_effect(knobs)
-    variant = Variant(knobs, layers)
     if state.workload.raw:
         raw.require_effect(state.original, state.requests.specs, knobs, state.workload.train)
         plan = raw.raw_plan(state.original, variant)
@@ -64,11 +65,11 @@ def _read_weights(model: nn.Module) -> None:
             torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[::PAGESIZE].max()
 
 
-def load(state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers) -> dict[str, float]:
-    """Hold nothing but the variant, ready to be measured."""
+@handles(Load)
+def load(state: State, workload: Workload, variant: Variant) -> float:
     build(state, workload)
     start = time.perf_counter()
-    rewrite(state, knobs, layers)
+    rewrite(state, variant)
     setup = time.perf_counter() - start
     del state.original
     _read_weights(state.model)
@@ -77,4 +78,4 @@ def load(state: State, workload: dict[str, Any], knobs: Knobs, layers: Layers) -
     if state.workload.train:
         state.model = Step(state.model)
     memory.begin(state)
-    return {"setup_time": setup}
+    return setup

@@ -12,12 +12,14 @@ import torch
 from torch import nn
 
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.records import Knobs, Layers, Variant
+from torchmedic.core.protocol.measure import ChooseKernels
+from torchmedic.core.records import Layers, Variant
 from torchmedic.rewrite.layers import Layer, Linear
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.passes import winograd
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.tuned import make_plan
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
@@ -65,10 +67,10 @@ def _weighted_median(pairs: list[tuple[float, float]]) -> float:
     return 1.0
 
 
-def choose(state: State, knobs: Knobs, layers: Layers, seconds: float) -> Layers:
-    """A `kernel` hint for each layer that has a choice, under `knobs`, which include prepacking."""
-    base = Variant(knobs, layers)
-    usual = _plan(state.original, base)
+@handles(ChooseKernels)
+def choose(state: State, variant: Variant, seconds: float) -> Layers:
+    """A `kernel` hint for each layer that has a choice, under knobs that include prepacking."""
+    usual = _plan(state.original, variant)
     found = _layers(usual)
     convs = [name for module, name in found.items() if winograd.suits(module)]
     linears = [name for module, name in found.items() if isinstance(module, Linear)]
@@ -81,7 +83,7 @@ def choose(state: State, knobs: Knobs, layers: Layers, seconds: float) -> Layers
         trial |= dict.fromkeys(linears, kernel)
     rivals = []
     for trial in filter(None, trials):
-        hinted = base.with_layers({name: {"kernel": kernel} for name, kernel in trial.items()})
+        hinted = variant.with_layers({name: {"kernel": kernel} for name, kernel in trial.items()})
         plan = _plan(state.original, hinted.plus({"winograd": "on"}))
         rivals.append((trial, plan, plan.finish()))
 

@@ -7,7 +7,9 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
+from torchmedic.core.protocol.measure import ReadMemory
 from torchmedic.rewrite.heap import release_free_memory
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 
 _libc = ctypes.CDLL(None)
@@ -56,6 +58,7 @@ def begin(state: State) -> None:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
 
 
+@handles(ReadMemory)
 def read(state: State) -> dict[str, int]:
     initial, end, heap = state.memory["initial"], resident(), live()
     highest = max(peak(), initial, end)

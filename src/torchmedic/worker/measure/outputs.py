@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmedic.core.protocol.measure import InspectOutput, OutputInfo
 from torchmedic.rewrite.layout import FORMATS
 from torchmedic.rewrite.nested import tensors
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.training import Step
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.timing import grad_mode
@@ -42,8 +44,8 @@ def _profile(run: Callable[[], object]) -> dict[str, Any]:
     return {"profile": rows, "kernel": ", ".join(kernels)}
 
 
-def inspect(state: State, profile: bool) -> dict[str, Any]:
-    """Of a variant that is held beside the original."""
+@handles(InspectOutput)
+def inspect(state: State, profile: bool) -> OutputInfo:
     model = Step(state.model) if state.workload.train else state.model
     call = state.prepare(state.requests.get(0))
     with grad_mode(state):
@@ -51,8 +53,4 @@ def inspect(state: State, profile: bool) -> dict[str, Any]:
         # The first call also built kernels, which are kept.
         _, peak = heap_peak(lambda: call.to(model))
         details = {"output": _form(output)} | (_profile(lambda: call.to(model)) if profile else {})
-        return {"heap_peak": peak, "output_max": float(dense(output).max()), "details": details}
-
-
-def version(state: State) -> str:
-    return str(torch.__version__)
+        return OutputInfo(peak, float(dense(output).max()), details)

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from torchmedic.core.protocol.measure import Footprint, ReadFootprint, ServeWindow, Window
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure import memory
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.state import State
@@ -28,14 +29,10 @@ def _tickets(queue: str, start: int, count: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+@handles(ServeWindow)
 def window(
     state: State, begin: float, seconds: float, queue: str, start: int, count: int | None
-) -> dict[str, Any]:
-    """Serve back to back from `begin` on the system's monotonic clock.
-
-    With a `count`, the workers share that many requests; without, each serves for `seconds`.
-    `elapsed` runs from `begin`, less the time spent making inputs.
-    """
+) -> Window:
     indices = itertools.count(start) if count is None else _tickets(queue, start, count)
     latencies, making = [], 0.0
     # Making an input would give the other workers a pause that a busy server does not.
@@ -54,14 +51,14 @@ def window(
                 break
     elapsed = time.monotonic() - begin - making
     settle()
-    return {"latency": latencies, "elapsed": elapsed}
+    return Window(latencies, elapsed)
 
 
-def footprint(state: State) -> dict[str, int]:
-    """Its proportional share of anonymous memory, and the files that it has resident."""
+@handles(ReadFootprint)
+def footprint(state: State) -> Footprint:
     with suppress(OSError, KeyError):
         text = Path("/proc/self/smaps_rollup").read_text()
         sizes = {name: int(kb) * 1024 for name, kb in re.findall(r"(\w+):\s+(\d+) kB", text)}
         own = sizes.get("Pss_Anon", sizes["Anonymous"])
-        return {"own": own, "files": sizes["Rss"] - sizes["Anonymous"]}
-    return {"own": memory.resident(), "files": 0}
+        return Footprint(own, sizes["Rss"] - sizes["Anonymous"])
+    return Footprint(memory.resident(), 0)

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from torchmedic.core.protocol.measure import Samples, ServeLargest, TimeBlock, WarmUp
 from torchmedic.rewrite.nested import tensors
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.measure import memory
 from torchmedic.worker.measure.idle import settle
@@ -43,6 +45,7 @@ def grad_mode(state: State) -> AbstractContextManager[Any]:
     return torch.enable_grad() if state.workload.train else torch.inference_mode()
 
 
+@handles(WarmUp)
 def warm_up(state: State) -> float:
     call = _primer(state) if state.requests.varying else state.prepare(state.requests.get(0))
     with grad_mode(state):
@@ -51,17 +54,15 @@ def warm_up(state: State) -> float:
     return first
 
 
+@handles(ServeLargest)
 def largest(state: State) -> None:
-    """Serve the largest request, for its mark on peak memory."""
     with grad_mode(state):
         _time(state, state.prepare(state.requests.probe("random", "large")))
 
 
-def block(
-    state: State, start: int, count: int, replay: bool, lead: bool = True
-) -> dict[str, list[Any]]:
-    """Time `count` requests from `start`, after an untimed call if `lead`. A replay adds curves."""
-    samples: dict[str, list[Any]] = {"latency": []}
+@handles(TimeBlock)
+def block(state: State, start: int, count: int, replay: bool, lead: bool) -> Samples:
+    samples: Samples = {"latency": []}
     with grad_mode(state):
         if lead and state.requests.varying:
             _time(state, _primer(state))

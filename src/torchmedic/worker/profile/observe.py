@@ -4,17 +4,19 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchmedic.core.observation import LayerProfile, Observation
+from torchmedic.core.protocol.profile import Observe, Profile
 from torchmedic.rewrite import layout, private
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
 from torchmedic.rewrite.weights import own_tensors
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile import leak_check, onednn_log, operators, rates
@@ -75,7 +77,8 @@ def _repeat(work: Callable[[], Any], seconds: float) -> list[Any]:
     return results
 
 
-def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
+@handles(Observe)
+def watch(state: State, seconds: float, baseline: bool) -> Profile:
     """An `Observation`, and the spans of a middling call. It takes about `seconds`.
 
     A slow model runs four times at the least, and a `baseline` is also searched for bad habits.
@@ -124,7 +127,7 @@ def watch(state: State, seconds: float, baseline: bool) -> dict[str, Any]:
                 training=leak_check.training(state, call, seconds / 8),
             )
     records.sort(key=lambda record: sum(record[0].values()))
-    return asdict(seen) | {"spans": records[len(records) // 2][2]}
+    return Profile(seen, records[len(records) // 2][2])
 
 
 def _weights(state: State) -> list[Tensor]:

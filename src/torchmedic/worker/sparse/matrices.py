@@ -9,7 +9,9 @@ import scipy.io
 import scipy.sparse
 
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.protocol.sparse import PrepareMatrices
 from torchmedic.core.units import format_size
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 
 # While a matrix is made: positions, their sorted copy, columns and values, also in float64.
@@ -107,8 +109,10 @@ def read_matrix(path: str, room: int) -> Any:
     return matrix
 
 
-def prepare(state: State, params: dict[str, Any], seed: int, folder: str, room: int) -> Any:
-    """Save both sides and their product from float64. Returns the sizes, as params."""
+@handles(PrepareMatrices)
+def prepare(
+    state: State, params: dict[str, Any], seed: int, folder: str, room: int
+) -> dict[str, float]:
     p, rng = params, np.random.default_rng(seed)
     lhs = read_matrix(p["matrix"], room) if p["matrix"] else generate(rng, p, room)
     rows, columns = map(int, lhs.shape)

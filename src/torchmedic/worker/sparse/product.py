@@ -1,4 +1,4 @@
-"""A race's operations for the sparse study. They need NumPy and SciPy, but not torch."""
+"""One sparse product: its memory, its error and its time."""
 
 import time
 from pathlib import Path
@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from torchmedic.core.protocol.measure import Samples
+from torchmedic.core.protocol.sparse import (
+    InspectProduct,
+    LoadProduct,
+    ProductInfo,
+    TimeProducts,
+    WarmUpProduct,
+)
 from torchmedic.core.records import Knobs
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.sparse.backends import BACKENDS, Rows
@@ -64,32 +73,31 @@ class Product:
         return gap / (float(max(expected.max(), -expected.min())) or 1.0)
 
 
-def inspect(state: State, params: dict[str, Any], knobs: Knobs) -> dict[str, Any]:
-    """Exact bytes, and the product's error."""
+@handles(InspectProduct)
+def inspect(state: State, params: dict[str, Any], knobs: Knobs) -> ProductInfo:
     product = Product(params, knobs)
     backend = product.backend
     sizes = {"build_heap_peak": heap_peak(product.build_left)[1]}
     sizes["storage_bytes"] = backend.storage_bytes(product.lhs)
-    found: dict[str, Any] = {"sizes": sizes, "details": {"version": backend.version}}
     # Built again, now that the library has done what it does on first use.
     product.lhs, start = None, time.perf_counter()
     product.build_left()
-    found["build_time"] = time.perf_counter() - start
+    found = ProductInfo(sizes, time.perf_counter() - start, {"version": backend.version})
     if not params["only_storage"]:
         product.build_right()
-        found["details"]["fallback"] = backend.fallback(product.lhs, product.rhs, product.multiply)
+        found.details["fallback"] = backend.fallback(product.lhs, product.rhs, product.multiply)
         output, sizes["heap_peak"] = heap_peak(product.multiply)
-        found["error"] = product.error(output)
+        found.error = product.error(output)
     return found
 
 
-def load(state: State, workload: dict[str, Any], knobs: Knobs, **_: Any) -> dict[str, float]:
-    product = Product(workload["params"], knobs)
+@handles(LoadProduct)
+def load(state: State, params: dict[str, Any], knobs: Knobs) -> None:
+    product = Product(params, knobs)
     product.build_left()
     if not product.params["only_storage"]:
         product.build_right()
     state.step = product.multiply
-    return {}
 
 
 def _time(state: State) -> float:
@@ -98,18 +106,15 @@ def _time(state: State) -> float:
     return time.perf_counter() - start
 
 
+@handles(WarmUpProduct)
 def warm_up(state: State) -> float:
     seconds = _time(state)
     settle()
     return seconds
 
 
-def block(state: State, count: int, **_: Any) -> dict[str, list[float]]:
+@handles(TimeProducts)
+def block(state: State, count: int) -> Samples:
     times = [_time(state) for _ in range(count + 1)]
     settle()
     return {"latency": times[1:]}
-
-
-def read(state: State) -> dict[str, int]:
-    """A fork's resident memory says little, and `inspect` has the exact figures."""
-    return {}

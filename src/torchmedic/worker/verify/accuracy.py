@@ -5,8 +5,15 @@ from typing import Any
 
 import torch
 
+from torchmedic.core.protocol.verify import (
+    CheckGradients,
+    CheckOutputs,
+    CountElements,
+    SaveReference,
+)
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.plan import Origin
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.difference import allowed_error, difference, floor
 from torchmedic.worker.verify.reference import References
@@ -24,6 +31,7 @@ def _references(state: State) -> References:
     return state.references
 
 
+@handles(CountElements)
 def elements(state: State, sizes: list[str]) -> dict[str, Any]:
     """What the parent needs to plan the probes."""
     calls = {size: tensors(state.requests.probe("random", size)) for size in sizes}
@@ -33,6 +41,7 @@ def elements(state: State, sizes: list[str]) -> dict[str, Any]:
     }
 
 
+@handles(SaveReference)
 def reference(state: State, kind: str, size: str, float64: bool, path: str) -> dict[str, Any]:
     """Save one probe's reference output at `path`."""
     references, call = _references(state), state.requests.probe(kind, size)
@@ -66,8 +75,9 @@ def trial(
     return VariantCheck(*parts, probe["float64"], tolerance, thorough, state.prepare, state.note)
 
 
+@handles(CheckOutputs)
 def verify(
-    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool = False
+    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool
 ) -> dict[str, Any]:
     """Judge the variant on one probe. With a `tolerance`, only the whole output counts."""
     judged, like = trial(state, probe, tolerance, thorough), None
@@ -78,7 +88,8 @@ def verify(
     return judged.outputs(expected, probe["allowed"], probe["layers"], like)
 
 
+@handles(CheckGradients)
 def gradients(
-    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool = False
+    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool
 ) -> dict[str, Any]:
     return trial(state, probe, tolerance, thorough).gradients()

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from torchmedic.core.case import Case, script
+from torchmedic.core.protocol.verify import AttemptCase, CaptureCase
 from torchmedic.rewrite.layout import FORMATS, dimension_order
 from torchmedic.rewrite.structure import dtype_name
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
@@ -24,6 +26,7 @@ class _Found(BaseException):
     """Ends the model's call. Its own `except Exception` must not catch this."""
 
 
+@handles(AttemptCase)
 def attempt(state: State, case: Case, data: str) -> float:
     """The error over the allowed error; 0 for an invalid case.
 
@@ -135,6 +138,7 @@ class _Search(TorchFunctionMode):
         generators.restore()
 
 
+@handles(CaptureCase)
 def capture(
     state: State, kind: str, size: str, module: str, backward: bool, data: str
 ) -> Case | None:

@@ -8,9 +8,11 @@ import torch
 
 from torchmedic.catalog.operators import get_operator
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.records import Knobs
+from torchmedic.core.protocol.verify import Sweep
+from torchmedic.core.records import Knobs, Variant
 from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.failures import summarise
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import variant
 from torchmedic.worker.state import State
 from torchmedic.worker.verify import accuracy
@@ -25,7 +27,7 @@ def _judge(
     state: State, operator: str, seed: int, values: int, kind: str, trials: list[dict[str, Any]]
 ) -> list[Outcome]:
     found = get_operator(operator)
-    variant.build(state, vars(found.workload(found.sample(Random(seed)), values)))
+    variant.build(state, found.workload(found.sample(Random(seed)), values))
     probe = {"kind": kind, "size": "small", "float64": True}
     judged = accuracy.trial(state, probe, None, True)
     with torch.inference_mode():
@@ -36,7 +38,7 @@ def _judge(
         knobs: Knobs = trial["knobs"]
         state.note(seed=seed, kind=kind, knobs=knobs, backward=False)
         try:
-            variant.rewrite(state, knobs, {})
+            variant.rewrite(state, Variant(knobs))
             judged = accuracy.trial(state, probe, trial["tolerance"], True)
             faults = judged.outputs(expected, allowed, layers=False)["faults"]
             if trial["grad"] and not faults:
@@ -49,6 +51,7 @@ def _judge(
     return outcomes
 
 
+@handles(Sweep)
 def run(
     state: State, operator: str, seeds: list[int], seconds: float, trials: list[dict[str, Any]]
 ) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torchmedic.catalog import discover
 from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
@@ -13,6 +13,14 @@ from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
 if TYPE_CHECKING:
     from torchmedic.core.model_info import ModelInfo
     from torchmedic.core.records import Knobs, Value
+
+# How the doctor's search treats a knob:
+# - "storage" decides which kernels exist, so it is tried first;
+# - "layers" rewrite layers, and pay mostly together, so they are first tried as one combination;
+# - "memory" decides how the heap grows, so it goes first under the goal `memory`;
+# - "runtime" takes the place of torch's layers;
+# - "other" is tried alone, on top of the best so far.
+Group = Literal["storage", "layers", "memory", "runtime", "other"]
 
 
 class Knob:
@@ -31,6 +39,15 @@ class Knob:
     order: int = 100
     # The search tries knobs of more promise first.
     promise: int = 0
+    group: Group = "other"
+    # False for a knob that changes only where memory comes from, and so no kernel and no result.
+    changes_numbers: bool = True
+    # Whether a model can train under it, where it is set as users set it, without `apply`.
+    can_train: bool = False
+    # Whether the doctor should time each layer's kernels under it, and name them in the recipe.
+    per_layer: bool = False
+    # The value that turns off a part of torch which may itself be wrong, and that part's name.
+    bypass: tuple[Value, str] | None = None
 
     @property
     def doc(self) -> str:
@@ -59,8 +76,12 @@ class Knob:
         return None
 
     def propose(self, info: ModelInfo) -> list[Value]:
-        """The values that are worth the doctor's time on this model."""
+        """The values that are worth the doctor's time on this model, likeliest first."""
         return []
+
+    def conflicts(self, value: Value) -> tuple[str, ...]:
+        """The knobs and groups that the doctor does not combine with `value`. One side will do."""
+        return ()
 
     def setup_time(self, value: Value) -> float:
         """Roughly the seconds that the knob's pass takes, where a search must plan for that."""

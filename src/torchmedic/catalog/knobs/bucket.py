@@ -19,6 +19,7 @@ class Bucket(Knob):
     forms = ("multiple:N", "tiered:MIN", "edges:a/b/c")
     order = 5
     promise = 3
+    group = "memory"
 
     def parse_other(self, text: str) -> Value | None:
         kind, _, rest = (part.strip() for part in text.partition(":"))

@@ -21,6 +21,8 @@ class Cache(Knob):
     forms = ("a capacity of 0 or more",)
     process = True
     promise = 4
+    group = "memory"
+    changes_numbers = False
 
     def parse_other(self, text: str) -> Value | None:
         return count(text, least=0)

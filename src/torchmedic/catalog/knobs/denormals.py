@@ -13,6 +13,7 @@ class Denormals(Knob):
     default = "keep"
     choices = ("keep", "flush")
     order = 92
+    can_train = True
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["flush"]

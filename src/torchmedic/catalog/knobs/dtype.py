@@ -14,6 +14,8 @@ class Dtype(Knob):
     default = "asis"
     choices = ("asis", "float32", "bfloat16", "float16")
     order = 10
+    group = "storage"
+    can_train = True
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return [dtype for dtype in ("float32", *info.narrow_dtypes) if dtype != info.dtype]

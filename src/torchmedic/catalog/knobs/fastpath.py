@@ -14,6 +14,8 @@ class FastPath(Knob):
     default = "on"
     choices = ("on", "off")
     order = 91
+    can_train = True
+    bypass = ("off", "torch's transformer fast path")
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["off"] if info.has("TransformerEncoderLayer", "MultiheadAttention") else []

@@ -13,6 +13,7 @@ class Fuse(Knob):
     default = "off"
     choices = ("off", "on")
     order = 30
+    group = "layers"
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []

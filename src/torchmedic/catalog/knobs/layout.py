@@ -14,10 +14,16 @@ class Layout(Knob):
     default = "contiguous"
     choices = ("contiguous", "channels_last", "blocked")
     order = 50
+    group = "layers"
+    can_train = True
 
     def propose(self, info: ModelInfo) -> list[Value]:
         values: list[Value] = ["channels_last"] if info.has("Conv1d", "Conv2d", "Conv3d") else []
         return [*values, "blocked"] if info.has("Conv2d") else values
+
+    def conflicts(self, value: Value) -> tuple[str, ...]:
+        # Blocked tensors have convs of their own.
+        return ("prepack", "winograd", "kernels") if value == "blocked" else ()
 
 
 KNOB = Layout()

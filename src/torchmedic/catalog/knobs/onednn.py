@@ -13,9 +13,14 @@ class OneDNN(Knob):
     default = "on"
     choices = ("on", "off")
     order = 90
+    can_train = True
+    bypass = ("off", "oneDNN")
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["off"] if info.has("Conv1d", "Conv2d", "Conv3d", "LSTM") else []
+
+    def conflicts(self, value: Value) -> tuple[str, ...]:
+        return ("layers",)
 
 
 KNOB = OneDNN()

@@ -14,6 +14,8 @@ class Prepack(Knob):
     default = "off"
     choices = ("off", "on")
     order = 40
+    group = "layers"
+    per_layer = True
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []

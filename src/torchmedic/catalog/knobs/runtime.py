@@ -17,6 +17,7 @@ class Runtime(Knob):
     choices = ("eager", "inductor", "onnxruntime", "openvino")
     order = 70
     promise = 9
+    group = "runtime"
 
     def propose(self, info: ModelInfo) -> list[Value]:
         exported = ("openvino", "onnxruntime") if find_spec("onnx") else ()
@@ -27,6 +28,10 @@ class Runtime(Knob):
 
     def setup_time(self, value: Value) -> float:
         return {"eager": 0, "inductor": 60}.get(str(value), 4)
+
+    def conflicts(self, value: Value) -> tuple[str, ...]:
+        # A runtime manages its own memory, and OpenVINO aborts under tcmalloc.
+        return ("layers", "onednn", "tile", "allocator")
 
 
 KNOB = Runtime()

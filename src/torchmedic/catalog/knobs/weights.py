@@ -13,6 +13,7 @@ class Weights(Knob):
     default = "asis"
     choices = ("asis", "dense", "csr")
     order = 15
+    group = "storage"
 
 
 KNOB = Weights()

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchmedic.catalog.operators import Operator, all_operators, show_params, show_value
 from torchmedic.catalog.studies import Study, all_studies, flag_of
+from torchmedic.commands.outputs import open_session
 from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.records import Knobs, Result, Run
@@ -44,7 +45,7 @@ def bench(
     flags are: those of every measuring command, and a study's own.
     """
     settings, cases, summary = plan(what, inputs, vary, params, train, quick, options)
-    with Session("bench", settings) as session:
+    with open_session("bench", settings) as session:
         session.run.summary |= summary
         measure_cases(session, cases)
     return session.run

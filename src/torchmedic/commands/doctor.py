@@ -7,6 +7,7 @@ from typing import Unpack
 
 from torchmedic.catalog.knobs import active, environment
 from torchmedic.catalog.recipe import Recipe, check_replaceable, save_recipe
+from torchmedic.commands.outputs import open_session
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.records import Knobs, Result, Run, Variant, format_knobs
 from torchmedic.core.units import parse_size, parse_time
@@ -70,14 +71,12 @@ def doctor(
     workers = workers or (1 if goal == "throughput" else None)
     trace_path = None if trace is None else Path(trace)
     order = Order(Goal(goal, cap, slowest), words, tolerance, Path(recipe), workers, trace_path)
-    check_outputs(
-        settings.outputs | {"--recipe": order.recipe, "--trace": order.trace},
-        (target.rpartition(":")[0],),
-    )
+    outputs = {"--recipe": order.recipe, "--trace": order.trace}
+    check_outputs(settings.outputs | outputs, (target.rpartition(":")[0],))
     check_replaceable(Path(recipe))
     from torchmedic.commands.doctor_cluster import treat_each_kind  # It calls treat.
 
-    with Session("doctor", settings) as session:
+    with open_session("doctor", settings, outputs) as session:
         (treat_each_kind if settings.cluster else treat)(session, workload, order)
     return session.run
 

@@ -3,12 +3,17 @@
 import difflib
 from collections.abc import Iterable
 
+from torchmedic.core.records import Run
+
 
 class TorchmedicError(Exception):
     """Something that the user can mend: what is wrong, and what to do next.
 
     `trace` holds the frames of the user's own code, where that raised.
     """
+
+    # What the command had measured before it failed, if anything.
+    run: Run | None = None
 
     def __init__(self, message: str, hint: str | None = None, trace: str | None = None) -> None:
         super().__init__(message)

@@ -5,7 +5,7 @@ import platform
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -28,6 +28,7 @@ from torchmedic.engine.settings import Settings
 
 # Work is planned to fit the budget. At this multiple of it, whatever still runs is stopped.
 OVERRUN = 1.15
+_SAVE_INTERVAL = 1.0
 _HUBS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
 
@@ -59,11 +60,12 @@ class Session:
         self.progress = listener.get() or Progress()
         self.launcher = launcher or Launcher(settings.kill_memory)
         self.launcher.on_wait = lambda: self.progress.tick(self.left)
-        self._start = self._saved = clock()
+        self._start, self._saved = clock(), -math.inf
         started = datetime.now(UTC).isoformat(timespec="seconds")
         self.run = Run(
             command, started=started, options=asdict(settings), machine=machine.describe()
         )
+        self._earlier_files = {path for path in settings.outputs.values() if path and path.exists()}
         # Seconds that the last fresh worker took to start and build its model.
         self.launch_time = 0.0
         # Of result ids, which must differ between the shares of a cluster.
@@ -72,7 +74,7 @@ class Session:
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="torchmedic-")
         self.folder = Path(self._folder.name)
-        self.save(now=True)
+        self.save()
         return self
 
     def __exit__(
@@ -84,8 +86,8 @@ class Session:
             self._folder.cleanup()
             self.run.complete = kind is None
             self.run.summary["elapsed"] = self.elapsed
-            self.save(now=True)
-            if self.settings.html:
+            self._write_run()
+            if self.settings.html and self.may_write(self.settings.html):
                 from torchmedic.report import html, view
 
                 write_text(self.settings.html, html.render(view.view_of(self.run)))
@@ -105,9 +107,24 @@ class Session:
             self.settings.timeout, OVERRUN * (self.settings.budget or math.inf) - self.elapsed
         )
 
-    def save(self, now: bool = False) -> None:
-        if self.settings.json and (now or self.clock() - self._saved >= 1):
+    @property
+    def has_measured(self) -> bool:
+        measured = any(result.status == "ok" for result in self.run.results)
+        return measured or bool(self.run.findings) or self.run.complete
+
+    def may_write(self, path: Path) -> bool:
+        """A run that has measured nothing never replaces an earlier run's file."""
+        return self.has_measured or path not in self._earlier_files
+
+    def _write_run(self) -> None:
+        if self.settings.json and self.may_write(self.settings.json):
             save_run(self.run, self.settings.json)
+
+    def save(self, now: bool = False) -> None:
+        """Save the run so far. If that fails the command goes on, and reports it at its end."""
+        if now or self.clock() - self._saved >= _SAVE_INTERVAL:
+            with suppress(TorchmedicError):
+                self._write_run()
             self._saved = self.clock()
 
     def add_result(self, workload: Workload, knobs: Knobs, stage: str) -> Result:

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils import benchmark
 
 from torchmedic.core.machine import cpu_name
+from torchmedic.core.noise import verdict
 from torchmedic.core.records import Variant
-from torchmedic.core.stats import verdict
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import Schedule, race
 from torchmedic.engine.session import Session

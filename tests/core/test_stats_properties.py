@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import ttest_1samp
 
-from torchmedic.core import stats
+from torchmedic.core import noise, stats
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 times = st.floats(1e-6, 1e3)
@@ -52,20 +52,14 @@ def test_equal_sides_are_the_same(values):
 def test_a_verdict_needs_the_whole_interval(low, width):
     high = low + width
     holds = {"faster": low > 1.02, "slower": high < 0.98, "same": low >= 0.98 and high <= 1.02}
-    assert stats.verdict(low, high) == next((v for v in holds if holds[v]), "inconclusive")
-
-
-@seeded
-@given(st.lists(times, min_size=1, max_size=40), st.integers(1, 99))
-def test_percentiles_agree_with_numpy(values, percent):
-    assert stats.percentile(values, percent) == pytest.approx(np.percentile(values, percent))
+    assert noise.verdict(low, high) == next((v for v in holds if holds[v]), "inconclusive")
 
 
 def test_five_noisy_launches_give_scipys_interval_and_cover_the_truth_95_times_in_100():
-    noise, covered = random.Random(0), 0
+    draws, covered = random.Random(0), 0
     for trial in range(2000):
         launches = [
-            (1.5 * noise.lognormvariate(0, 0.03), noise.lognormvariate(0, 0.03)) for _ in range(5)
+            (1.5 * draws.lognormvariate(0, 0.03), draws.lognormvariate(0, 0.03)) for _ in range(5)
         ]
         low, _, high = interval(launches)
         covered += low <= 1.5 <= high
@@ -76,14 +70,14 @@ def test_five_noisy_launches_give_scipys_interval_and_cover_the_truth_95_times_i
 
 
 def test_the_trimmed_interval_covers_the_truth_and_is_narrower_beside_a_busy_neighbour():
-    noise, covered, narrower = random.Random(0), 0, 0
+    draws, covered, narrower = random.Random(0), 0, 0
 
     def disturbed(seconds):
-        return seconds * noise.lognormvariate(0, 0.01) * (1.3 if noise.random() < 0.1 else 1)
+        return seconds * draws.lognormvariate(0, 0.01) * (1.3 if draws.random() < 0.1 else 1)
 
     for _ in range(1000):
         blocks = [(disturbed(1.05), disturbed(1)) for _ in range(20)]
-        trimmed, (low, _, high) = stats.compare_trimmed("a", "b", blocks), interval(blocks)
+        trimmed, (low, _, high) = stats.estimate("a", "b", blocks, varying=False), interval(blocks)
         covered += trimmed.low <= 1.05 <= trimmed.high
         narrower += trimmed.high - trimmed.low < (high - low) / 2
     assert 930 < covered < 985

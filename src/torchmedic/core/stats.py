@@ -1,24 +1,24 @@
-"""Intervals, verdicts and percentiles."""
+"""Intervals and percentiles. SciPy is slow to import, so each function imports what it needs."""
 
 import math
 import statistics
 from collections.abc import Sequence
 
-from torchmedic.core.records import Comparison, Metric, Verdict
+from torchmedic.core import noise
+from torchmedic.core.records import Comparison, Metric
 
-# Smaller differences come and go with a process's address layout, so they decide nothing.
-MARGIN = 0.02
+Pairs = Sequence[tuple[float, float]]
 
-
-def t_width(error: float, freedom: float) -> float:
-    """The factor that a ratio's 95% interval reaches each way, from the error of its log."""
-    from scipy.special import stdtrit  # slow to import
-
-    return math.exp(min(float(stdtrit(freedom, 0.975)) * error, 50))
+# With fewer pairs, the middle half is too small to have a spread.
+_FEWEST_TO_TRIM = 8
+# Two wild pairs can give an interval whose ends overflow a float.
+WIDEST_LOG = 50
+_PERCENTILES = (50, 95, 99)
+_SAMPLES_BEYOND_A_PERCENTILE = 2
 
 
 def compare(
-    baseline: str, candidate: str, pairs: Sequence[tuple[float, float]], launches: int = 1
+    baseline: str, candidate: str, pairs: Pairs, launches: int = 1, alpha: float = noise.ALPHA
 ) -> Comparison:
     """Compare paired total times: one pair per launch or, within one launch, per block.
 
@@ -26,56 +26,53 @@ def compare(
     pairs of equal length that is the t-interval on their log ratios; for unequal ones it gives
     each pair the weight that it has in the total.
     """
+    from scipy.special import stdtrit
+
     old, new = (math.fsum(side) for side in zip(*pairs, strict=True))
-    speedup, n = old / new, len(pairs)
-    if n < 2:
+    speedup, freedom = old / new, len(pairs) - 1
+    if not freedom:
         return Comparison(baseline, candidate, speedup, None, None, "inconclusive", launches)
     left_out = [math.log((old - a) / (new - b)) for a, b in pairs]
-    error = statistics.pstdev(left_out) * math.sqrt(n - 1)
-    width = t_width(error, n - 1)
+    error = statistics.pstdev(left_out) * math.sqrt(freedom)
+    width = math.exp(min(float(stdtrit(freedom, 1 - alpha / 2)) * error, WIDEST_LOG))
     low, high = speedup / width, speedup * width
-    return Comparison(baseline, candidate, speedup, low, high, verdict(low, high), launches)
+    return Comparison(baseline, candidate, speedup, low, high, noise.verdict(low, high), launches)
 
 
-def compare_trimmed(
-    baseline: str, candidate: str, pairs: Sequence[tuple[float, float]]
-) -> Comparison:
-    """Yuen's interval on the middle half of the log ratios, for pairs of equal work.
+def estimate(baseline: str, candidate: str, blocks: Pairs, varying: bool) -> Comparison:
+    """For a search: compare the blocks of one launch, in a way that needs few of them."""
+    if not varying and len(blocks) >= _FEWEST_TO_TRIM:
+        speedup, low, high = _trimmed_interval(blocks)
+    else:
+        timing = compare(baseline, candidate, blocks)
+        times = [seconds for seconds, _ in blocks]
+        if timing.low is None or timing.high is None or max(times) <= sum(times) / 2:
+            return timing
+        # One request that takes most of the time is one sample, whatever the small ones agree on.
+        speedup = timing.speedup
+        low = min(timing.low, speedup / noise.ONE_SAMPLE)
+        high = max(timing.high, speedup * noise.ONE_SAMPLE)
+    return Comparison(baseline, candidate, speedup, low, high, noise.verdict(low, high))
+
+
+def _trimmed_interval(pairs: Pairs) -> tuple[float, float, float]:
+    """The mean of the middle half of the ratios, and its interval, for pairs of equal work.
 
     A neighbour that comes and goes spoils some pairs and leaves the rest exact, so this needs
     far fewer of them. It also overlooks a cost that few calls pay, so it may only steer.
     """
-    n, cut = len(pairs), len(pairs) // 4
-    if n < 8:
-        return compare(baseline, candidate, pairs)
-    middle = sorted(math.log(a / b) for a, b in pairs)[cut:-cut]
-    spread = statistics.stdev([middle[0]] * cut + middle + [middle[-1]] * cut)
-    error = spread * math.sqrt((n - 1) / (len(middle) - 1) / len(middle))
-    speedup = math.exp(statistics.fmean(middle))
-    width = t_width(error, len(middle) - 1)
-    low, high = speedup / width, speedup * width
-    return Comparison(baseline, candidate, speedup, low, high, verdict(low, high), 1)
+    from scipy.stats.mstats import trimmed_mean_ci
 
-
-def verdict(low: float, high: float) -> Verdict:
-    if low > 1 + MARGIN:
-        return "faster"
-    if high < 1 - MARGIN:
-        return "slower"
-    return "same" if low >= 1 - MARGIN and high <= 1 + MARGIN else "inconclusive"
-
-
-def percentile(values: Sequence[float], percent: int) -> float:
-    """With linear interpolation, as NumPy's default has it."""
-    if len(values) == 1:
-        return values[0]
-    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
+    logs = [math.log(old / new) for old, new in pairs]
+    low, high = trimmed_mean_ci(logs, limits=(0.25, 0.25), alpha=noise.ALPHA)
+    return math.exp((low + high) / 2), math.exp(low), math.exp(high)
 
 
 def latency_metrics(times: Sequence[float]) -> dict[str, Metric]:
-    """The mean, and each percentile that has at least two samples beyond it."""
+    import numpy
+
     metrics = {"latency_mean": Metric(statistics.fmean(times), "s")}
-    for percent in (50, 95, 99):
-        if len(times) * (100 - percent) >= 200:
-            metrics[f"latency_p{percent}"] = Metric(percentile(times, percent), "s")
+    for percent in _PERCENTILES:
+        if len(times) * (100 - percent) >= 100 * _SAMPLES_BEYOND_A_PERCENTILE:
+            metrics[f"latency_p{percent}"] = Metric(float(numpy.percentile(times, percent)), "s")
     return metrics

@@ -4,9 +4,10 @@ import bisect
 import itertools
 import math
 import statistics
+import warnings
 from dataclasses import dataclass, replace
 
-from torchmedic.core import stats
+from torchmedic.core import noise, stats
 from torchmedic.core.records import Metric, Result
 
 # Two launches give an interval too wide to exclude anything.
@@ -50,34 +51,37 @@ def _batches(result: Result, count: int | None = None) -> list[range]:
     return [range(start, end) for start, end in itertools.pairwise(cuts) if start < end]
 
 
-def _variance(result: Result) -> tuple[float, int] | None:
-    """Of the log of the mean latency, with its degrees of freedom."""
+def _log_means(result: Result) -> list[float]:
+    """The log of each batch's mean latency."""
     times = result.samples.get("latency", [])
-    logs = [math.log(statistics.fmean(times[i] for i in batch)) for batch in _batches(result)]
-    return (statistics.variance(logs) / len(logs), len(logs) - 1) if logs[1:] else None
+    return [math.log(statistics.fmean(times[i] for i in batch)) for batch in _batches(result)]
 
 
-def _width(*parts: tuple[float, int]) -> float:
-    """The factor from an estimate to either end of Welch's interval."""
-    total = sum(variance for variance, _ in parts)
-    if total < 1e-24:
-        return 1.0
-    freedom = total**2 / sum(variance**2 / degrees for variance, degrees in parts)
-    return stats.t_width(math.sqrt(total), freedom)
+def _width(first: list[float], second: list[float] | None = None) -> float:
+    """The factor from an estimate to either end of its interval: Welch's, for two samples."""
+    from scipy.stats import ttest_1samp, ttest_ind  # slow to import
+
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of equal samples
+        test = ttest_ind(first, second, equal_var=False) if second else ttest_1samp(first, 0)
+        low, high = test.confidence_interval(1 - noise.ALPHA)
+    return 1.0 if math.isnan(high) else math.exp(min((high - low) / 2, stats.WIDEST_LOG))
 
 
 def mean_margin(result: Result) -> float | None:
     """Half the width of the mean latency's 95% interval, in seconds."""
-    mean, variance = result.value("latency_mean"), None if varies(result) else _variance(result)
-    return mean * (_width(variance) - 1 / _width(variance)) / 2 if mean and variance else None
+    mean, logs = result.value("latency_mean"), _log_means(result)
+    if not mean or varies(result) or len(logs) < 2:
+        return None
+    width = _width(logs)
+    return mean * (width - 1 / width) / 2
 
 
 def latency_ratio(old: Result, new: Result, metric: str) -> Ratio:
     before, after = old.metrics[metric].value, new.metrics[metric].value
     if varies(old) or varies(new):
         return _on_shared_requests(old, new) or Ratio(before, after, alike=False)
-    first, second = _variance(old), _variance(new)
-    if not first or not second:
+    first, second = _log_means(old), _log_means(new)
+    if len(first) < 2 or len(second) < 2:
         return Ratio(before, after)
     ratio, width = after / before, _width(first, second)
     return Ratio(before, after, ratio / width, ratio * width, launched(old) and launched(new))

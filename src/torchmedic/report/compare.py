@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchmedic.core import stats
+from torchmedic.core import noise
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.core.units import MIB
@@ -132,7 +132,7 @@ def _latency(name: str, old: Result, new: Result, limit: float | None) -> Iterat
             serving = metric == "throughput"
             ratio = serving_ratio(old, new) if serving else latency_ratio(old, new, metric)
             low, high = ratio.low, ratio.high
-            verdict: str = stats.verdict(1 / high, 1 / low) if low and high else "no interval"
+            verdict: str = noise.verdict(1 / high, 1 / low) if low and high else "no interval"
             verdict = verdict if ratio.alike else "other requests"
             yield Change(name, figure, "s", ratio, verdict, low is None or low > 1, limit)
             return

@@ -13,7 +13,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from torchmedic.core.stats import MARGIN
+from torchmedic.core.noise import MARGIN
 from torchmedic.core.units import GIB, KIB, MIB
 from torchmedic.report import phrases
 from torchmedic.report.terminal import printable

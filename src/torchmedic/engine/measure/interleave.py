@@ -6,10 +6,10 @@ import random
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from torchmedic.core import stats
+from torchmedic.core import noise, stats
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol import Reply, Request
 from torchmedic.core.protocol.load import Load
@@ -79,15 +79,7 @@ def steering(info: ModelInfo, old: Result, new: Result) -> Comparison | None:
     if old.status != "ok" or new.status != "ok":
         return None
     pairs = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
-    if not info.varying:
-        return stats.compare_trimmed(old.id, new.id, pairs)
-    timing, times = stats.compare(old.id, new.id, pairs), [seconds for seconds, _ in pairs]
-    # One request that takes most of the time is one sample, whatever the small ones agree on.
-    if max(times) > sum(times) / 2 and timing.low and timing.high:
-        low = min(timing.low, timing.speedup / _ONE_SAMPLE)
-        high = max(timing.high, timing.speedup * _ONE_SAMPLE)
-        return replace(timing, low=low, high=high, verdict=stats.verdict(low, high))
-    return timing
+    return stats.estimate(old.id, new.id, pairs, info.varying)
 
 
 def race(
@@ -239,7 +231,7 @@ class _Race:
             undecided = [timing for timing in timings if timing.verdict == "inconclusive"]
             if not (undecided or self.info.varying or self.replay) and rounds >= 8:
                 return True
-            if any(abs(math.log(timing.speedup)) > 2 * stats.MARGIN for timing in undecided):
+            if any(abs(math.log(timing.speedup)) > 2 * noise.MARGIN for timing in undecided):
                 seconds *= PATIENCE
         # Over several launches the pairs are launches, which then need fewer rounds each.
         if spent >= seconds and rounds >= MIN_ROUNDS / min(2, self.schedule.launches):
@@ -250,7 +242,7 @@ class _Race:
     def _drop_hopeless(self, rounds: int) -> None:
         """Growth is comparable only over the same requests, so where it counts, more may stay."""
         lenient = self.replay or self.info.varying or rounds < 8
-        limit = 1 / 4 if rounds < MIN_ROUNDS else 1 / 1.3 if lenient else 1 - stats.MARGIN
+        limit = 1 / 4 if rounds < MIN_ROUNDS else 1 / 1.3 if lenient else 1 - noise.MARGIN
         for entry in self._running():
             early = rounds < MIN_ROUNDS and sum(entry.blocks[-1]) < _LONGEST_STALL
             timing = None if early else self._compare(entry)
@@ -278,7 +270,7 @@ class _Race:
         totals = [(sum(a for a, _ in pairs), sum(b for _, b in pairs)) for pairs in launches]
         pairs = totals if len(launches) > 1 else launches[0]
         if not (final or self.info.varying):
-            return stats.compare_trimmed(baseline.result.id, entry.result.id, pairs)
+            return stats.estimate(baseline.result.id, entry.result.id, pairs, False)
         return stats.compare(baseline.result.id, entry.result.id, pairs, len(launches))
 
     def _record(self) -> None:

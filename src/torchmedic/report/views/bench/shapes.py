@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from torchmedic.core.buckets import padded_size
 from torchmedic.core.records import Run
-from torchmedic.core.stats import percentile
 from torchmedic.core.units import MIB, format_size
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
@@ -36,7 +35,9 @@ def _heights(heights: list[int], rows: list[Row]) -> Table:
     lines = []
     for scheme in ("off", *schemes):
         sizes = [padded_size(height, scheme) for height in heights]
-        figures = [statistics.fmean(sizes), percentile(sizes, 50), percentile(sizes, 95)]
+        import numpy  # slow to import
+
+        figures = [statistics.fmean(sizes), *map(float, numpy.percentile(sizes, [50, 95]))]
         lines.append(
             [
                 "as drawn" if scheme == "off" else f"padded to {scheme}",

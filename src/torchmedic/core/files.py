@@ -1,6 +1,6 @@
 """Reading the files that users write, and writing ours so that nothing is lost."""
 
-import codecs
+import json
 import math
 import os
 import re
@@ -14,6 +14,9 @@ from torchmedic.core.shapes import plain
 from torchmedic.core.units import MIB, format_size
 
 MAX_TEXT_BYTES = 256 * MIB
+# Control characters that no editor writes.
+_BINARY = re.compile(r"[\0-\x08]")
+_SNIFFED_CHARACTERS = 4096
 
 
 def existing_file(path: Path, what: str, limit: float = math.inf) -> Path:
@@ -25,37 +28,31 @@ def existing_file(path: Path, what: str, limit: float = math.inf) -> Path:
         path.open("rb").close()
     except OSError as error:
         raise TorchmedicError(f"cannot read {what} '{path}': {error.strerror}") from None
-    if (size := path.stat().st_size) > limit:
+    check_size(path, what, path.stat().st_size, limit)
+    return path
+
+
+def check_size(path: Path, what: str, size: int, limit: float) -> None:
+    if size > limit:
         raise TorchmedicError(
             f"{what} '{path}' holds {format_size(size)}; the limit is {format_size(limit)}",
             "give a smaller file",
         )
-    return path
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return raw.decode("utf-32")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    if raw[:4].count(0) == 2:  # UTF-16 with no mark, which starts with two ASCII letters.
-        return raw.decode("utf-16-le" if raw[0] else "utf-16-be")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeError:
-        return raw.decode("cp1252")  # As Excel and older Notepads save it.
 
 
 def read_text(path: Path, what: str) -> str:
-    """A text file in UTF-8, UTF-16 or Windows-1252, with any line ends."""
+    """A text file in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
+    from bs4 import UnicodeDammit
+
     try:
-        text = _decode(existing_file(path, what, MAX_TEXT_BYTES).read_bytes())
-        if re.search(r"[\0-\x08]", text[:4096]):
-            raise UnicodeError
+        raw = existing_file(path, what, MAX_TEXT_BYTES).read_bytes()
     except OSError as error:
         raise TorchmedicError(f"cannot read {what} '{path}': {error.strerror}") from None
-    except UnicodeError:
-        raise TorchmedicError(f"{what} '{path}' is not text", "save it as UTF-8") from None
+    # Libraries that guess by statistics misread short files of numbers, such as "1×37" in UTF-8.
+    encodings = [json.detect_encoding(raw), "windows-1252", "latin-1"]
+    text = UnicodeDammit(raw, user_encodings=encodings).unicode_markup or ""
+    if _BINARY.search(text, 0, _SNIFFED_CHARACTERS):
+        raise TorchmedicError(f"{what} '{path}' is not text", "save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

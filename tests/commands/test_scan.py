@@ -284,3 +284,20 @@ def test_the_command_exits_with_1_for_a_find_0_for_none_and_2_for_a_refusal(cli)
     assert cli("scan", "good.pt").returncode == 0
     whole = cli("scan", "whole.pt")
     assert whole.returncode == 2 and "torch.nn.modules.linear.Linear" in whole.stderr
+
+
+def test_a_folder_without_an_index_must_have_every_numbered_shard():
+    Path("model").mkdir()
+    for number in (1, 3):
+        save_file({f"w{number}": torch.ones(1)}, f"model/model-0000{number}-of-00003.safetensors")
+    with pytest.raises(TorchmedicError, match="has 2 of the 3 shards"):
+        scan(Path("model"))
+
+
+def test_a_numpy_array_in_a_pickle_is_counted_and_never_left_unflushed_in_silence():
+    saved = {"w": np.array([1e-42, NAN], "f4"), "best_loss": np.float64(INF)}
+    torch.save(saved, "w.pt")
+    assert counts("w.pt") == {"w": (1, 1, 0)}
+    with pytest.raises(TorchmedicError, match="cannot zero the subnormal values of 'w'"):
+        scan(Path("w.pt"), flush=Path("copy.pt"))
+    assert not Path("copy.pt").exists()

@@ -1,188 +1,150 @@
-"""The tensors in a file from torch.save, found without importing or calling what it names.
+"""Unpickling that imports nothing and calls nothing: each object becomes a record of its parts."""
 
-It takes what `torch.load(weights_only=True)` takes. That function cannot stand in: it reads the
-older format whole, and does not say where a tensor's bytes are.
-"""
-
-import math
 import pickle
-import re
-import zipfile
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable
+from typing import IO, Any, ClassVar, Self
 
-from torchmedic.checkpoints.floats import FLOATS, PARTS
-from torchmedic.checkpoints.stored import Stored
 from torchmedic.core.errors import TorchmedicError
 
-_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGES = {
-    "Double": "float64",
-    "Float": "float32",
-    "Half": "float16",
-    "BFloat16": "bfloat16",
-    "ComplexDouble": "complex128",
-    "ComplexFloat": "complex64",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "QInt32": "int32",
-}
-# Names that a checkpoint mentions and never calls: dtypes, quantisation schemes, classes.
-_LABEL = re.compile(
-    r"torch\.((b?float|complex|q?u?int|bits)\d\w*|bool|per_\w+|Tensor|nn\.parameter\.Parameter"
-    r"|(cuda\.|storage\.)?\w+Storage)"
-)
-
-
-class _Storage(NamedTuple):
-    key: str
-    dtype: str
-    size: int
-    offset: int = 0
-
-
-class _Tensor(NamedTuple):
-    storage: _Storage
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: str
-
-
-def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *_: Any) -> _Tensor:
-    return _Tensor(storage, storage.offset + offset, tuple(shape), tuple(strides), storage.dtype)
-
-
-_STAND_INS: dict[str, Callable[..., Any]] = {
-    "collections.OrderedDict": OrderedDict,
-    "collections.Counter": dict,
-    "torch.Size": tuple,
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_tensor_v3": lambda *args: _tensor(*args)._replace(dtype=args[6]),
-    "torch._utils._rebuild_qtensor": lambda *args: {"": _tensor(*args), "scales": args[4][1]},
-    "torch._utils._rebuild_parameter": lambda data, *_: data,
-    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-    "torch._utils._rebuild_nested_tensor": lambda buffer, *_: buffer,
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, *_: data,
-    "torch._utils._rebuild_sparse_tensor": lambda layout, parts: parts[
-        1 if layout == "torch.sparse_coo" else 2
-    ],
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
-    "torch.serialization._get_layout": lambda name: name,
-    "builtins.set": list,
-}
-_HOLD_NO_TENSOR = (
-    "torch.device",
+# Pickles call these functions to rebuild tensors and ordinary values. What any other function
+# returns is unknown, so a file that calls one cannot be read in full.
+_REBUILDERS = {
+    "torch._tensor._rebuild_from_type_v2",
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
     "torch._utils._rebuild_meta_tensor_no_storage",
+    "torch._utils._rebuild_nested_tensor",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch._utils._rebuild_qtensor",
+    "torch._utils._rebuild_sparse_tensor",
+    "torch._utils._rebuild_tensor",
+    "torch._utils._rebuild_tensor_v2",
+    "torch._utils._rebuild_tensor_v3",
+    "torch.device",
+    "torch.serialization._get_layout",
+    "numpy.dtype",
+    "numpy._core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar",
+    "numpy._core.numeric._frombuffer",
+    "numpy.ma.core._mareconstruct",
     "builtins.bytearray",
     "builtins.bytes",
     "builtins.complex",
+    "builtins.frozenset",
+    "builtins.range",
+    "builtins.set",
+    "builtins.slice",
+    "builtins.type",
     "_codecs.encode",
-)
+    "_operator.getitem",
+    "copyreg._reconstructor",
+    "functools.partial",
+    "logging.getLogger",
+    "re._compile",
+    "time.struct_time",
+}
+# Modules that hold only types of plain values, with the functions that rebuild those.
+_VALUE_MODULES = ("array.", "collections.", "datetime.", "numpy.random.", "pytz.", "zoneinfo.")
+# Protocol 2 writes the names of Python 2, and NumPy 1 had its own.
+_RENAMED = {
+    "__builtin__.xrange": "builtins.range",
+    "__builtin__.": "builtins.",
+    "copy_reg.": "copyreg.",
+    "numpy.core.": "numpy._core.",
+}
 
 
 def needs_code(what: str) -> TorchmedicError:
     return TorchmedicError(
-        f"it needs pickled code ({what}), which scan never runs",
+        f"it needs pickled code ({what}), which is never run",
         "if you trust it, load it yourself and save the tensors alone, such as with "
         "torch.save(model.state_dict(), FILE)",
     )
 
 
-class _Reader(pickle._Unpickler):
+class Record:
+    """What a pickle says about one object. Each class or function that it names is a subclass."""
+
+    name: ClassVar[str]
+    args: tuple[Any, ...]
+    state: Any
+    items: dict[Any, Any]
+    elements: list[Any]
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        record = super().__new__(cls)
+        record.args = (*args, *kwargs.values())
+        record.state, record.items, record.elements = None, {}, []
+        return record
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        """Reached only where the pickle calls the name, as it does for an enum or a function."""
+        is_class = self.name.rpartition(".")[2].lstrip("_")[:1].isupper()
+        if not (is_class or self.name in _REBUILDERS or self.name.startswith(_VALUE_MODULES)):
+            raise needs_code(self.name)
+
+    def __call__(self, *args: Any) -> None:
+        raise needs_code(self.name)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+    def extend(self, elements: Iterable[Any]) -> None:
+        self.elements.extend(elements)
+
+
+class StorageId(Record):
+    """What torch.save writes in place of a storage. Its `args` are torch's persistent id."""
+
+    name = "torch.Storage"
+
+
+def _named(name: str) -> type[Record]:
+    return type("Named", (Record,), {"name": name})
+
+
+class _Unpickler(pickle._Unpickler):
     """The unpickler in Python. In the C one, a damaged memo index allocates gigabytes."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    # This one fills a buffer of the stated length before it reads. Bytes have the same layout,
+    # and cost no more memory than the file holds.
+    dispatch = pickle._Unpickler.dispatch | {
+        pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]
+    }
+
+    def __init__(self, file: IO[bytes], storages: list[StorageId]) -> None:
         super().__init__(file, encoding="latin-1")
-        self.storages: dict[str, _Storage] = {}
+        self.storages = storages
 
     def find_class(self, module: str, name: str) -> Any:
-        full = f"{module.replace('__builtin__', 'builtins')}.{name}"
-        if full in _STAND_INS:
-            # A pickle can set attributes on what it is given, so it gets nothing shared.
-            return lambda *args: _STAND_INS[full](*args)
-        if full in _HOLD_NO_TENSOR:
-            return lambda *_: None
-        if _LABEL.fullmatch(full):
-            return name
-        raise needs_code(full)
+        full = f"{module}.{name}"
+        for old, new in _RENAMED.items():
+            if full.startswith(old):
+                full = new + full.removeprefix(old)
+        if full == "builtins.getattr":  # How a method or a nested class is named.
+            return lambda owner, attribute: _named(f"{owner.name}.{attribute}")
+        return _named(full)
 
-    def persistent_load(self, saved: Any) -> _Storage:
-        _, kind, key, _, size, *view = saved
-        storage = _Storage(key, _STORAGES.get(kind.removesuffix("Storage"), "uint8"), size)
-        self.storages.setdefault(key, storage)
-        return storage._replace(offset=view[0][1], size=view[0][2]) if any(view) else storage
+    def get_extension(self, code: int) -> None:
+        # The inherited method could hand out a real class, from a cache that all unpicklers share.
+        raise needs_code(f"extension {code}")
 
-
-def _width(dtype: str) -> int:
-    if dtype in PARTS:
-        return 2 * _width(PARTS[dtype])
-    return FLOATS[dtype].size if dtype in FLOATS else int(re.sub(r"\D", "", dtype)) // 8
+    def persistent_load(self, saved: Any) -> Any:
+        if saved[0] == "module":  # The older format puts a module's source beside its class.
+            return saved[1]
+        self.storages.append(StorageId(*saved))
+        return self.storages[-1]
 
 
-def _named(root: Any) -> Iterator[tuple[str, _Tensor]]:
-    """Tensors at any depth, in the order of the file, named by their keys joined with dots."""
-    pending, seen = [("", root)], set()
-    while pending:
-        name, value = pending.pop()
-        if isinstance(value, _Storage):
-            value = _tensor(value, 0, [value.size], [1])
-        if isinstance(value, _Tensor):
-            yield name or "tensor", value
-        elif isinstance(value, dict | list | tuple | set) and id(value) not in seen:
-            seen.add(id(value))
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            pending += reversed([(f"{name}.{key}".strip("."), item) for key, item in items])
+def unpickle(file: IO[bytes], storages: list[StorageId] | None = None) -> Any:
+    """The next pickle in `file`: Python's own containers and values, and records for all else.
 
-
-def _stored(name: str, tensor: _Tensor, order: str, available: int) -> Stored:
-    """Placed from the start of its storage, which has `available` bytes in the file."""
-    steps = tuple(zip(tensor.shape, tensor.strides, strict=True))
-    stored = Stored(name, tensor.dtype, tensor.shape, 0, None, steps, order)
-    if not stored.format or not math.prod(tensor.shape):
-        return stored
-    width = _width(tensor.dtype)
-    last = tensor.offset + sum((size - 1) * stride for size, stride in steps)
-    if min((tensor.offset, 0, *tensor.shape, *tensor.strides)) < 0 or last >= available // width:
-        raise ValueError(f"{name!r} lies outside its storage")
-    return replace(stored, offset=tensor.offset * width)
-
-
-def in_archive(archive: zipfile.ZipFile, folder: str) -> list[Stored]:
-    mark = f"{folder}/byteorder"
-    order = ">" if mark in archive.namelist() and archive.read(mark) == b"big" else "<"
-    with archive.open(f"{folder}/data.pkl") as file:
-        root = _Reader(file).load()
-    return [
-        replace(_stored(name, tensor, order, info.file_size), member=info.filename)
-        for name, tensor in _named(root)
-        for info in [archive.getinfo(f"{folder}/data/{tensor.storage.key}")]
-    ]
-
-
-def in_stream(file: IO[bytes]) -> list[Stored]:
-    """The format before torch 1.6: five pickles, then each storage behind its length."""
-    magic = _Reader(file).load()
-    if not isinstance(magic, int) or magic != _MAGIC:
-        raise ValueError("it is a pickle that torch.save did not write")
-    for _ in ("version", "system"):
-        _Reader(file).load()
-    reader = _Reader(file)
-    root, keys = reader.load(), _Reader(file).load()
-    position, places = file.tell(), {}
-    for key in keys:
-        length = reader.storages[key].size * _width(reader.storages[key].dtype)
-        places[key] = position + 8, length
-        position += 8 + length
-    if position > file.seek(0, 2):
-        raise EOFError("it ends early")
-    return [
-        replace(stored, offset=start + stored.offset)
-        for name, tensor in _named(root)
-        for start, length in [places[tensor.storage.key]]
-        for stored in [_stored(name, tensor, "<", length)]
-    ]
+    Each storage that it mentions is added to `storages`.
+    """
+    return _Unpickler(file, [] if storages is None else storages).load()

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from torchmedic.checkpoints import reading
+from torchmedic.checkpoints.contents import named_tensors
 from torchmedic.checkpoints.floats import KINDS, NARROW
 from torchmedic.checkpoints.shards import Checkpoint, find_checkpoint
 from torchmedic.checkpoints.stored import Stored
@@ -22,12 +23,14 @@ def scan(
     path: Path, flush: Path | None = None, json: Path | None = None, html: Path | None = None
 ) -> Run:
     settings, checkpoint = parse_settings(json=json, html=html), find_checkpoint(path)
-    inputs = tuple(map(str, checkpoint.shards + checkpoint.companions + checkpoint.passed_over))
+    inputs = tuple(map(str, checkpoint.files + checkpoint.companions + checkpoint.passed_over))
     if flush:
         _check_destination(flush, checkpoint)
     copy = None if flush and flush.is_dir() else flush
     check_outputs(settings.outputs | {"--flush": copy}, inputs)
-    listed = {shard: reading.list_tensors(shard) for shard in checkpoint.shards}
+    listed = {
+        shard: list(named_tensors(reading.read_contents(shard))) for shard in checkpoint.shards
+    }
     with Session("scan", settings) as session:
         run = session.run
         run.summary |= {"file": str(path), "shards": len(listed), "flushed": None}
@@ -104,11 +107,18 @@ def _conclude(run: Run, checkpoint: Checkpoint, flushing: bool) -> None:
 
 def _write_copy(checkpoint: Checkpoint, flush: Path, subnormal: dict[Path, list[Stored]]) -> None:
     """The copy takes its name in one step, so a failure or an interrupt leaves no half of it."""
+    for shard, tensors in subnormal.items():
+        if inline := [tensor.name for tensor in tensors if tensor.storage.inline is not None]:
+            raise TorchmedicError(
+                f"--flush cannot zero the subnormal values of {inline[0]!r} in '{shard}': "
+                "it is a NumPy array within the pickle",
+                "save it as a tensor, or with numpy.savez",
+            )
     real = flush.resolve()
     try:
         with tempfile.TemporaryDirectory(prefix=".torchmedic-", dir=real.parent) as scratch:
             copy = Path(scratch, "copy")
-            for source in checkpoint.shards + checkpoint.companions:
+            for source in checkpoint.files + checkpoint.companions:
                 target = copy / source.relative_to(checkpoint.folder or source)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if source in subnormal:

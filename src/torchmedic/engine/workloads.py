@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchmedic.checkpoints.shards import find_checkpoint
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
 from torchmedic.core.replay import pack
@@ -30,11 +31,12 @@ def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings)
         raise TorchmedicError(
             "--data and --shapes both say what the requests are", "give one of them"
         )
+    files = [target_file(target), *settings.input_files]
     if settings.data:
-        existing_file(settings.data, "--data", MAX_DATA_BYTES)
+        files += find_checkpoint(settings.data, "--data", MAX_DATA_BYTES).files
     if settings.weights:
-        existing_file(settings.weights, "--weights", MAX_MODEL_BYTES)
-    check_outputs(settings.outputs, (str(target_file(target) or ""), *settings.input_files))
+        files += find_checkpoint(settings.weights, "--weights", MAX_MODEL_BYTES).files
+    check_outputs(settings.outputs, tuple(str(file) for file in files if file))
     replay = ""
     if settings.shapes:
         replay, specs = _replay(settings.shapes, specs)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from torchmedic.checkpoints.shards import find_checkpoint
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import GIB, format_size
 from torchmedic.core.workload import Workload, packages_above, target_file
@@ -66,8 +67,12 @@ def _matrix(workload: Workload) -> str:
 def pack(workloads: Iterable[Workload]) -> dict[str, bytes]:
     """The contents of each file, by its absolute path."""
     named = {(w.target, w.data, w.weights, w.replay, _matrix(w)) for w in workloads}
-    files = {Path(name) for _, *names in named for name in names if name}
-    files = files.union(*(_target_files(target) for target in {names[0] for names in named}))
+    files: set[Path] = set()
+    for target, data, weights, replay, matrix in named:
+        files |= _target_files(target)
+        files |= {Path(name) for name in (replay, matrix) if name}
+        for name in filter(None, (data, weights)):
+            files.update(find_checkpoint(Path(name)).files)
     if (size := sum(file.stat().st_size for file in files)) > MAX_LUGGAGE_BYTES:
         raise TorchmedicError(
             f"--cluster would send {format_size(size)} of files to each host; "

@@ -5,20 +5,22 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
+from torchmedic.checkpoints.contents import StateDict, Unbuilt
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.worker.failures import summarise
-from torchmedic.worker.load.tensorfiles import load_tensors
+from torchmedic.worker.load.tensorfiles import from_numpy, load_tensors
 
 # Where several entries fit, such as the weights and their moving average, these come first.
 _USUAL = ("state_dict", "model_state_dict", "model")
 
 
-def _state_dicts(saved: Any, place: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+def _state_dicts(saved: Any, place: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
     if isinstance(saved, Mapping) and place.count("[") < 4:
-        if any(isinstance(value, Tensor) for value in saved.values()):
-            yield place, {key: value for key, value in saved.items() if isinstance(key, str)}
+        if any(isinstance(value, Tensor | np.ndarray) for value in saved.values()):
+            yield place, saved
         for key in sorted(saved, key=lambda key: key not in _USUAL):
             yield from _state_dicts(saved[key], f"{place}[{key!r}]")
 
@@ -28,11 +30,11 @@ def _bare(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
-def _renamed(saved: dict[str, Any], own: Collection[str]) -> tuple[str, dict[str, Any]]:
+def _renamed(entry: Mapping[Any, Any], own: Collection[str]) -> tuple[str, StateDict]:
     """Under the model's names, without the prefix that a wrapper such as DataParallel added."""
     names = {_bare(name).removeprefix("module."): name for name in own}
     names |= {_bare(name): name for name in own}
-    saved = {_bare(key): value for key, value in saved.items()}
+    saved = {_bare(key): value for key, value in entry.items() if isinstance(key, str)}
     prefixes = Counter(
         key[:start]
         for key in saved
@@ -41,7 +43,14 @@ def _renamed(saved: dict[str, Any], own: Collection[str]) -> tuple[str, dict[str
     )
     prefix = max(prefixes, key=lambda prefix: (prefixes[prefix], -len(prefix)), default="")
     inside = {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}
-    return prefix, {names.get(key, key): value for key, value in inside.items()}
+    renamed = StateDict({names.get(key, key): value for key, value in inside.items()})
+    versions = {_bare(f"{key}."): value for key, value in getattr(entry, "_metadata", {}).items()}
+    renamed._metadata = {
+        key.removeprefix(prefix).rstrip("."): value
+        for key, value in versions.items()
+        if key.startswith(prefix)
+    }
+    return prefix, renamed
 
 
 def _some(names: list[str]) -> str:
@@ -68,6 +77,10 @@ def load_weights(model: nn.Module, path: Path) -> str:
 
     for name, value in weights.items():
         ours = own.get(name)
+        if isinstance(ours, Tensor) and isinstance(value, np.ndarray):
+            weights[name] = value = from_numpy(value)
+        if name in own and isinstance(value, Unbuilt):
+            raise misfit(f"{name} is an object ({value.name}) that needs pickled code")
         shaped = isinstance(ours, Tensor) and isinstance(value, Tensor)
         if shaped and not nn.parameter.is_lazy(own[name]) and own[name].shape != value.shape:
             theirs, wanted = list(value.shape), list(own[name].shape)

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchmedic.checkpoints.contents import Unbuilt, walk
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.shapes import InputSpec
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
 from torchmedic.worker.load.requests import Call, as_calls, parameters
-from torchmedic.worker.load.tensorfiles import load_tensors
+from torchmedic.worker.load.tensorfiles import from_numpy, load_tensors
 
 
 def load_data(path: Path, model: nn.Module, specs: Sequence[InputSpec]) -> tuple[list[Call], str]:
@@ -31,6 +32,11 @@ def load_data(path: Path, model: nn.Module, specs: Sequence[InputSpec]) -> tuple
             for example in _examples(item, model, specs, remarks)
         ]
         calls = as_calls(examples, f"--data '{path}'")
+        for _, value in walk(calls, into_unbuilt=False):
+            if isinstance(value, Unbuilt):
+                raise ValueError(
+                    f"a request holds an object ({value.name}) that needs pickled code"
+                )
         # NumPy's default is float64, which no float32 layer takes.
         wanted = float_dtype(model) or torch.float32
         if wanted != torch.float64 and any(t.dtype == torch.float64 for t in tensors(calls)):
@@ -50,7 +56,7 @@ def load_data(path: Path, model: nn.Module, specs: Sequence[InputSpec]) -> tuple
 
 def _without_arrays(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(value)
+        return from_numpy(value)
     if isinstance(value, Mapping):
         return {key: _without_arrays(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -5,35 +5,35 @@ from pathlib import Path
 
 import torch
 
+from torchmedic.checkpoints.reading import format_of, read_contents
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.load.tensorfiles import kind_of, load_tensors
 
 _LIMIT = "has no layers to rewrite one by one; the model's Python source may gain more."
 
 
 def load_saved(path: Path) -> Target:
     try:
-        kind = kind_of(path)
+        kind = format_of(path)
         # Given a name, torch.export.load would insist on the suffix .pt2.
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            if kind == "script":
+            if kind == "TorchScript":
                 model = torch.jit.load(file, map_location="cpu")
                 return Target(model, remark=f"TorchScript {_LIMIT}")
-            if kind == "pt2":
+            if kind == "exported":
                 program = torch.export.load(file)
                 example = program.example_inputs and Call(*program.example_inputs)
                 return Target(program.module(), example, remark=f"An exported program {_LIMIT}")
     except Exception as error:
-        cause = str(error) if type(error) is ValueError else summarise(error)
+        cause = error.message if isinstance(error, TorchmedicError) else summarise(error)
         raise TorchmedicError(
             f"cannot load the target '{path}': {cause}",
             "give a file from torch.export.save or torch.jit.save, or the source as net.py:build",
         ) from None
     try:
-        load_tensors(path, "the target")
+        read_contents(path)
     except TorchmedicError as error:
         raise TorchmedicError(
             error.message,

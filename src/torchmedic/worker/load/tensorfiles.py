@@ -1,87 +1,137 @@
-"""Files of tensors, read without running pickled code."""
+"""Real tensors from what the checkpoint reader found in a file."""
 
-import argparse
-import pickle
-import re
-import zipfile
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from torchmedic.checkpoints.contents import StateDict, TorchValue, Unbuilt
+from torchmedic.checkpoints.floats import PARTS
+from torchmedic.checkpoints.reading import Reader, explained, read_contents
+from torchmedic.checkpoints.shards import find_checkpoint
+from torchmedic.checkpoints.stored import Storage, Stored, item_bytes
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.worker.failures import summarise
-
-_FORMATS = "give a file from torch.save, numpy.save, numpy.savez or safetensors"
-
-
-def kind_of(path: Path) -> str:
-    """npy, npz, safetensors, pt2, script or torch: by content, since .pt names many things."""
-    with path.open("rb") as file:
-        head = file.read(64)
-    if head.startswith(b"\x93NUMPY"):
-        return "npy"
-    if head[8:9] == b"{" and not any(head[5:8]):
-        return "safetensors"
-    if head.startswith(b"version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer, and git lfs pull fetches the real file")
-    if not head.startswith((b"PK", b"\x80")):
-        raise ValueError("it holds no tensors in a known format" if head else "it is empty")
-    if head.startswith(b"\x80"):
-        return "torch"
-    with zipfile.ZipFile(path) as archive:
-        names = {name.rpartition("/")[2] for name in archive.namelist()}
-    if names & {"archive_format", "serialized_exported_program.json"}:
-        return "pt2"
-    if "constants.pkl" in names:
-        return "script"
-    return "torch" if "data.pkl" in names else "npz"
-
-
-def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-
-
-def _harmless() -> list[Any]:
-    """Plain data that training scripts save beside the weights, such as arguments and a score."""
-    rebuilders = [np.float64(0).__reduce__()[0], np.zeros(1).__reduce__()[0]]
-    dtypes = {type(np.dtype(code)) for code in "?bBhilefd"}
-    older = [(f, f"numpy.core.multiarray.{f.__name__}") for f in rebuilders]  # type: ignore[union-attr]
-    return [argparse.Namespace, np.dtype, np.ndarray, *rebuilders, *older, *dtypes]
-
-
-def _read(path: Path) -> Any:
-    kind = kind_of(path)
-    if kind == "npy":
-        return _from_numpy(np.load(path, allow_pickle=False))
-    if kind == "npz":
-        with np.load(path, allow_pickle=False) as arrays:
-            return {name: _from_numpy(arrays[name]) for name in arrays.files}
-    if kind == "safetensors":
-        from safetensors.torch import load_file
-
-        # Copied, since the pages of a mapped file would count as growth when first read.
-        return {name: tensor.clone() for name, tensor in load_file(path).items()}
-    if kind != "torch":
-        raise ValueError("it is a whole model, which can be the target itself")
-    with torch.serialization.safe_globals(_harmless()), path.open("rb") as file:
-        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def load_tensors(path: Path, what: str) -> Any:
-    """A tensor, or the containers of tensors that the file holds."""
+    """What a file holds, or what shards hold together. `what` is the flag that named it.
+
+    An object that only pickled code could rebuild stays `Unbuilt`.
+    """
+    shards = find_checkpoint(path, what).shards
     try:
-        return _read(path)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        raise TorchmedicError(
-            f"{what} '{path}' holds a pickled {found[1] if found else 'object'}, "
-            "and loading that could run code",
-            "save tensors alone, such as with torch.save(model.state_dict(), FILE)",
-        ) from None
-    except Exception as error:
-        cause = str(error) if type(error) is ValueError else summarise(error)
-        if isinstance(error, zipfile.BadZipFile | EOFError):
-            cause = "it is damaged or was cut short"
-        raise TorchmedicError(f"cannot read {what} '{path}': {cause}", _FORMATS) from None
+        parts = {shard: _load_file(shard) for shard in shards}
+        return _joined(path, parts) if len(shards) > 1 else parts[shards[0]]
+    except TorchmedicError as error:
+        raise TorchmedicError(f"{what}: {error.message}", error.hint) from error
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    """A copy, since torch takes neither a read-only array nor a foreign byte order."""
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+
+
+def _load_file(path: Path) -> Any:
+    contents = read_contents(path)
+    with explained(path, OSError), path.open("rb") as file:
+        return _Builder(Reader(file)).build(contents)
+
+
+def _joined(path: Path, parts: dict[Path, Any]) -> dict[Any, Any]:
+    joined: dict[Any, Any] = {}
+    for shard, part in parts.items():
+        if not isinstance(part, dict) or not joined.keys().isdisjoint(part):
+            raise TorchmedicError(
+                f"the {len(parts)} files of '{path}' are not shards of one checkpoint",
+                f"name one of them, such as {shard}",
+            )
+        joined |= part
+    return joined
+
+
+class _Builder:
+    """Values are copied out of the file: the pages of a mapped one would count as growth."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._storages: dict[Storage, torch.UntypedStorage] = {}
+        self._built: dict[int, Any] = {}
+
+    def build(self, value: Any) -> Any:
+        if id(value) not in self._built:
+            self._built[id(value)] = self._convert(value)
+        return self._built[id(value)]
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, Stored):
+            return self._tensor(value)
+        if isinstance(value, TorchValue):
+            return self._torch_value(value)
+        if isinstance(value, dict):
+            built = StateDict({key: self.build(item) for key, item in value.items()})
+            built._metadata = getattr(value, "_metadata", {})
+            return built if built._metadata else dict(built)
+        if isinstance(value, Namespace):
+            return Namespace(**{key: self.build(item) for key, item in vars(value).items()})
+        if isinstance(value, list | tuple | set | frozenset):
+            return type(value)([self.build(item) for item in value])
+        return value
+
+    def _storage(self, stored: Stored) -> torch.UntypedStorage:
+        storage = stored.storage
+        if storage not in self._storages:
+            data = torch.empty(storage.length, dtype=torch.uint8)
+            self._reader.read_into(storage, data.numpy())
+            width = item_bytes(PARTS.get(stored.dtype, stored.dtype))
+            if not np.dtype(f"{storage.order}u{width}").isnative:
+                data.numpy().view(f"u{width}").byteswap(inplace=True)
+            self._storages[storage] = data.untyped_storage()
+        return self._storages[storage]
+
+    def _tensor(self, stored: Stored) -> Any:
+        dtype = vars(torch).get(stored.dtype)
+        if not isinstance(dtype, torch.dtype):
+            return Unbuilt(f"array of {stored.dtype}")
+        offset = stored.offset // dtype.itemsize
+        tensor = torch.empty(0, dtype=dtype)
+        tensor.set_(self._storage(stored), offset, stored.shape, stored.strides or ())
+        if stored.conjugated:
+            tensor = tensor.conj_physical()
+        return -tensor if stored.negated else tensor
+
+    def _torch_value(self, value: TorchValue) -> Any:
+        if value.kind == "quantized":
+            return self._quantized(*value.args)
+        args = self.build(value.args)
+        if value.kind == "sparse":
+            return _sparse(*args)
+        if value.kind == "nested":
+            return torch._utils._rebuild_nested_tensor(*args)
+        if value.kind == "device":
+            return torch.device(*args)
+        constant = vars(torch).get(value.kind.removeprefix("torch."))
+        if not isinstance(constant, torch.dtype | torch.layout | torch.qscheme):
+            return Unbuilt(value.kind)
+        return constant
+
+    def _quantized(self, integers: Stored, quantizer: Any) -> Any:
+        dtype = vars(torch)[integers.dtype]
+        storage = torch.TypedStorage(
+            wrap_storage=self._storage(integers), dtype=dtype, _internal=True
+        )
+        place = integers.offset // dtype.itemsize, integers.shape, integers.strides
+        return torch._utils._rebuild_qtensor(storage, *place, self.build(quantizer), False, None)
+
+
+def _sparse(layout: torch.layout, *parts: Any) -> Tensor:
+    """Checked, since an index out of range would crash the first operator that used it."""
+    if layout == torch.sparse_coo:
+        indices, values, size, *flags = parts
+        coalesced = flags[0] if flags else None
+        return torch.sparse_coo_tensor(
+            indices, values, size, is_coalesced=coalesced, check_invariants=True
+        )
+    return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)

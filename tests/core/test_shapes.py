@@ -198,6 +198,48 @@ def test_a_bad_log_is_refused_with_the_line_and_the_cause(text, message):
         replayed(text)
 
 
+TABLE = "time,n,c,h,w,ms\n10:02,1,3,480,640,12\n10:03,2,3,1080,1920,40\n10:04,1,3,720,1280,20\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (TABLE + "Total,4,9,2280,3840,72", 5),
+        (TABLE + "Gesamt,4,9,2280,3840,72", 5),
+        (TABLE + ",4,9,2280,3840,72\n,,,,,", 5),
+        (TABLE + "Average,1,3,760,1280,24", 5),
+        (TABLE + "Monday total,4,9,2280,3840,72\n10:05,1,3,8,8,1", 5),
+        (TABLE.replace("ms\n", "ms\nall,4,9,2280,3840,72\n"), 2),
+        ("1;3;8;8\n1;3;9;8\n2;6;17;16", 3),
+        ("id,shape,ms\n1,1x8,5\nTOTAL:,,5", 3),
+    ],
+)
+def test_a_spreadsheets_total_is_never_read_as_a_request(text, line):
+    with pytest.raises(TorchmedicError, match=f"line {line}: .*(a summary|a total)"):
+        replayed(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n,len\n1,128\n2,256\n3,384",
+        "1x1x128\n2x2x256\n3x3x384",
+        "pooling,n,len\ncls,1,8\nmean,1,9\nmax,1,7",
+    ],
+)
+def test_requests_that_only_resemble_a_total_are_read(text):
+    assert len(replayed(text)[1]) == 3
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("text", ["1×37", "[]", "# Größe \u2013 “été”\n1×3", "1x8 # \x1b[0m", ""])
+def test_even_the_shortest_text_reads_back_in_each_encoding(text, encoding):
+    Path("text").write_bytes(text.encode(encoding))
+    assert files.read_text(Path("text"), "log") == text
+
+
 def test_a_log_that_contradicts_input_is_refused():
     with pytest.raises(TorchmedicError, match="starts with 1x8, which does not fit --input 1x3x4"):
         replayed("1x8", ["1x3x4"])

@@ -18,6 +18,36 @@ _AXIS = {name: place for place, names in enumerate(_AXES) for name in names.spli
 _CHANNELS_LAST = ([0, 3, 4, 1], [3, 4, 1], [0, 2, 3, 4, 1])
 # What a column of sizes holds, also where a size is missing.
 _SIZE_LIKE = re.compile(r".*\d.*|-?inf(?:inity)?|nan?|n/a|null|none|#.*|-?", re.IGNORECASE)
+# What a spreadsheet calls a row that it computed from the others.
+_TOTAL = re.compile(r"(?:.* )?(?:sub-?)?totals?\W*|totals? .*|sum\W*", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"(?:average|avg|mean|median|min(?:imum)?|max(?:imum)?|count|std(?:ev)?|\d\d%|p\d\d)\W*",
+    re.IGNORECASE,
+)
+# With fewer sizes above it, a request may be their sum by chance, as 3x384 is of 1x128 and 2x256.
+_MIN_SUMMED_SIZES = 5
+
+
+class SummaryRow(ValueError):
+    """A row that a spreadsheet computed from the requests."""
+
+
+def check_label(row: Sequence[str], first: Sequence[str]) -> None:
+    """Raises if the first cell of `row` calls it a total or the like. `first` is the top row."""
+    column, label = next(((i, cell) for i, cell in enumerate(row) if cell), (0, ""))
+    # Among ids or times, "mean" is a label. Among words, it may be the kind of pooling.
+    among_words = column < len(first) and first[column].isalpha()
+    if _TOTAL.fullmatch(label) or (_STATISTIC.fullmatch(label) and not among_words):
+        raise SummaryRow(f"{label!r} marks a summary of other rows, not a request")
+
+
+def is_sum_of_others(row: Sequence[int], table: Sequence[int]) -> bool:
+    """`table` holds the sizes of every row in turn, those of `row` among them."""
+    width = len(row)
+    others = len(table) // width - 1
+    if others < 2 or others * width < _MIN_SUMMED_SIZES:
+        return False
+    return all(sum(table[column::width]) == 2 * size for column, size in enumerate(row))
 
 
 def cells(line: str, delimiter: str) -> list[str]:

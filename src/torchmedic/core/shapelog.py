@@ -12,7 +12,15 @@ from pathlib import Path
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import read_text
-from torchmedic.core.logtable import Columns, cells, fields, find_header
+from torchmedic.core.logtable import (
+    Columns,
+    SummaryRow,
+    cells,
+    check_label,
+    fields,
+    find_header,
+    is_sum_of_others,
+)
 from torchmedic.core.shapes import InputSpec, parse_spec, plain
 
 MAX_LINES = 10_000_000
@@ -22,6 +30,7 @@ _HINT = (
     "write one request a line, like 1x3x224x224 or input_ids=1x37 attention_mask=1x37; "
     "a table with further columns needs a header that calls one of them shape"
 )
+_SUMMARY_HINT = "delete the line, or start it with #"
 _SHAPE = r"torch\.size\(\[[^()\[\]]*\]\)|[(\[][^()\[\]]*[)\]]|(?<![\w.])\d+(?:\s*[x*]\s*\d+)+"
 _ARGUMENT = re.compile(
     rf"(?:\b([a-z_]\w*)\s*[=:]\s*)?({_SHAPE}|(?<==)\d+(?![\w.,]))(:[\w.]+)?", re.IGNORECASE
@@ -34,6 +43,7 @@ _DATA = re.compile(
 )
 # Neither a column called # nor a spreadsheet's #REF! starts a comment.
 _COMMENT = re.compile(r"""("[^"]*")|(?:^|\s|(?<=[\d)\]]))(?:#(?![,;]|N/A|[A-Z/0]+[!?])|//).*""")
+_SPELLED_OUT = re.compile(r"[x*(\[=]", re.IGNORECASE)
 _SIZE = re.compile(r"(?<![a-wyzA-WYZ_0-9.])([1-9][0-9]{0,8})(?![0-9])")
 
 
@@ -72,6 +82,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 class _Reader:
     def __init__(self, above: Sequence[str], number: int, line: str) -> None:
         self.names, self.delimiter = find_header(above, line)
+        self._first_cells = cells(line, self.delimiter) if self.names else []
         self.first: list[InputSpec] = []
         self._first_number = number
         self._columns: Columns | None = None
@@ -84,6 +95,7 @@ class _Reader:
             row = fields(json.loads(line.removesuffix(",")))
         elif self.names:
             found = cells(line, self.delimiter)
+            check_label(found, self._first_cells)
             if len(found) > len(self.names):
                 raise ValueError(f"it has {len(found)} cells, and the header {len(self.names)}")
             row = dict(zip(self.names, found, strict=False))
@@ -105,6 +117,12 @@ class _Reader:
         if sizes == numbers and all(a is b for a, b in zip(ordered, request, strict=True)):
             self._known.add(frame)
         return sizes
+
+    def could_be_summed(self, line: str) -> bool:
+        """Whether each size has a cell of its own, which a spreadsheet can add up."""
+        if self._columns:
+            return self._columns.of_sizes and not line.startswith("{")
+        return not _SPELLED_OUT.search(line)
 
     def _like_first(self, request: list[InputSpec]) -> list[InputSpec]:
         first, there = self.first, f"line {self._first_number}"
@@ -141,10 +159,17 @@ def read_log(path: Path) -> tuple[list[InputSpec], Sequence[int]]:
         for number, line in itertools.chain([start], lines):  # noqa: B007
             if line not in above:  # Logs that were joined repeat their header.
                 sizes.extend(reader.sizes(line))
+        # A total that has no label, or one in another language, is known by its numbers.
+        ends = [(number, line), start]
+        for number, line in ends:  # noqa: B007
+            summable = sizes and line not in above and reader.could_be_summed(line)
+            if summable and is_sum_of_others(reader.sizes(line), sizes):
+                raise SummaryRow("each size is the sum of its column, so this is a total")
     except (ValueError, RecursionError, csv.Error) as error:
         cause = f"it is not JSON ({error.msg})" if hasattr(error, "msg") else error
+        hint = _SUMMARY_HINT if isinstance(error, SummaryRow) else _HINT
         raise TorchmedicError(
-            f"--shapes '{path}', line {number}: {line!r:.80}: {cause}", _HINT
+            f"--shapes '{path}', line {number}: {line!r:.80}: {cause}", hint
         ) from None
     if not sizes:
         raise TorchmedicError(f"--shapes '{path}' holds no size", _HINT)

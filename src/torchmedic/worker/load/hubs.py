@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +13,9 @@ from torch import nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.worker.failures import summarise
+
+# Any other attention or experts kernel is on the hub, or falls back to one that is.
+_BUILT_IN_KERNELS = (None, "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
 
 
 @dataclass
@@ -77,18 +82,48 @@ def _timm(name: str, pretrained: bool) -> Target:
 
 
 def _hugging_face(name: str, pretrained: bool) -> Target:
+    _forbid_hub_kernels()
     transformers = _library("transformers", "hf")
     with _fetching(f"hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        dropped = _drop_foreign_kernels(config, transformers.PretrainedConfig)
         saved_as = (config.architectures or ["AutoModel"])[0]
         model = getattr(transformers, saved_as, transformers.AutoModel).from_pretrained(
-            name, trust_remote_code=False
+            name, config=config, trust_remote_code=False
         )
-    return Target(
+    target = Target(
         model,
         inputs=_hugging_face_inputs(model),
         remark=f"hf:{name} was loaded as {type(model).__name__}; the recipe fits that class.",
     )
+    if dropped:
+        names = ", ".join(sorted(dropped))
+        target.add_remark(f"Its config asks for {names}; transformers' own kernels ran instead.")
+    return target
+
+
+def _forbid_hub_kernels() -> None:
+    """transformers fetches and runs code through the package `kernels`, wherever that imports.
+
+    A config can lead there in many ways, so the worker goes on as if it were not installed.
+    """
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    if "transformers" not in sys.modules:  # It looks for the package once, and remembers.
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+
+
+def _drop_foreign_kernels(config: Any, config_class: type) -> set[str]:
+    """Put the default in place of each kernel that transformers lacks, and give their names."""
+    dropped = set()
+    for part in list(vars(config).values()):
+        if isinstance(part, config_class):
+            dropped |= _drop_foreign_kernels(part, config_class)
+    for attribute in ("_attn_implementation_internal", "_experts_implementation_internal"):
+        asked = getattr(config, attribute, None)
+        if asked not in _BUILT_IN_KERNELS:
+            dropped.add(str(asked))
+            setattr(config, attribute, None)
+    return dropped
 
 
 def _hugging_face_inputs(model: Any) -> list[str]:

@@ -57,7 +57,10 @@ def _cgroup_folders(controller: str, root: Path, membership: Path) -> list[Path]
         _, controllers, place = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             relative = Path(place.lstrip("/"))
-            folders += [root / controllers / part for part in (relative, *relative.parents)]
+            # Version 1 may list "cpuacct,cpu" for a folder called cpu,cpuacct, or just cpu.
+            in_order = ",".join(sorted(controllers.split(",")))
+            mounts = {root / name for name in (controllers, in_order, controllers and controller)}
+            folders += [mount / part for mount in mounts for part in (relative, *relative.parents)]
     return folders
 
 

@@ -8,6 +8,7 @@ from typing import Unpack
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
+from torchmedic.commands.outputs import open_session
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Run, Variant, format_knobs
@@ -67,7 +68,7 @@ def check(
             "check spreads only a --sweep over a --cluster", "add --sweep, or leave out --cluster"
         )
     workload = _workload(target, inputs, settings, sweep)
-    with Session("check", settings) as session:
+    with open_session("check", settings) as session:
         session.run.summary |= {"target": workload.name, "grad": grad, "sweep": sweep}
         session.run.summary["recipe"] = None if recipe is None else str(recipe)
         patient = options.get("timeout") is not None

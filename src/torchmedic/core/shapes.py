@@ -1,4 +1,7 @@
-"""Input specifications: `[NAME=]SHAPE[:DTYPE]`, where a dimension may be a range."""
+"""Input specifications: `[NAME=]SHAPE[:DTYPE]`, where a dimension may be a range.
+
+A range is `LOW..HIGH`, or `LOW..HIGH/STEP` for a model that takes only every STEP-th size.
+"""
 
 import math
 import re
@@ -41,6 +44,16 @@ class InputSpec:
     dims: tuple[Range, ...]
     name: str | None = None
     dtype: str | None = None
+    # The step of each dimension's range. Empty where all of them are 1.
+    steps: tuple[int, ...] = ()
+
+    @property
+    def sizes(self) -> tuple[range, ...]:
+        """The sizes that each dimension takes."""
+        steps = self.steps or (1,) * len(self.dims)
+        return tuple(
+            range(low, high + 1, step) for (low, high), step in zip(self.dims, steps, strict=True)
+        )
 
     @property
     def varying(self) -> bool:
@@ -52,14 +65,21 @@ class InputSpec:
 
     def admits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.dims) and all(
-            low <= size <= high for size, (low, high) in zip(shape, self.dims, strict=True)
+            int(size) in sizes for size, sizes in zip(shape, self.sizes, strict=True)
         )
 
     def __str__(self) -> str:
-        shape = "x".join(str(a) if a == b else f"{a}..{b}" for a, b in self.dims) or "()"
+        shape = "x".join(map(_format_sizes, self.sizes)) or "()"
         return (
             f"{f'{self.name}=' if self.name else ''}{shape}{f':{self.dtype}' if self.dtype else ''}"
         )
+
+
+def _format_sizes(sizes: range) -> str:
+    low, high = sizes.start, sizes.stop - 1
+    if low == high:
+        return str(low)
+    return f"{low}..{high}" if sizes.step == 1 else f"{low}..{high}/{sizes.step}"
 
 
 def envelope(shapes: Sequence[Sequence[int]]) -> tuple[Range, ...]:
@@ -72,33 +92,42 @@ def plain(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
 
 
-def parse_dims(text: str) -> tuple[Range, ...]:
+def _parse_sizes(part: str) -> range:
+    """Read one dimension: `224`, `96..384` or `96..384/32`; else ValueError."""
+    match = re.fullmatch(r"(\d{1,18})(?:\.0|\.\.(\d{1,18})(?:/(\d{1,18}))?)?", part, re.ASCII)
+    if not match:
+        raise ValueError(f"{part!r:.40} is not a size" if part else "a size is missing")
+    low, high, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+    if low < 1:
+        raise ValueError("a size must be at least 1")
+    if part.startswith("0"):  # Most likely the end of 1,024.
+        raise ValueError(f"{part!r} starts with a zero; sizes take no thousands separator")
+    if low > high:
+        raise ValueError(f"the range {part} has its minimum above its maximum")
+    if step < 1:
+        raise ValueError(f"the step of {part} must be at least 1")
+    if (high - low) % step:
+        first, last = math.ceil(low / step) * step, high // step * step
+        advice = f"; for multiples of {step}, write {first}..{last}/{step}" if first < last else ""
+        raise ValueError(f"steps of {step} from {low} do not reach {high}{advice}")
+    return range(low, high + 1, step if low < high else 1)
+
+
+def _parse_shape(text: str) -> list[range]:
     """Read `1x3x224x224`, `1,3,224,224`, `(1, 3)` or `torch.Size([1, 3])`; else ValueError."""
     body = " ".join(plain(text).lower().split())
-    body = re.sub(r" ?\.\. ?", "..", body).removeprefix("torch.size")
+    body = re.sub(r" ?(\.\.|/) ?", r"\1", body).removeprefix("torch.size")
     while body[:1] + body[-1:] in ("()", "[]"):
         body = body[1:-1].strip().removesuffix(",")
         if not body:
-            return ()
+            return []
     pieces = re.split(r"( ?[x*,;|] ?| )", body.strip())
-    dims = []
-    for part in pieces[::2]:
-        match = re.fullmatch(r"(\d{1,18})(?:\.0|\.\.(\d{1,18}))?", part, re.ASCII)
-        if not match:
-            raise ValueError(f"{part!r:.40} is not a size" if part else "a size is missing")
-        low, high = int(match[1]), int(match[2] or match[1])
-        if low < 1:
-            raise ValueError("a size must be at least 1")
-        if part.startswith("0"):  # Most likely the end of 1,024.
-            raise ValueError(f"{part!r} starts with a zero; sizes take no thousands separator")
-        if low > high:
-            raise ValueError(f"the range {part} has its minimum above its maximum")
-        dims.append((low, high))
+    dims = [_parse_sizes(part) for part in pieces[::2]]
     if len({separator.strip() for separator in pieces[1::2]}) > 1:
         raise ValueError("it mixes separators, so it is unclear which numbers are one shape")
     if len(dims) > MAX_RANK:
         raise ValueError(f"it has {len(dims)} dimensions; the limit is {MAX_RANK}")
-    return tuple(dims)
+    return dims
 
 
 def check_size(spec: InputSpec) -> InputSpec:
@@ -119,11 +148,13 @@ def parse_spec(text: str) -> InputSpec:
     dtype = _ALIASES.get(dtype, dtype)
     if name and not name.isidentifier():
         raise ValueError(f"{name!r:.40} is not an argument name")
-    dims = parse_dims(shape)
+    sizes = _parse_shape(shape)
     if colon and dtype not in ITEM_BYTES:
         error = unknown("dtype", dtype, ITEM_BYTES)
         raise ValueError(f"{error.message} ({error.hint})")
-    return check_size(InputSpec(dims, name or None, dtype or None))
+    dims = tuple((each[0], each[-1]) for each in sizes)
+    steps = tuple(each.step for each in sizes) if any(each.step > 1 for each in sizes) else ()
+    return check_size(InputSpec(dims, name or None, dtype or None, steps))
 
 
 def parse_input(text: str, flag: str = "--input") -> InputSpec:
@@ -131,6 +162,8 @@ def parse_input(text: str, flag: str = "--input") -> InputSpec:
         return parse_spec(text)
     except ValueError as error:
         hint = "write it like 1x3x224x224, 1x3x200..1200x320 or input_ids=1x8..512:int64"
+        if "/" in text:
+            hint = "write a range with a step like 1x3x96..384/32x320"
         if re.search(r"\.(np[yz]|pth?|safetensors|txt|[ct]sv|jsonl?|log)$", text):
             hint = "a file of tensors goes to --data, and a log of shapes to --shapes"
         raise TorchmedicError(f"{flag} {text!r:.200}: {error}", hint) from None

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.replay import SIZES, Listed, Packed, Shapes, pick
-from torchmedic.core.shapes import InputSpec, Range, envelope, parse_input
+from torchmedic.core.replay import Listed, Packed, Shapes, pick
+from torchmedic.core.shapes import InputSpec, envelope, parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
@@ -98,6 +98,13 @@ class Given(Requests):
         return probe
 
 
+def _named_size(sizes: range, name: str) -> int:
+    if name == "odd":
+        # Of the two sizes after the smallest, the one with fewer factors of two.
+        return min(sizes[1:3] or sizes, key=lambda size: size & -size)
+    return sizes[{"small": 0, "typical": (len(sizes) - 1) // 2, "large": -1}[name]]
+
+
 class Drawn(Requests):
     """Seeded values, in shapes that are drawn from ranges or replayed from a log."""
 
@@ -115,21 +122,28 @@ class Drawn(Requests):
         draws = random.Random(f"{self.seed} {index if self.varying else 0}")
         if self.log:
             return self._make(self.log.request(index), "random", draws)
-        ranges = sorted({dim for spec in self.specs for dim in spec.dims})
-        return self._make(self._shapes({r: draws.randint(*r) for r in ranges}), "random", draws)
+        shapes = self._shapes({sizes: draws.choice(sizes) for sizes in self._ranges()})
+        return self._make(shapes, "random", draws)
 
     def probe(self, kind: str, size: str) -> Call:
         shapes: Shapes
         if self.log:
             shapes = self.log.probe(size)
         else:
-            ranges = {dim for spec in self.specs for dim in spec.dims}
-            points = {(a, b): [a, min((a + 1) | 1, b), (a + b) // 2, b] for a, b in ranges}
-            shapes = self._shapes({dim: sizes[SIZES.index(size)] for dim, sizes in points.items()})
+            shapes = self._shapes({sizes: _named_size(sizes, size) for sizes in self._ranges()})
         return self._make(shapes, kind, random.Random(f"{self.seed} {kind} {size}"))
 
-    def _shapes(self, sizes: Mapping[Range, int]) -> Shapes:
-        return [[sizes[dim] for dim in spec.dims] for spec in self.specs]
+    def at(self, shapes: Shapes, kind: str = "random") -> Call:
+        """A request with one of `shapes` for each input."""
+        return self._make(shapes, kind, random.Random(f"{self.seed} {kind} {shapes}"))
+
+    def _ranges(self) -> list[range]:
+        """Equal ranges count once, so that they get the same size."""
+        ranges = {sizes for spec in self.specs for sizes in spec.sizes}
+        return sorted(ranges, key=lambda sizes: (sizes.start, sizes.stop, sizes.step))
+
+    def _shapes(self, chosen: Mapping[range, int]) -> Shapes:
+        return [[chosen[sizes] for sizes in spec.sizes] for spec in self.specs]
 
     def _make(self, shapes: Shapes, kind: str, draws: random.Random) -> Call:
         shapes = [*shapes, *(spec.largest for spec in self.specs[len(shapes) :])]

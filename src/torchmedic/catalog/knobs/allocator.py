@@ -3,21 +3,21 @@
 glibc-tuned keeps freed memory for reuse, so that large activations do not fault in afresh on each
 call. glibc-lean gives each large block back at once, so that varying sizes cannot fragment the
 heap. Both use one arena. jemalloc, tcmalloc and mimalloc are preloaded where they are installed.
+
+Where torch has an allocator of its own, as on aarch64 since 2.10, none of them reaches tensors.
 """
 
-import ctypes
 import ctypes.util
 import functools
-import os
-import platform
 import sys
 from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob
+from torchmedic.core import malloc
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Value
-from torchmedic.core.units import GIB, MIB
+from torchmedic.core.units import GIB, MIB, format_size
 
 # The library's names, and the Debian package that has it.
 _LIBRARIES = {
@@ -25,16 +25,20 @@ _LIBRARIES = {
     "tcmalloc": (("tcmalloc_minimal", "tcmalloc"), "libtcmalloc-minimal4"),
     "mimalloc": (("mimalloc",), "libmimalloc2.0"),
 }
+_LEAN_MAPS_FROM = 6 * MIB
 _GLIBC = {
-    name: {
+    # No block is mapped. A high MALLOC_MMAP_THRESHOLD_ would not do: up to glibc 2.34, one above
+    # 32 MiB is ignored, and every block from 128 KiB on is then mapped afresh.
+    "glibc-tuned": {
         "MALLOC_ARENA_MAX": "1",
-        "MALLOC_MMAP_THRESHOLD_": str(mapped_from),
-        "MALLOC_TRIM_THRESHOLD_": str(kept_free),
-    }
-    for name, mapped_from, kept_free in [
-        ("glibc-tuned", GIB, GIB),
-        ("glibc-lean", 6 * MIB, 32 * MIB),
-    ]
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(GIB),
+    },
+    "glibc-lean": {
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_THRESHOLD_": str(_LEAN_MAPS_FROM),
+        "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
+    },
 }
 
 
@@ -44,11 +48,17 @@ def _find(allocator: str) -> str | None:
     return next(filter(None, found), None) if sys.platform == "linux" else None
 
 
-def _malloc_owner() -> str:
-    """The file that provides this process's malloc. A failed LD_PRELOAD only prints a warning."""
-    libc, info = ctypes.CDLL(None), (ctypes.c_char_p * 4)()
-    libc.dladdr(ctypes.cast(libc.malloc, ctypes.c_void_p), info)
-    return os.fsdecode(info[0] or b"").rpartition("/")[2]
+def _glibc_problem(value: Value) -> str | None:
+    if value == "glibc-tuned":
+        found = malloc.glibc_behaviour(malloc.LARGE_BLOCK)
+        if found.maps_it or not found.keeps_it_when_freed:
+            return "glibc gives large blocks back when they are freed"
+    else:
+        smaller = malloc.glibc_behaviour(_LEAN_MAPS_FROM // 2)
+        found = malloc.glibc_behaviour(_LEAN_MAPS_FROM)
+        if smaller.maps_it or not found.maps_it:
+            return f"glibc does not map blocks from {format_size(_LEAN_MAPS_FROM)} on"
+    return None if found.has_one_arena else "glibc uses more than one arena"
 
 
 class Allocator(Knob):
@@ -57,10 +67,12 @@ class Allocator(Knob):
     choices = ("system", *_GLIBC, *_LIBRARIES)
     process = True
     promise = 3
+    group = "memory"
+    changes_numbers = False
 
     def environment(self, value: Value, base: Mapping[str, str]) -> dict[str, str]:
         if value in _GLIBC:
-            if platform.libc_ver()[0] != "glibc":
+            if not malloc.is_glibc():
                 raise Unavailable("this system's C library is not glibc")
             return dict(_GLIBC[str(value)])
         library = _find(str(value))
@@ -70,14 +82,14 @@ class Allocator(Knob):
         return {"LD_PRELOAD": f"{library} {base.get('LD_PRELOAD', '')}".strip()}
 
     def read_back(self, value: Value) -> str | None:
-        owner = _malloc_owner()
-        if next((name for name in _LIBRARIES if name in owner), None) != (
-            value if value in _LIBRARIES else None
-        ):
-            return f"malloc comes from {owner}"
-        if not _GLIBC.get(str(value), {}).items() <= os.environ.items():
-            return "the MALLOC_ variables are not set"
-        return None
+        found = malloc.tensor_allocator()
+        if value == "system":
+            return f"tensors come from {found}" if found in _LIBRARIES else None
+        if found is None:
+            return "tensors do not come from it: this torch may have an allocator of its own"
+        if found != ("glibc" if value in _GLIBC else value):
+            return f"tensors come from {found}"
+        return _glibc_problem(value) if value in _GLIBC else None
 
     def propose(self, info: ModelInfo) -> list[Value]:
         lean = ["glibc-lean"] if info.varying else []

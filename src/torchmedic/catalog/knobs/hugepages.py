@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.machine import hugepage_mode
+from torchmedic.core.malloc import tensors_bypass_malloc
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Value
 from torchmedic.core.units import MIB
@@ -18,7 +19,9 @@ def _torch_asks_for_hugepages() -> bool:
     """Whether the kernel has marked the mapping of a new, large tensor as advised."""
     import torch
 
-    tensor = torch.empty(64 * MIB, dtype=torch.uint8)
+    if hugepage_mode() is None:
+        return False
+    tensor = torch.empty(64 * MIB, dtype=torch.uint8, device="cpu")
     address, inside = tensor.data_ptr() + 32 * MIB, False
     with open("/proc/self/smaps") as smaps:  # noqa: PTH123
         for line in smaps:
@@ -37,6 +40,7 @@ class HugePages(Knob):
     choices = ("off", "on")
     process = True
     promise = 5
+    changes_numbers = False
 
     def environment(self, value: Value, base: Mapping[str, str]) -> dict[str, str]:
         if hugepage_mode() in (None, "never"):
@@ -48,6 +52,9 @@ class HugePages(Knob):
             return None if value == "off" else "THP_MEM_ALLOC_ENABLE is not set"
         if value == "off":
             return "THP_MEM_ALLOC_ENABLE is set in the environment"
+        # Such an allocator may ask for huge pages by itself, whatever the variable says.
+        if tensors_bypass_malloc():
+            return "this torch has an allocator of its own, which the setting does not reach"
         return None if _torch_asks_for_hugepages() else "torch does not ask for huge pages"
 
     def propose(self, info: ModelInfo) -> list[Value]:

@@ -1,24 +1,16 @@
 """This process's resident memory, and the part of its heap that is live."""
 
-import ctypes
-import os
+import functools
 import re
 import resource
 from contextlib import suppress
 from pathlib import Path
 
+from torchmedic.core import malloc
 from torchmedic.core.protocol.measure import ReadMemory
 from torchmedic.rewrite.heap import release_free_memory
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
-
-_libc = ctypes.CDLL(None)
-# glibc's struct mallinfo2 is ten sizes, of which these count mapped and allocated bytes.
-_HBLKHD, _UORDBLKS = 4, 7
-
-
-class _HeapInfo(ctypes.Structure):
-    _fields_ = (("sizes", ctypes.c_size_t * 10),)
 
 
 def _status(field: str) -> int:
@@ -38,13 +30,14 @@ def peak() -> int:
     return _status("VmHWM")
 
 
+@functools.cache
+def _glibc_counts_tensors() -> bool:
+    return malloc.tensor_allocator() == "glibc" and malloc.counts_past_4_gib()
+
+
 def live() -> int | None:
-    """The bytes that glibc has handed out and not got back; None under another allocator."""
-    if not hasattr(_libc, "mallinfo2") or "malloc" in os.environ.get("LD_PRELOAD", ""):
-        return None
-    _libc.mallinfo2.restype = _HeapInfo
-    sizes = _libc.mallinfo2().sizes
-    return int(sizes[_HBLKHD] + sizes[_UORDBLKS])
+    """The bytes that glibc has handed out and not got back; None if tensors are not among them."""
+    return malloc.glibc_live_bytes() if _glibc_counts_tensors() else None
 
 
 def begin(state: State) -> None:
@@ -52,6 +45,7 @@ def begin(state: State) -> None:
 
     What set-up freed is first given back: requests would reuse it, and seem to need less.
     """
+    _glibc_counts_tensors()  # It allocates, so it comes before the mark.
     release_free_memory()
     state.memory = {"setup": peak(), "initial": resident(), "live": live() or 0}
     with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,17 +23,33 @@ def _is_flushing() -> bool:
 
 @functools.cache
 def _parallel() -> Any:
-    """The entry to the OpenMP pool of the library that torch loaded, which oneDNN and MKL share."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    """The entry to torch's OpenMP pool, which oneDNN and MKL share.
+
+    As for the dynamic linker, a preloaded OpenMP library comes before the one that torch brings.
+    """
+    if sys.platform == "win32":
+        return None
+    for library in (ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)):
+        if hasattr(library, "GOMP_parallel"):
+            return library.GOMP_parallel
+    return None
 
 
 def _on_each_thread(task: Callable[[], object], count: int) -> None:
-    if count == 1:
-        task()
-    elif _parallel() is None:
-        raise Unavailable("this torch's thread pool cannot be reached", "use one thread")
-    else:
-        _parallel()(_TASK(lambda _: task()), None, count, 0)
+    """The caller comes last and outside the parallel region, at whose end LLVM's and Intel's
+    OpenMP put its earlier mode back.
+    """
+    caller = threading.get_ident()
+
+    def on_pool_thread(_: object) -> None:
+        if threading.get_ident() != caller:
+            task()
+
+    if count > 1:
+        if _parallel() is None:
+            raise Unavailable("this torch's thread pool cannot be reached", "use one thread")
+        _parallel()(_TASK(on_pool_thread), None, count, 0)
+    task()
 
 
 @contextmanager

@@ -25,11 +25,15 @@ def __getattr__(name):
 """
 LOAD = """
 import json, sys
+import transformers.modeling_utils  # As a fork server does, before any target is known.
 from torchmedic.worker.load.hubs import LOADERS
 
 remarks = [LOADERS["hf"](folder, True).remark for folder in sys.argv[1:]]
-from transformers import utils
-print(json.dumps([remarks, utils.is_kernels_available()]))
+print(json.dumps(remarks))
+try:  # The way that quantisers and some models take.
+    transformers.integrations.hub_kernels.get_kernel("kernels-community/quantization-eetq")
+except (FileNotFoundError, AttributeError):
+    pass
 """
 TOWER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 HUB_KERNEL = "kernels-community/flash-attn2"
@@ -51,7 +55,9 @@ def test_a_config_that_names_hub_kernels_gets_the_built_in_ones():
     Path(f"kernels-{version}.dist-info").mkdir()
     Path(f"kernels-{version}.dist-info/METADATA").write_text(f"Name: kernels\nVersion: {version}")
     bert = transformers.BertModel(transformers.BertConfig(**TOWER, vocab_size=9))
-    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=TOWER, vision_config=TOWER))
+    clip = transformers.CLIPModel(
+        transformers.CLIPConfig(text_config=TOWER | {"vocab_size": 9}, vision_config=TOWER)
+    )
     towers = {"vision_config": HUB_KERNEL}
     folders = [
         saved(bert, "named", lambda c: c.update(attn_implementation=HUB_KERNEL)),
@@ -62,6 +68,5 @@ def test_a_config_that_names_hub_kernels_gets_the_built_in_ones():
     done = subprocess.run([sys.executable, "-c", LOAD, *folders], capture_output=True, text=True)
     assert not Path("requested").exists()
     assert done.returncode == 0, done.stderr
-    remarks, kernels_usable = json.loads(done.stdout)
-    assert not kernels_usable
+    remarks = json.loads(done.stdout)
     assert ["own kernels ran instead" in remark for remark in remarks] == [True, True, True, False]

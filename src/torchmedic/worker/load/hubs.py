@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -102,14 +102,26 @@ def _hugging_face(name: str, pretrained: bool) -> Target:
     return target
 
 
-def _forbid_hub_kernels() -> None:
-    """transformers fetches and runs code through the package `kernels`, wherever that imports.
+def _refuse_hub_kernel(name: object = "", *args: Any, **kwargs: Any) -> NoReturn:
+    # Where transformers has a kernel of its own, it answers this kind of error by using that.
+    raise FileNotFoundError(f"{name} is code on the hub, which torchmedic never runs")
 
-    A config can lead there in many ways, so the worker goes on as if it were not installed.
+
+def _forbid_hub_kernels() -> None:
+    """transformers fetches and runs code through `kernels.get_kernel`, if that is installed.
+
+    A config can lead there in many ways, so the function is replaced in each module that holds it.
     """
     os.environ["USE_HUB_KERNELS"] = "NO"
-    if "transformers" not in sys.modules:  # It looks for the package once, and remembers.
-        sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        get_kernel = importlib.import_module("kernels").get_kernel
+    except (ImportError, AttributeError):
+        return
+    for name, module in list(sys.modules.items()):
+        if module and name.partition(".")[0] in ("kernels", "transformers"):
+            for attribute, value in list(vars(module).items()):
+                if value is get_kernel:
+                    setattr(module, attribute, _refuse_hub_kernel)
 
 
 def _drop_foreign_kernels(config: Any, config_class: type) -> set[str]:

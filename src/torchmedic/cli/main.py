@@ -62,7 +62,8 @@ def main() -> None:
     words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
     ours = [word for word in words[:end] if word != "--debug"]
-    for name in (signal.SIGTERM, signal.SIGHUP):
+    endings = [signal.SIGTERM, signal.SIGHUP] if hasattr(signal, "SIGHUP") else [signal.SIGTERM]
+    for name in endings:
         if signal.getsignal(name) is signal.SIG_DFL:  # Under nohup, a hang-up stays ignored.
             signal.signal(name, signal.default_int_handler)
     try:

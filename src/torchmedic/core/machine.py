@@ -3,10 +3,13 @@
 import math
 import os
 import platform
+import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from torchmedic.core.errors import TorchmedicError
 
 # Variables that change how torch or the allocator behaves. No others are recorded, since an
 # environment may hold secrets.
@@ -107,6 +110,15 @@ def hugepage_mode() -> str | None:
     """The kernel's transparent huge page mode: always, madvise or never."""
     modes = _read(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
     return modes.partition("[")[2].partition("]")[0] or None
+
+
+def require_posix(task: str) -> None:
+    """Workers and `run` rest on process groups, signals, exec and inherited sockets."""
+    if sys.platform == "win32":
+        raise TorchmedicError(
+            f"{task} needs Linux or macOS",
+            "on Windows, use WSL; torchmedic.apply(), scan, report and compare work without it",
+        )
 
 
 def _version(package: str) -> str | None:

@@ -15,7 +15,9 @@ def command(
     """Run a command under a recipe's allocator, huge pages, caches and threads."""
     from torchmedic.catalog.knobs import environment
     from torchmedic.catalog.recipe import load_recipe
+    from torchmedic.core.machine import require_posix
 
+    require_posix("torchmedic run")
     variables = environment(load_recipe(recipe).variant.knobs, os.environ)
     # Python ignores these two, and an ignored signal would stay so in the command.
     for name in (signal.SIGPIPE, signal.SIGXFSZ):

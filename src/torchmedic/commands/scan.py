@@ -10,6 +10,7 @@ from torchmedic.checkpoints.contents import named_tensors
 from torchmedic.checkpoints.floats import KINDS, NARROW
 from torchmedic.checkpoints.shards import Checkpoint, find_checkpoint
 from torchmedic.checkpoints.stored import Stored
+from torchmedic.commands.outputs import open_session
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Finding, Metric, Result, Run
 from torchmedic.engine.session import Session
@@ -31,7 +32,7 @@ def scan(
     listed = {
         shard: list(named_tensors(reading.read_contents(shard))) for shard in checkpoint.shards
     }
-    with Session("scan", settings) as session:
+    with open_session("scan", settings, {"--flush": flush}) as session:
         run = session.run
         run.summary |= {"file": str(path), "shards": len(listed), "flushed": None}
         subnormal = {shard: _count(session, shard, tensors) for shard, tensors in listed.items()}

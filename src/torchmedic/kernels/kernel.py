@@ -14,6 +14,8 @@ class Kernel:
     name: ClassVar[str]
     # "torch", "onednn" or "native".
     family: ClassVar[str]
+    # False where the kernel's own activation may turn a NaN into a number.
+    keeps_nan: bool = True
 
     @classmethod
     def supports(cls, operation: Operation) -> bool:

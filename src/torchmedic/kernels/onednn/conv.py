@@ -22,6 +22,7 @@ class OneDnnConv(Kernel):
 
     def __init__(self, operation: Operation, prepack: bool = True) -> None:
         super().__init__(operation)
+        self.keeps_nan = operation.activation == NO_ACTIVATION
         assert operation.geometry is not None
         self._geometry = operation.geometry
         self._bias = operation.bias

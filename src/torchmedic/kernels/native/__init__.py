@@ -1,0 +1,1 @@
+"""Our own float32 kernels. csrc/ has the arithmetic; Python validates, packs and chooses."""

@@ -1,0 +1,138 @@
+"""Loads the compiled library. The declarations here mirror csrc/kernels.h."""
+
+import ctypes
+import enum
+import functools
+import math
+import platform
+import sys
+from ctypes import c_float, c_int32, c_int64, c_void_p
+
+import torch
+
+from torchmedic.core.errors import Unavailable
+from torchmedic.kernels.native import build
+from torchmedic.kernels.operation import Activation
+
+MAX_CHAIN = 4
+OUT_OF_MEMORY = "a native kernel could not allocate its scratch memory"
+
+
+class CKernel(enum.IntEnum):
+    CONV = 0
+    STEM = 1
+    DEPTHWISE = 2
+    WINOGRAD2 = 3
+    WINOGRAD4 = 4
+    WINOGRAD4_LEAN = 5
+    MAX_POOL = 6
+
+
+# The values of `enum activation_kind`, by an activation's name and algorithm.
+_ACTIVATION_KINDS = {
+    ("none", ""): 0,
+    ("relu", ""): 0,
+    ("hardtanh", ""): 0,
+    ("leaky_relu", ""): 1,
+    ("swish", ""): 2,
+    ("gelu", "none"): 3,
+    ("gelu", "tanh"): 4,
+    ("hardswish", ""): 5,
+    ("hardsigmoid", ""): 6,
+    ("sigmoid", ""): 7,
+    ("tanh", ""): 8,
+}
+
+
+class CActivation(ctypes.Structure):
+    _fields_ = (("kind", c_int32), ("low", c_float), ("high", c_float), ("slope", c_float))
+
+
+class CWindow(ctypes.Structure):
+    _fields_ = (("size", c_int64), ("stride", c_int64), ("padding", c_int64), ("dilation", c_int64))
+
+
+class CLayer(ctypes.Structure):
+    _fields_ = (
+        ("kernel", c_int64),
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("in_channels", c_int64),
+        ("out_channels", c_int64),
+        ("groups", c_int64),
+        ("y", CWindow),
+        ("x", CWindow),
+        ("activation", CActivation),
+    )
+
+
+def has_activation(activation: Activation) -> bool:
+    return (activation.name, activation.algorithm) in _ACTIVATION_KINDS
+
+
+def c_activation(activation: Activation) -> CActivation:
+    result = CActivation(_ACTIVATION_KINDS[activation.name, activation.algorithm])
+    result.low, result.high = -math.inf, math.inf
+    if activation.name == "relu":
+        result.low = 0
+    elif activation.name == "hardtanh":
+        result.low, result.high = activation.scalars
+    elif activation.name == "leaky_relu":
+        (result.slope,) = activation.scalars
+    return result
+
+
+class Library:
+    """The kernels for one instruction set, running on torch's thread pool."""
+
+    def __init__(self, instructions: build.InstructionSet) -> None:
+        self.instructions = instructions
+        host = ctypes.CDLL(torch._C.__file__)
+        if not hasattr(host, "torch_parallel_for"):
+            raise Unavailable(
+                f"torch {torch.__version__} does not share its thread pool with native kernels",
+                "they need torch 2.10 or later",
+            )
+        path = build.library_path(instructions)
+        hint = f"with GCC or Clang installed, run: {sys.executable} -m {build.__name__}"
+        if not path.exists():
+            raise Unavailable(f"the native kernels are not built{_build_failure()}", hint)
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise Unavailable(f"the native kernels cannot be loaded: {error}") from None
+        self._library.tm_use_pool(host.torch_parallel_for, host.torch_get_num_threads)
+        # ctypes releases the GIL during a call.
+        self.run = self._library.tm_run
+        self.run.argtypes = (c_void_p, c_int64, *[c_void_p] * 3, *[c_int64] * 4)
+
+
+def _build_failure() -> str:
+    if not build.FAILURE_FILE.exists():
+        return ""
+    return ": " + build.FAILURE_FILE.read_text(encoding="utf-8").partition("\n")[0]
+
+
+def usable_instruction_sets() -> list[build.InstructionSet]:
+    """The widest first. This follows ATen, so `ATEN_CPU_CAPABILITY` caps these kernels too."""
+    if platform.machine().lower() in build.NEON.machines:
+        return [build.NEON]
+    by_capability = {"AVX512": [build.AVX512, build.AVX2], "AVX2": [build.AVX2]}
+    return by_capability.get(torch.backends.cpu.get_cpu_capability(), [])
+
+
+@functools.cache
+def load() -> Library:
+    """The library for this CPU. Raises `Unavailable` with the reason if there is none."""
+    usable = usable_instruction_sets()
+    if not usable:
+        raise Unavailable("the native kernels need AVX2, AVX-512 or NEON, and torch uses none here")
+    return Library(usable[0])
+
+
+def is_available() -> bool:
+    try:
+        load()
+    except Unavailable:
+        return False
+    return True

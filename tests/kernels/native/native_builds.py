@@ -1,0 +1,102 @@
+"""The builds of the native kernels that the tests run on.
+
+Usually those are the installed libraries. `.ci/kernels` sets TEST_OTHER_BUILDS=1 for the slow
+ones in their place: each instruction set under sanitizers, and NEON under qemu.
+"""
+
+import ctypes
+import os
+import platform
+import struct
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchmedic.kernels.native import build, library
+
+STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
+# -Og halves the time to compile.
+SANITIZERS = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# By address. The tests fill this in: it is the one size that a call does not tell.
+WEIGHT_FLOATS = {}
+
+
+class Runner:
+    """Stands in for the library, and has runner.c make each call."""
+
+    def __init__(self, instructions, process):
+        self.instructions = instructions
+        self.process = process
+
+    def run(self, pointer, count, x, residual, output, batch, height, width, planar):
+        layers = [pointer[index] for index in range(count)]
+        weights = [WEIGHT_FLOATS[layer.weight] if layer.weight else 0 for layer in layers]
+        rows, columns, buffers = height, width, []
+        for layer, floats in zip(layers, weights, strict=True):
+            rows, columns = output_length(layer.y, rows), output_length(layer.x, columns)
+            buffers += [(layer.weight, floats), (layer.bias, layer.out_channels)]
+        inputs = batch * height * width * layers[0].in_channels
+        outputs = batch * rows * columns * layers[-1].out_channels
+        buffers += [(x, inputs), (residual, outputs)]
+
+        numbers = [
+            *weights,
+            *[0] * (library.MAX_CHAIN - count),
+            count,
+            batch,
+            height,
+            width,
+            planar,
+        ]
+        numbers += [torch.get_num_threads(), residual == output]
+        numbers += [inputs, outputs if residual else 0, outputs]
+        send = self.process.stdin.write
+        send(bytes((library.CLayer * library.MAX_CHAIN)(*layers)))
+        send(struct.pack(f"{len(numbers)}q", *numbers))
+        for start, floats in buffers:
+            if start:
+                send(ctypes.string_at(start, 4 * floats))
+        self.process.stdin.flush()
+
+        reply = self.process.stdout.read(4 * outputs)
+        assert len(reply) == 4 * outputs, "the runner died; see its stderr"
+        ctypes.memmove(output, reply, len(reply))
+        return 0
+
+
+def output_length(window, length):
+    span = window.dilation * (window.size - 1) + 1
+    return (length + 2 * window.padding - span) // window.stride + 1
+
+
+def build_names():
+    names = [instructions.name for instructions in library.usable_instruction_sets()]
+    if not os.environ.get("TEST_OTHER_BUILDS"):
+        return names
+    emulated = ["neon-qemu"] if platform.machine() == "x86_64" else []
+    return [f"{name}-sanitized" for name in names] + emulated
+
+
+@contextmanager
+def open_build(name, folder):
+    set_name, _, form = name.partition("-")
+    [instructions] = [each for each in build.INSTRUCTION_SETS if each.name == set_name]
+    if not form:
+        if not build.library_path(instructions).exists():
+            pytest.skip("run python -m torchmedic.kernels.native.build first")
+        yield library.Library(instructions)
+        return
+
+    program = folder / "runner"
+    arguments = [*STRICT, f"-I{build.SOURCES}", str(Path(__file__).with_name("runner.c"))]
+    if form == "qemu":
+        compiler, flags, command = ["aarch64-linux-gnu-gcc"], ["-static"], ["qemu-aarch64", program]
+    else:
+        compiler, flags, command = build.default_compiler(), SANITIZERS, [program]
+    build.compile_sources(compiler, instructions, [*arguments, *flags], program)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield Runner(instructions, process)
+    assert process.returncode == 0

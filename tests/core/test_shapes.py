@@ -110,6 +110,8 @@ def test_units_scale_an_amount(amount, gap):
         '{"ts": 5, "shape": [1, 3, 200, 320]}\n{"shape": "1x3x64x320", "ts": 6, "note": "# x"}',
         '{"n": 1, "c": 3, "h": 200, "w": 320}\n{"w": 320, "h": 64, "c": 3, "n": 1}',
         '"1x3x200x320"\n[[1, 3, 64, 320]]',
+        'shape,note\n1x3x200x320,"slow, unlike\n1x3x8x8"\n1x3x64x320,a 5" screen',
+        '```json\n// May\n[{"shape": [1, 3, 200, 320]}, {"shape": [1, 3, 64, 320]}]\n```\n',
     ],
 )
 def test_tables_and_json_lines_give_the_clean_logs_result(text):
@@ -188,6 +190,8 @@ def test_a_log_of_lengths_fills_the_ranges_of_input():
         ("size,len\n,8\n1,8", "line 2: .*'size' is missing"),
         ("n,len\n#REF!,8\n1,8", "line 2: .*'#REF!' is not a size"),
         ('n,len\n1,"1,200"', "line 2: .*'1,200' is not a size"),
+        ('[{"shape": [1, 8]},]', "is not valid JSON"),
+        ('shape,note\n1x8,"slow\n1x9,fast', "line 2: a quote is never closed"),
         ("just words\n", "holds no shape"),
         ("", "holds no shape"),
         (b"\x93NUMPY\x01\x00", "is not text"),

@@ -48,6 +48,8 @@ def read_text(path: Path, what: str) -> str:
         raw = existing_file(path, what, MAX_TEXT_BYTES).read_bytes()
     except OSError as error:
         raise TorchmedicError(f"cannot read {what} '{path}': {error.strerror}") from None
+    if not raw:
+        return ""
     # Libraries that guess by statistics misread short files of numbers, such as "1×37" in UTF-8.
     encodings = [json.detect_encoding(raw), "windows-1252", "latin-1"]
     text = UnicodeDammit(raw, user_encodings=encodings).unicode_markup or ""

@@ -7,7 +7,6 @@ import json
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from torchmedic.core.errors import TorchmedicError
@@ -43,6 +42,9 @@ _DATA = re.compile(
 )
 # Neither a column called # nor a spreadsheet's #REF! starts a comment.
 _COMMENT = re.compile(r"""("[^"]*")|(?:^|\s|(?<=[\d)\]]))(?:#(?![,;]|N/A|[A-Z/0]+[!?])|//).*""")
+# The start of a JSON array of requests, below any comments or the fence of a pasted block.
+_ARRAY = re.compile(r'(?:\s*(?:```|//|#).*\n)*\s*(?P<array>\[)\s*(?P<entry>[\[{"])')
+_OPEN_CELL = re.compile(r'(?!\s*(?:[#{]|//))(?:.*[,;\t])?"[^"]*$')
 _SPELLED_OUT = re.compile(r"[x*(\[=]", re.IGNORECASE)
 _SIZE = re.compile(r"(?<![a-wyzA-WYZ_0-9.])([1-9][0-9]{0,8})(?![0-9])")
 
@@ -56,6 +58,40 @@ def _arguments(text: str) -> list[InputSpec]:
     return [parse_spec(text.strip(" \t,;|"))]
 
 
+def _array_as_lines(text: str, path: Path) -> str:
+    """One JSON array may hold the requests. Its entries are numbered as if each had a line."""
+    start = _ARRAY.match(text)
+    if not start:
+        return text
+    array_text = text[start.start("array") :].rstrip("`\n\t ")
+    of_objects = start["entry"] == "{"
+    # In a text file, one line of [[1, 5], [1, 7]] is a request with two inputs.
+    if not (of_objects or "\n" in array_text or path.suffix.lower() == ".json"):
+        return text
+    try:
+        return "\n".join(map(json.dumps, json.loads(array_text)))
+    except (ValueError, RecursionError) as error:
+        if of_objects:
+            raise TorchmedicError(f"--shapes '{path}' is not valid JSON: {error}", _HINT) from None
+        return text
+
+
+def _rows(text: str, path: Path) -> Iterator[tuple[int, str]]:
+    """Numbered lines. One that ends within a quoted cell goes on to the closing quote."""
+    lines = enumerate(io.StringIO(text), 1)
+    for number, line in lines:
+        if line.count('"') % 2 and _OPEN_CELL.match(line):
+            parts = [line]
+            for _, more in lines:
+                parts.append(more)
+                if more.count('"') % 2:
+                    break
+            else:
+                raise TorchmedicError(f"--shapes '{path}', line {number}: a quote is never closed")
+            line = " ".join(part.rstrip("\n") for part in parts)
+        yield number, line
+
+
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that says something, with its number."""
     text = plain(read_text(path, "--shapes"))
@@ -63,11 +99,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise TorchmedicError(
             f"--shapes '{path}' has over {MAX_LINES} lines, which is the limit", "give a part of it"
         )
-    # One JSON array holds the requests. Its entries are numbered as if each had a line.
-    if re.match(r'\s*\[\s*[\[{"]', text) and ("\n" in text.strip() or path.suffix == ".json"):
-        with suppress(ValueError, RecursionError):
-            text = "\n".join(map(json.dumps, json.loads(text)))
-    for number, line in enumerate(io.StringIO(text), 1):
+    text = _array_as_lines(text, path)
+    for number, line in _rows(text, path):
         if len(line) > MAX_LINE_LENGTH:
             raise TorchmedicError(
                 f"--shapes '{path}', line {number}: it is over {MAX_LINE_LENGTH} characters long",

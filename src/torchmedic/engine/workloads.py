@@ -91,7 +91,9 @@ def _replay(path: Path, given: list[InputSpec]) -> tuple[str, list[InputSpec]]:
     logged = [[next(dims) for _ in spec.dims] for spec in first]
     specs, columns = _whole_shapes(first, logged, given) or _ranges(path, first, logged, given)
     specs = [
-        replace(spec, dims=tuple((int(column.min()), int(column.max())) for column in own))
+        replace(
+            spec, steps=(), dims=tuple((int(column.min()), int(column.max())) for column in own)
+        )
         for spec, own in zip(specs, columns, strict=True)
     ]
     for spec in specs:

@@ -212,6 +212,12 @@ def test_a_whole_pickled_model_is_refused_by_all_three_with_its_class(wrap):
             read(path)
 
 
+def test_an_optimizers_state_is_not_mistaken_for_the_weights_of_a_pickled_model():
+    path = save({"model": nn.Linear(1, 1), "optimizer": {0: {"step": torch.ones(1)}}}, "w.pt")
+    with pytest.raises(TorchmedicError, match="a whole model: it needs pickled code"):
+        load_weights(nn.Linear(1, 1), path)
+
+
 def test_an_object_never_reaches_the_model_as_an_argument():
     path = save((torch.ones(1), Config()), "data.pt")
     with pytest.raises(TorchmedicError, match=r"a request holds an object \(.*Config\)"):
@@ -223,3 +229,24 @@ def test_weights_with_a_wrong_checksum_are_not_loaded():
     path.write_bytes(path.read_bytes().replace(np.float32(1234.5).tobytes(), bytes(4)))
     with pytest.raises(TorchmedicError, match="is damaged"):
         load_weights(nn.Linear(1, 1, bias=False), path)
+
+
+def npy_with_header(header):
+    return b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        # Found by fuzzing: NumPy hands a header that it cannot parse to Python's tokenizer.
+        npy_with_header(b"{'descr': '<f4', 'fortran_order': False, 'shape': (2, \n"),
+        npy_with_header(b"{}\n    {}\n  {}\n"),
+        # A bytearray, and a memo index, that would each take gigabytes.
+        b"\x80\x05\x96" + (2**36).to_bytes(8, "little") + b".",
+        b"\x80\x02Nr\xff\xff\xff\x7f.",
+    ],
+)
+def test_a_malformed_file_gets_a_message(content):
+    Path("bad").write_bytes(content)
+    with pytest.raises(TorchmedicError, match="'bad' is damaged"):
+        scan(Path("bad"))

@@ -85,7 +85,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_sparse_tensor": _sparse,
     # A subclass of Tensor is read as a plain tensor.
     "torch._tensor._rebuild_from_type_v2": lambda call, _, args, state: _CALLS[call.name](*args),
-    "torch.serialization._get_layout": TorchValue,
+    "torch.serialization._get_layout": lambda name: TorchValue(str(name)),
     "torch.device": lambda *args: TorchValue("device", args),
     "torch.Size": tuple,
     "numpy._core.multiarray.scalar": _numpy_scalar,
@@ -117,7 +117,7 @@ def _object(name: str, args: Any, state: Any, items: dict[Any, Any], elements: l
     if name in _NAMESPACES:
         return Namespace(**attributes)
     if name in _DICTS or items:
-        metadata = attributes.pop("_metadata", {})
+        metadata = dict(attributes.pop("_metadata", {})) if name in _DICTS else {}
         given = args[0] if args and name in _DICTS and isinstance(args[0], dict | list) else {}
         mapping = StateDict(dict(given) | attributes | items)
         mapping._metadata = metadata

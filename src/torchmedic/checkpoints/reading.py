@@ -7,6 +7,7 @@ import math
 import pickle
 import shutil
 import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,9 @@ _LIBRARY_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     struct.error,
+    # NumPy parses an array's header as Python source.
+    SyntaxError,
+    tokenize.TokenError,
     RuntimeError,
     MemoryError,
 )

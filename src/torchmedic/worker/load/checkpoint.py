@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from torchmedic.checkpoints.contents import StateDict, Unbuilt
+from torchmedic.checkpoints.contents import StateDict, Unbuilt, walk
+from torchmedic.checkpoints.pickles import needs_code
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.tensorfiles import from_numpy, load_tensors
@@ -57,11 +58,24 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
+def _refuse_pickled_model(saved: Any, path: Path) -> None:
+    for _, value in walk(saved, into_unbuilt=False):
+        if isinstance(value, Unbuilt) and "_parameters" in value.parts:
+            error = needs_code(value.name)
+            raise TorchmedicError(
+                f"--weights '{path}' holds no state dict that fits, and a whole model: "
+                f"{error.message}",
+                error.hint,
+            )
+
+
 def load_weights(model: nn.Module, path: Path) -> str:
     """Load every weight or raise. Gives a remark that says which entry of the file was used."""
     own = model.state_dict(keep_vars=True)
     saved = load_tensors(path, "--weights")
     found = [(place, *_renamed(entry, own)) for place, entry in _state_dicts(saved)]
+    if not any(weights.keys() & own.keys() for _, _, weights in found):
+        _refuse_pickled_model(saved, path)
     if not found:
         raise TorchmedicError(
             f"--weights '{path}' holds a {type(saved).__name__} with no state dict in it",

@@ -42,9 +42,15 @@ def _options(
 def _fail(error: Exception, debug: bool) -> NoReturn:
     import traceback
 
+    from torchmedic.core.files import NO_ROOM
     from torchmedic.report.terminal import printable
 
-    if not isinstance(error, TorchmedicError):
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        known = TorchmedicError(
+            f"cannot write {error.filename or 'a file'}: {error.strerror}",
+            "free some space for the output and in the temporary folder, which TMPDIR sets",
+        )
+    elif not isinstance(error, TorchmedicError):
         message = f"unexpected {type(error).__name__}: {error}"
         known = TorchmedicError(message, "this is a bug in torchmedic; --debug shows where")
     else:

@@ -1,9 +1,11 @@
 """Reading the files that users write, and writing ours so that nothing is lost."""
 
+import errno
 import json
 import math
 import os
 import re
+import tempfile
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +19,9 @@ MAX_TEXT_BYTES = 256 * MIB
 # Control characters that no editor writes.
 _BINARY = re.compile(r"[\0-\x08]")
 _SNIFFED_CHARACTERS = 4096
+# With less room than this, a worker could not have saved an output or a log.
+_MIN_TEMPORARY_BYTES = MIB
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def existing_file(path: Path, what: str, limit: float = math.inf) -> Path:
@@ -87,6 +92,19 @@ def check_writable(path: Path, flag: str) -> None:
         raise TorchmedicError(
             f"{flag} '{path}' cannot be written: {error.strerror}", "choose another place"
         ) from None
+
+
+def check_temporary_space() -> None:
+    """For when something has failed: torch reports a full disk in words that do not say so."""
+    try:
+        with tempfile.TemporaryFile() as probe:
+            probe.write(bytes(_MIN_TEMPORARY_BYTES))
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise TorchmedicError(
+                f"the temporary folder '{tempfile.gettempdir()}' is full: {error.strerror}",
+                "free some space there, or set TMPDIR to a folder on a larger disk",
+            ) from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,9 +2,11 @@
 
 import random
 
+import fake_verify
+
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.observation import Observation
-from torchmedic.core.protocol import load, measure, profile, verify
+from torchmedic.core.protocol import load, measure, profile
 from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Pending
 from torchmedic.engine.session import Session
@@ -98,18 +100,6 @@ class FakeWorker:
         times = self.time_block(count)["latency"]
         return measure.Window(times, sum(times))
 
-    def count_elements(self, sizes):
-        return {"has_data": False, "elements": dict.fromkeys(sizes, 192)}
-
-    def save_reference(self, **fields):
-        return {"float64": True, "plain_error": 1e-7, "allowed": 1e-4, "useful": True, "seconds": 0}
-
-    def check_outputs(self, **fields):
-        wrong = self.launcher.faults(self.knobs, self.layers)
-        whole = {"error": 0.5 if wrong else 1e-7, "rms": 1e-8, "problem": None}
-        faults = [whole | {"module": name, "type": "Conv2d", "allowed": 1e-4} for name in wrong]
-        return {"whole": whole, "allowed": 1e-4, "faults": faults}
-
 
 def always(reply):
     return lambda worker, **fields: reply
@@ -130,8 +120,4 @@ ANSWERS = {
     measure.InspectOutput: always(measure.OutputInfo(None, 1.0, {})),
     measure.ChooseKernels: always({}),
     profile.Observe: always(profile.Profile(Observation(), [])),
-    verify.CountElements: FakeWorker.count_elements,
-    verify.SaveReference: FakeWorker.save_reference,
-    verify.CheckOutputs: FakeWorker.check_outputs,
-    verify.CheckGradients: always({"faults": [], "strides": {}, "error": 1e-7}),
-}
+} | fake_verify.ANSWERS

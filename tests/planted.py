@@ -195,13 +195,13 @@ def viewer():
     return Viewer(), torch.randn(2, 3, 9, 9)
 
 
-def dropout():
-    return around(Block(lambda y: F.dropout(y, 0.5)))
+def noise_in_own_code():
+    return around(Block(lambda y: y + torch.randn_like(y)))
 
 
 class Noise(nn.Module):
     def forward(self, x):
-        return F.dropout(x, 0.5) + random.random()
+        return x + torch.randn_like(x) + random.random()
 
 
 def noise_layer():

@@ -77,8 +77,8 @@ def test_an_exception_is_shown_with_its_line_and_cure_and_is_no_finding(in_proce
     assert "body.view(len(x), -1)" in text and "cure: use .reshape" in text
 
 
-def test_dropout_is_recognised(in_process, report):
-    run = torchmedic.check("planted:dropout", vary=LAST)
+def test_noise_on_purpose_is_recognised(in_process, report):
+    run = torchmedic.check("planted:noise_in_own_code", vary=LAST)
     assert not failed(run) and "draws random numbers" in report(run)
 
 

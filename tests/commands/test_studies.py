@@ -1,6 +1,7 @@
 import statistics
 from dataclasses import replace
 
+import fake_verify
 import pytest
 from fakes import FakeLauncher
 from inline import bench, benched
@@ -105,9 +106,9 @@ def test_batchnorm_runs_in_each_layout(train):
 @pytest.mark.parametrize(("kind", "key"), [("flat", "caution"), ("random", "mismatch")])
 def test_batchnorm_tells_a_fault_on_flat_input_from_one_on_what_it_times(kind, key):
     def verify(worker, probe, **args):
-        wrong = probe["kind"] == kind and worker.knobs["layout"] == "blocked"
+        wrong = probe.kind == kind and worker.knobs["layout"] == "blocked"
         worker.launcher.faults = lambda knobs, layers: [""] * wrong
-        return worker.check_outputs()
+        return fake_verify.check_outputs(worker)
 
     run = bench(
         "batchnorm",

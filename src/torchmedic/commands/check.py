@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.catalog.knobs import active, all_knobs
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.commands.outputs import open_session
@@ -20,7 +20,7 @@ from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings
 from torchmedic.engine.verify import sweep as sweeping
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
-from torchmedic.engine.verify.probes import make_probes
+from torchmedic.engine.verify.probes import collect_probes
 from torchmedic.engine.verify.repro import Reducer, check_folder
 from torchmedic.engine.workloads import user_workload
 
@@ -93,6 +93,9 @@ def failed(run: Run) -> bool:
 def _require_a_verdict(run: Run) -> None:
     if not failed(run) and all(result.status != "ok" for result in run.results):
         reason = run.results[0].reason or ""
+        if reason.startswith("not verified"):
+            cause, _, advice = reason.partition("; ")
+            raise TorchmedicError(cause, advice)
         hint = "give a larger --budget" if "budget" in reason else None
         raise TorchmedicError(f"nothing could be checked: {reason}", hint)
 
@@ -156,7 +159,7 @@ def _subjects(accuracy: AccuracyCheck, grid: list[Knobs], recipe: Recipe | None)
 def prepare(
     session: Session, workload: Workload, recipe: Recipe | None, patient: bool
 ) -> AccuracyCheck:
-    """A gate with its references. A recipe supplies the inputs that the user did not name."""
+    """A check with its references. A recipe supplies the inputs that the user did not name."""
     verified = recipe.verified if recipe else {}
     known = verified.get("inputs") if not (workload.inputs or workload.data) else None
     info = None
@@ -177,7 +180,7 @@ def prepare(
         )
     session.run.summary |= {"inputs": info.inputs, "threads": info.threads}
     budget = session.settings.budget
-    probes = make_probes(session, workload, info, budget / 5 if budget else _REFERENCES)
+    probes, covered = collect_probes(session, workload, info, budget / 5 if budget else _REFERENCES)
     if not probes:
         hint = "give a larger --budget" if session.patience <= 0 else "try real inputs with --data"
         raise TorchmedicError(f"{workload.name} has no reference. {session.run.notes[-1]}", hint)
@@ -185,7 +188,8 @@ def prepare(
         # A hang should not cost ten minutes where the model takes milliseconds.
         ample = 60 + 10 * info.build_time + 200 * max(probe.seconds for probe in probes)
         session.settings = replace(session.settings, timeout=min(session.settings.timeout, ample))
-    return AccuracyCheck(session, workload, info, probes, thorough=True)
+    unverified = covered.explain_unverified() if covered.unverified else None
+    return AccuracyCheck(session, workload, info, probes, thorough=True, unverified=unverified)
 
 
 def examine(
@@ -200,12 +204,12 @@ def examine(
         checked = own.judge(variant)
         own.report(checked)
         result = checked.result
-        result.details |= {"raw": raw, "faults": checked.faults}
+        result.details |= {"raw": raw, "faults": list(map(checked.evidence, checked.faults))}
         judged[result.id] = own.workload, checked
         baseline = not recipe and variant is subjects[0][0]
-        if baseline and checked.faults and get_knob("fastpath").propose(accuracy.info):
-            cure = variant.plus({"fastpath": "off"}), raw
-            subjects[1:1] = [] if cure in subjects else [cure]
+        if baseline and checked.faults:
+            cures = [(variant.plus(bypass), raw) for bypass in _bypasses(accuracy.info)]
+            subjects[1:1] = [cure for cure in cures if cure not in subjects]
         idle = result.details.get("knob")
         if idle and not recipe and idle not in grid[0]:
             # Nobody asked for this knob, and it has nothing to act on. The others may.
@@ -219,11 +223,20 @@ def examine(
         _write_scripts(session, judged, repro)
 
 
+def _bypasses(info: ModelInfo) -> list[Knobs]:
+    """The switches that turn off a part of torch which this model uses."""
+    knobs = all_knobs().values()
+    return [{knob.name: knob.bypass[0]} for knob in knobs if knob.bypass and knob.propose(info)]
+
+
 def _write_scripts(
     session: Session, judged: dict[str, tuple[Workload, AccuracyReport]], folder: Path
 ) -> None:
     scripts: dict[str | None, str] = {}
     for finding in session.run.findings:
+        if "result" not in finding.evidence:
+            finding.evidence["no_repro"] = "the cause is in the model's own code"
+            continue
         if finding.rule == "nondeterministic" and finding.module in scripts:
             finding.evidence["repro"] = scripts[finding.module]
             continue
@@ -236,18 +249,16 @@ def _write_scripts(
             scripts[finding.module] = finding.evidence["repro"]
 
 
-def _name_the_path(run: Run, judgements: list[AccuracyReport]) -> None:
+def _name_the_path(run: Run, reports: list[AccuracyReport]) -> None:
     """Where one switch alone cures a wrong result, the fault is in what it turns off."""
-    paths = {"fastpath": "torch's transformer fast path", "onednn": "oneDNN"}
-    sound = [
-        (j.variant.knobs, {fault["module"] for fault in j.faults})
-        for j in judgements
-        if j.result.status == "ok"
-    ]
+    finished = [checked for checked in reports if checked.result.status == "ok"]
+    bypasses = [(knob.name, *knob.bypass) for knob in all_knobs().values() if knob.bypass]
     for finding in run.findings:
+        if "result" not in finding.evidence:
+            continue
         knobs = run.result(finding.evidence["result"]).knobs
-        for knob, path in paths.items():
-            off = knobs | {knob: "off"}
-            if any(off == other and finding.module not in wrong for other, wrong in sound):
-                finding.message += f"; the fault is in {path}, and {knob}=off cures it"
+        for name, value, path in bypasses:
+            bypassed = [each for each in finished if each.variant.knobs == knobs | {name: value}]
+            if any(finding.module not in each.shown_by for each in bypassed):
+                finding.message += f"; the fault is in {path}, and {name}={value} cures it"
                 break

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import inprocess
+import planted
 import pytest
 import torch
 from inprocess import accuracy_check_for
 
+from torchmedic.core.protocol.verify import CheckOutputs
 from torchmedic.core.records import Variant
 from torchmedic.engine.processes.process import Failure
 from torchmedic.rewrite import private
@@ -52,14 +56,16 @@ def test_only_the_module_at_fault_is_blamed(session, name, modules):
 
 def test_a_fault_gives_the_count_the_worst_element_and_the_kernel(session):
     [fault] = judge(session, "wrong_element", thorough=True).faults
-    assert (fault["count"], fault["total"], fault["index"]) == (1, 2 * 4 * 7 * 7, [0, 1, 2, 3])
-    assert fault["error"] == pytest.approx(1, rel=1e-3) and fault["allowed"] == 1e-4
-    assert fault["kernel"].startswith("aten::")
+    found = fault.difference
+    assert (found.count, found.total, found.index) == (1, 2 * 4 * 7 * 7, [0, 1, 2, 3])
+    assert found.error == pytest.approx(1, rel=1e-3) and fault.allowed == 1e-4
+    assert fault.kernel.startswith("aten::")
+    assert "on your data, at output[0, 1, 2, 3]" in fault.describe()
 
 
 def test_a_fault_at_the_large_end_of_a_range_is_found(session):
     [fault] = judge(session, "large_only", inputs=["1x3x8..40x8"]).faults
-    assert (fault["module"], fault["size"]) == ("1", "large")
+    assert (fault.module, fault.probe) == ("1", "random input of large size")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -82,6 +88,7 @@ def test_an_honest_model_raises_no_alarm(session, name):
     for knobs in ({}, {"onednn": "off"} if name == "padded_encoder" else LAST):
         checked = accuracy.judge(Variant(knobs))
         assert checked.passed, checked.reason
+    assert found(session) == []
 
 
 def test_amplified_rounding_is_not_a_wrong_result(session):
@@ -91,11 +98,11 @@ def test_amplified_rounding_is_not_a_wrong_result(session):
     assert checked.passed
 
 
-def test_dropout_in_a_modules_own_code_is_neither_passed_nor_called_wrong(session):
-    checked = judge(session, "dropout")
+def test_noise_in_a_modules_own_code_is_neither_passed_nor_called_wrong(session):
+    checked = judge(session, "noise_in_own_code")
     assert (checked.result.status, found(session)) == ("skipped", [])
     assert "random numbers" in checked.reason
-    assert judge(session, "dropout", {}).passed
+    assert judge(session, "noise_in_own_code", {}).passed
 
 
 def test_garbage_is_both_wrong_and_nondeterministic(session):
@@ -115,7 +122,7 @@ def test_a_kernel_that_is_right_every_other_call_does_not_pass(session):
 def test_a_wrong_gradient_is_found_only_when_asked_for(session, name, gradient):
     assert judge(session, name).passed
     checked = judge(session, name, grad=True)
-    assert [(f["module"], f["gradient"]) for f in checked.faults] == [("1", gradient)]
+    assert [(f.module, f.gradient) for f in checked.faults] == [("1", gradient)]
     assert checked.result.value("gradient_error") == pytest.approx(0.01, rel=1e-2)
 
 
@@ -201,7 +208,6 @@ def test_a_narrowed_dtype_is_held_to_the_tolerance_and_is_no_finding_for_the_doc
         ([1.0, 4.5, torch.inf], [1.0, 4.0, torch.inf], 0.125),
         ([0.0], [2.7e-41], 0),
         ([0.0], [2e-37], 1),
-        ([1_000_001], [1_000_000], 1),
         ([1.0], [1.0, 1.0], torch.inf),
     ],
 )
@@ -209,6 +215,15 @@ def test_error_is_the_worst_element_over_the_scale(got, expected, error):
     pair = flatten(torch.tensor(got)), flatten(torch.tensor(expected))
     assert difference(*pair).error == error
     assert agrees(*pair, torch.float32) == (error == 0)
+
+
+def test_integers_are_counted_and_have_no_error():
+    got = flatten({"score": torch.ones(2), "ids": torch.tensor([5, 2**60 + 1, 7])})
+    expected = flatten({"score": torch.ones(2), "ids": torch.tensor([5, 2**60, 7])})
+    found = difference(got, expected)
+    assert (found.error, found.mismatched, found.integers) == (0, 1, 3)
+    assert found.exceeds(0.5) and found.position == "output.ids[1]"
+    assert not agrees(got, expected, torch.float32)
 
 
 def test_a_flushed_subnormal_is_counted():
@@ -221,13 +236,44 @@ def test_the_allowed_error_is_the_floor_or_sixteen_plain_errors():
 
 
 def test_layers_are_checked_once_for_each_set_of_kernels(session, monkeypatch):
+    monkeypatch.setattr("torchmedic.worker.load.variant.require_in_effect", lambda knobs: None)
     accuracy, passes, real = accuracy_check_for(session, "sound"), [], LayerCheck.run
     monkeypatch.setattr(LayerCheck, "run", lambda *args: passes.append(real(*args)))
     counts = []
-    for knobs in (LAST, LAST | {"cache": "default"}, LAST | {"onednn": "off"}):
+    for knobs in (LAST, LAST | {"cache": 16}, LAST | {"onednn": "off"}):
         assert accuracy.judge(Variant(knobs), accuracy.probes[:1]).passed
         counts.append(len(passes))
     assert counts == [1, 1, 2]
+
+
+def test_a_fault_that_only_a_memory_knob_brings_out_is_found_and_names_it(session, monkeypatch):
+    """A kernel that reads stale memory is right or wrong by what the allocator left there."""
+    knobs = {}
+    monkeypatch.setattr("torchmedic.worker.load.variant.require_in_effect", knobs.update)
+    monkeypatch.setattr(planted, "spoil", lambda y: y + 1 if "cache" in knobs else y)
+    accuracy = accuracy_check_for(session, "wrong_element")
+    assert accuracy.admit(Variant(LAST)).variant == Variant(LAST)
+    checked = accuracy.admit(Variant(LAST | {"cache": 16}))
+    assert checked.variant.layers == {"1": {"rewrite": False}}
+    assert [finding.knobs for finding in session.run.findings] == [LAST | {"cache": 16}]
+
+
+def test_admit_runs_only_the_probes_that_are_new_to_a_variant(session, monkeypatch):
+    accuracy, sent, send = accuracy_check_for(session, "sound"), [], inprocess.Worker.send
+    monkeypatch.setattr(inprocess.Worker, "send", lambda w, r: sent.append(r) or send(w, r))
+    quick = accuracy.admit(Variant(LAST), accuracy.probes[:2])
+    full = accuracy.admit(Variant(LAST))
+    paths = [request.path for request in sent if isinstance(request, CheckOutputs)]
+    assert quick.passed and paths == [probe.path for probe in accuracy.probes]
+    sent.clear()
+    again = accuracy.admit(Variant(LAST))
+    assert again.passed and sent == [] and again.result.metrics == full.result.metrics
+
+
+def test_a_crash_in_an_unwatched_call_still_names_its_module(session):
+    accuracy = accuracy_check_for(session, "pretend_crash", raw=True)
+    accuracy.report(accuracy.judge(Variant(LAST), [replace(accuracy.probes[1], layers=False)]))
+    assert found(session) == [("kernel-crash", "1")]
 
 
 def test_admit_blames_no_layer_for_running_out_of_memory(session, monkeypatch):

@@ -11,6 +11,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.protocol.verify import ProbeInput
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.workloads import user_workload
 from torchmedic.worker.load import inspection
@@ -139,8 +140,9 @@ def test_a_saved_model_gives_the_originals_output(how):
         state = load("model.pt", "1x30:int64")
         assert torch.equal(state.model(example[0]), model(example[0]))
     assert state.requests.get(0).args[0].max() < 7
-    reference = accuracy.reference(state, "random", "small", True, "reference.pt")
-    assert reference["useful"] and reference["plain_error"] < 1e-5
+    accuracy.run_original(state, ProbeInput("random"), "reference.pt")
+    found = accuracy.confirm_reference(state, ProbeInput("random"), "reference.pt", float64=True)
+    assert found.agreement == "agrees"
 
 
 def trained():

@@ -1,12 +1,15 @@
 """The same input gives different outputs from one call to the next.
 
-Either the model keeps state, or a kernel reads memory that it never wrote. Dropout and other random
-numbers are seeded for each call, and are no finding.
+Dropout stays on in a module that is in eval mode, as with `F.dropout(x, p)` or a constant
+`dropout_p` in attention. Or the model keeps state, or a kernel reads memory that it never wrote.
+Noise that a model draws on purpose is no finding, and neither is a dropout module that you keep in
+training mode.
 
-Evidence: each probe runs twice, and the two outputs are compared.
+Evidence: two calls from the same seed differ. For dropout: the line that applies it, and the
+difference between two seeds.
 
-Fix: reset any state between requests. If it happens only under a knob, the kernel is at fault:
-leave that knob off.
+Fix: pass `training=self.training` to dropout, or a rate of 0 in eval mode. Reset any state between
+requests. If it happens only under a knob, the kernel is at fault: leave that knob off.
 """
 
 from torchmedic.catalog.rules import Rule

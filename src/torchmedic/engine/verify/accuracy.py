@@ -1,31 +1,45 @@
-"""The equivalence gate: judge a variant, name what is wrong, and spare the layers at fault."""
+"""The accuracy check: judge a variant, name what is wrong, and spare the layers at fault."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.core.faults import Fault
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol.verify import CheckGradients, CheckOutputs
+from torchmedic.core.protocol.verify import (
+    CheckGradients,
+    CheckOptions,
+    CheckOutputs,
+    OutputReport,
+)
 from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
 from torchmedic.engine.verify.probes import Probe
 
+logger = logging.getLogger(__name__)
+
+# How often `admit` changes a variant before it gives up. Each change costs a worker.
 _REPAIRS = 8
 # Gradients cost several forward passes, so only the first probes get them.
 _GRADIENT_PROBES = 2
-# These change where memory comes from, and no kernel.
-_MEMORY_KNOBS = ("allocator", "hugepages", "cache")
+# A result lists the error on this many inputs, the worst first. There may be a thousand.
+_LISTED_PROBES = 32
 
 
 @dataclass
 class AccuracyReport:
     variant: Variant
     result: Result
-    # One for each layer that was wrong alone, as `worker.blame` describes it, with its probe.
-    faults: list[dict[str, Any]] = field(default_factory=list)
+    # One for each module that is wrong alone, and the input that showed it.
+    faults: list[Fault] = field(default_factory=list)
+    shown_by: dict[str, Probe] = field(default_factory=dict)
+    # Whether the variant is right where the user's model is wrong, and so answers differently.
+    changes_answers: bool = False
 
     @property
     def passed(self) -> bool:
@@ -33,29 +47,20 @@ class AccuracyReport:
 
     @property
     def reason(self) -> str:
-        return describe_fault(self.faults[0]) if self.faults else self.result.reason or ""
+        return self.faults[0].describe() if self.faults else self.result.reason or ""
+
+    def add_faults(self, faults: list[Fault], probe: Probe) -> None:
+        for fault in faults:
+            if fault.module not in self.shown_by:
+                self.faults.append(replace(fault, probe=probe.name))
+                self.shown_by[fault.module] = probe
+
+    def evidence(self, fault: Fault) -> dict[str, Any]:
+        return fault.evidence() | _probe_evidence(self.shown_by[fault.module])
 
 
-def _where(fault: dict[str, Any]) -> str:
-    return f"module {fault['module']} ({fault['type']})" if fault["module"] else "the model"
-
-
-def _describe_variation(fault: dict[str, Any]) -> str:
-    return f"{_where(fault)} differs by {fault['varies']:.2g} between two calls on {fault['probe']}"
-
-
-def describe_fault(fault: dict[str, Any]) -> str:
-    where = _where(fault)
-    if not fault.get("wrong", True):
-        return _describe_variation(fault)
-    if fault.get("gradient"):
-        where = f"the gradient of the {fault['gradient']} of {where}"
-    if fault["problem"]:
-        return f"{where} differs: {fault['problem']}"
-    return (
-        f"{where} is off by {fault['error']:.2g} on {fault['probe']}, "
-        f"where {fault['allowed']:.2g} is allowed"
-    )
+def _probe_evidence(probe: Probe) -> dict[str, Any]:
+    return {"kind": probe.kind, "size": probe.size, "input": asdict(probe.input)}
 
 
 @dataclass
@@ -69,8 +74,12 @@ class AccuracyCheck:
     grad: bool = False
     # Name the kernel of each wrong layer, and report a lossy variant that misses the tolerance.
     thorough: bool = False
+    # Set where the outputs prove nothing: why. Layers can still be wrong, but nothing passes.
+    unverified: str | None = None
+    # For each variant, what each probe has shown.
+    _reports: dict[str, dict[str, OutputReport]] = field(default_factory=dict)
     # The kernels and probes on which every layer was right: the dearest part, so done once.
-    _sound: set[str] = field(default_factory=set)
+    _sound_layers: set[tuple[str, str]] = field(default_factory=set)
 
     def is_lossy(self, knobs: Knobs) -> bool:
         needs = {get_knob(name).permission(value, self.info) for name, value in knobs.items()}
@@ -78,8 +87,14 @@ class AccuracyCheck:
 
     def has_backward(self, knobs: Knobs) -> bool:
         """Our rewrites are for inference. A raw workload has only torch's own switches."""
-        switches = {"layout", "onednn", "fastpath", "denormals", "dtype"}
-        return active(knobs, process=False).keys() <= (switches if self.workload.raw else set())
+        rewrites = active(knobs, process=False)
+        return all(self.workload.raw and get_knob(name).can_train for name in rewrites)
+
+    def cost(self, probes: Sequence[Probe] | None = None) -> float:
+        """About the seconds that judging a new variant takes, once its worker has the model."""
+        probes = probes or self.probes
+        second_call = sum(probe.seconds for probe in probes[:1] if not probe.layers)
+        return second_call + sum(probe.cost for probe in probes)
 
     def judge(
         self, variant: Variant, probes: Sequence[Probe] | None = None, stop_early: bool = False
@@ -91,86 +106,125 @@ class AccuracyCheck:
         """
         session, probes = self.session, probes or self.probes
         checked = AccuracyReport(variant, session.add_result(self.workload, variant.knobs, "gate"))
+        reports = self._reports.setdefault(self._key(variant), {})
+        failure = None
         try:
             if not probes:
-                raise Failure("skipped", "no probe has a reference to compare with")
-            with session.worker_with(self.workload, variant) as process:
-                unjudged = self._outputs(process, checked, probes, stop_early)
-                if self.grad and self.has_backward(variant.knobs):
-                    self._gradients(process, checked, probes[:_GRADIENT_PROBES])
-            if unjudged and not checked.faults:
-                raise Failure("skipped", f"no layer is wrong alone, but {unjudged}")
-        except Failure as failure:
-            session.finish(checked.result, failure)
-            return checked
-        checked.result.details["passed"] = not checked.faults
-        session.finish(checked.result)
+                raise Failure("skipped", "not verified: no input gives an output to compare")
+            self._run_probes(checked, probes, reports, stop_early)
+        except Failure as raised:
+            failure = raised
+        seen = [(probe, reports[probe.path]) for probe in probes if probe.path in reports]
+        _record(checked, seen)
+        if not (failure or checked.faults):
+            if undecided := next((r.undecided for _, r in seen if r.undecided), None):
+                failure = Failure("skipped", f"no layer is wrong alone, but {undecided}")
+            elif self.unverified:
+                failure = Failure("skipped", f"not verified: {self.unverified}")
+        if failure is None:
+            checked.result.details["passed"] = not checked.faults
+        session.finish(checked.result, failure)
+        if checked.passed and any(p.original_wrong or r.changes_answers for p, r in seen):
+            checked.changes_answers = checked.result.details["changes_answers"] = True
+        logger.info("%s: %s", format_knobs(variant.knobs), checked.reason or "right")
         return checked
 
-    def _ask(
+    def _key(self, variant: Variant, only_kernels: bool = False) -> str:
+        knobs = active(variant.knobs)
+        if only_kernels:
+            knobs = {name: value for name, value in knobs.items() if get_knob(name).changes_numbers}
+        return repr((knobs, variant.layers, self.workload.raw, self.tolerance, self.thorough))
+
+    def _run_probes(
         self,
-        process: Process,
-        check: type[CheckOutputs | CheckGradients],
         checked: AccuracyReport,
-        probe: Probe,
-    ) -> Any:
-        details = checked.result.details
-        details["probe"] = {"kind": probe.kind, "size": probe.size}
-        report = self.session.call(
-            process,
-            check(
-                probe=vars(probe) | {"first": "probes" not in details},
-                tolerance=self.tolerance if self.is_lossy(checked.variant.knobs) else None,
-                thorough=self.thorough,
-            ),
+        probes: Sequence[Probe],
+        reports: dict[str, OutputReport],
+        stop_early: bool,
+    ) -> None:
+        """Add to `reports` what this variant has not shown yet. That may need no worker."""
+        variant = checked.variant
+        if stop_early and any(reports[p.path].faults for p in probes if p.path in reports):
+            return
+        pending = [probe for probe in probes if probe.path not in reports]
+        if len(pending) == 1 and len(reports) == 1:
+            pending = list(probes)  # Only a later call in one worker can overwrite an output.
+        gradients = self.grad and self.has_backward(variant.knobs)
+        if not (pending or gradients):
+            return
+        with self.session.worker_with(self.workload, variant) as process:
+            for probe in pending:
+                reports[probe.path] = self._check_outputs(process, checked, probe)
+                if stop_early and reports[probe.path].faults:
+                    break
+            if gradients:
+                self._check_gradients(process, checked, probes[:_GRADIENT_PROBES])
+
+    def _options(self, variant: Variant, probe: Probe) -> CheckOptions:
+        first = probe == self.probes[0]
+        # A knob that only moves memory has the same layers. It still gets every whole output
+        # twice, since a kernel that reads stale memory is right or wrong by what lies there.
+        known = (self._key(variant, only_kernels=True), probe.path) in self._sound_layers
+        return CheckOptions(
+            layers=probe.layers and not known,
+            twice=probe.layers or first,
+            float64=probe.float64_fits,
+            same_layout=first,
+            tolerance=self.tolerance if self.is_lossy(variant.knobs) else None,
+            thorough=self.thorough,
         )
-        for fault in report["faults"]:
-            if all(fault["module"] != known["module"] for known in checked.faults):
-                checked.faults.append(fault | {"probe": probe.name} | details["probe"])
-        del details["probe"]
+
+    def _check_outputs(
+        self, process: Process, checked: AccuracyReport, probe: Probe
+    ) -> OutputReport:
+        variant = checked.variant
+        request = CheckOutputs(probe.input, probe.path, self._options(variant, probe))
+        try:
+            report = self.session.call(process, request)
+        except Failure as failure:
+            failure.details |= {"probe": _probe_evidence(probe)}
+            if not request.options.twice:
+                failure.details = self._locate(variant, request, failure) | failure.details
+            raise
+        if probe.layers and not report.faults:
+            self._sound_layers.add((self._key(variant, only_kernels=True), probe.path))
         return report
 
-    def _outputs(
-        self, process: Process, checked: AccuracyReport, probes: Sequence[Probe], stop_early: bool
-    ) -> str:
-        """Returns why the outputs could not be judged, if so."""
-        result, unjudged = checked.result, ""
-        kernels = active(checked.variant.without(*_MEMORY_KNOBS).knobs)
-        for probe in probes:
-            key = repr((kernels, checked.variant.layers, self.workload.raw, probe.path))
-            asked = replace(probe, layers=False) if key in self._sound else probe
-            report = self._ask(process, CheckOutputs, checked, asked)
-            if probe.layers and not checked.faults:
-                self._sound.add(key)
-            seen = result.details.setdefault("probes", [])
-            seen.append({"probe": probe.name, "allowed": report["allowed"]} | report["whole"])
-            seen[-1]["repeatable"] = report.get("repeatable")
-            result.details.setdefault("strides", report.get("strides", {}))
-            worst = max(seen, key=lambda whole: whole["error"])
-            result.metrics |= {name: Metric(worst[name], "") for name in ("error", "rms")}
-            unjudged = unjudged or report.get("unjudged", "")
-            if stop_early and checked.faults:
-                break
-        return unjudged
+    def _locate(self, variant: Variant, request: CheckOutputs, failure: Failure) -> dict[str, Any]:
+        """Nothing watched the call that failed, so it is made again to learn the module."""
+        if "running" in failure.details or not _may_be_a_layers(failure.status, failure.details):
+            return {}
+        watched = replace(request, options=replace(request.options, twice=True))
+        with suppress(Failure), self.session.worker_with(self.workload, variant) as process:
+            try:
+                self.session.call(process, watched)
+            except Failure as again:
+                return again.details
+        return {}
 
-    def _gradients(
+    def _check_gradients(
         self, process: Process, checked: AccuracyReport, probes: Sequence[Probe]
     ) -> None:
         result = checked.result
         for probe in probes:
-            report = self._ask(process, CheckGradients, checked, probe)
-            result.details.setdefault("gradient_strides", report["strides"])
-            if report["error"] is not None:
-                worst = max(report["error"], result.value("gradient_error") or 0)
+            request = CheckGradients(probe.input, self._options(checked.variant, probe))
+            try:
+                report = self.session.call(process, request)
+            except Failure as failure:
+                failure.details |= {"probe": _probe_evidence(probe)}
+                raise
+            checked.add_faults(report.faults, probe)
+            result.details.setdefault("gradient_strides", report.strides)
+            if report.error is not None:
+                worst = max(report.error, result.value("gradient_error") or 0)
                 result.metrics["gradient_error"] = Metric(worst, "")
 
     def report(self, checked: AccuracyReport) -> None:
         """Add a finding for each wrong layer or crash that the run does not know of yet."""
         result, findings = checked.result, self.session.run.findings
         knobs = checked.variant.without(*self.session.settings.fixed_knobs).knobs
-        if not self.thorough and active(knobs, process=False):  # A search sets many at once.
-            knobs = Variant(knobs).without(*_MEMORY_KNOBS).knobs
         under = f"under {format_knobs(knobs)}" if knobs else "as it is"
+        lossy = self.is_lossy(knobs)
 
         def add(rule: str, module: str | None, text: str, evidence: dict[str, Any]) -> None:
             known = next((f for f in findings if (f.rule, f.module) == (rule, module)), None)
@@ -180,12 +234,13 @@ class AccuracyCheck:
             elif knobs not in (known.knobs, *known.evidence.setdefault("also", [])):
                 known.evidence["also"].append(knobs)
 
-        for fault in checked.faults if self.thorough or not self.is_lossy(knobs) else []:
-            if fault.get("wrong", True):
-                limit = " by --tolerance" if self.is_lossy(knobs) and not fault["problem"] else ""
-                add("wrong-result", fault["module"], describe_fault(fault) + limit, fault)
-            if fault.get("varies"):
-                add("nondeterministic", fault["module"], _describe_variation(fault), fault)
+        for fault in checked.faults if self.thorough or not lossy else []:
+            evidence = checked.evidence(fault)
+            if fault.wrong:
+                limit = " by --tolerance" if lossy and fault.describe().endswith("allowed") else ""
+                add("wrong-result", fault.module, fault.describe() + limit, evidence)
+            if fault.varies:
+                add("nondeterministic", fault.module, fault.describe_variation(), evidence)
         if result.status in ("crashed", "timeout"):
             details = result.details
             module, backward = details.get("running"), details.get("backward", False)
@@ -198,7 +253,7 @@ class AccuracyCheck:
     def admit(self, variant: Variant, probes: Sequence[Probe] | None = None) -> AccuracyReport:
         """Judge `variant`. While it fails, leave the layers at fault alone and judge it again.
 
-        If no repair passes, the first failure is returned.
+        Knobs that have no effect are dropped. If no repair passes, the first failure is returned.
         """
         failures: list[AccuracyReport] = []
         for _ in range(_REPAIRS + 1):
@@ -218,18 +273,48 @@ class AccuracyCheck:
         return failures[0] if failures else checked
 
 
+def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> None:
+    """Put what the probes showed into the result."""
+    if not seen:
+        return
+    gradient_faults = [(fault, checked.shown_by[fault.module]) for fault in checked.faults]
+    checked.faults, checked.shown_by = [], {}
+    for probe, report in seen:
+        checked.add_faults(report.faults, probe)
+    for fault, probe in gradient_faults:  # A wrong output explains a wrong gradient.
+        checked.add_faults([fault], probe)
+    result, wholes = checked.result, [report.whole for _, report in seen]
+    worst = max(wholes, key=lambda whole: whole.error)
+    result.metrics |= {"error": Metric(worst.error, ""), "rms": Metric(worst.rms, "")}
+    result.details["strides"] = seen[0][1].strides
+    if integers := sum(whole.integers for whole in wholes):
+        mismatched = sum(whole.mismatched for whole in wholes)
+        result.details["integers"] = {"total": integers, "mismatched": mismatched}
+    if len(seen) > _LISTED_PROBES:
+        seen = sorted(seen, key=lambda pair: -pair[1].whole.size)[:_LISTED_PROBES]
+    result.details["probes"] = [
+        {"probe": probe.name, "allowed": report.allowed, "repeatable": report.repeatable}
+        | asdict(report.whole)
+        for probe, report in seen
+    ]
+
+
+def _may_be_a_layers(status: str, details: dict[str, Any]) -> bool:
+    """Only an exception has a trace. No layer is to blame for running out of memory or time."""
+    return status in ("crashed", "timeout") or (status == "failed" and "trace" in details)
+
+
 def _exceptions(checked: AccuracyReport) -> Layers:
     """The per-layer exceptions that may cure a failure. The root cannot be left alone."""
-    details, layers = checked.result.details, checked.variant.layers
-    names = [fault["module"] for fault in checked.faults]
-    # Only an exception has a trace. No layer is to blame for running out of memory or time.
-    raised = checked.result.status == "failed" and "trace" in details
-    if raised and not details.get("in_layer"):
-        # A module's own code raised, most likely at the layout that a recent layer gave it.
-        for before in details.get("recent", []) if "layout" in checked.variant.knobs else []:
-            if before and "output" not in layers.get(before, {}):
-                return {before: {"output": "contiguous"}}
-        names.append(details.get("module"))
-    elif raised or checked.result.status in ("crashed", "timeout"):
-        names.append(details.get("running"))
+    status, details = checked.result.status, checked.result.details
+    names: list[str | None] = [fault.module for fault in checked.faults]
+    if _may_be_a_layers(status, details):
+        if status == "failed" and not details.get("in_layer"):
+            # A module's own code raised, most likely at the layout that a recent layer gave it.
+            for before in details.get("recent", []):
+                if before and "output" not in checked.variant.layers.get(before, {}):
+                    return {before: {"output": "contiguous"}}
+            names.append(details.get("module"))
+        else:
+            names.append(details.get("running"))
     return {name: {"rewrite": False} for name in names if name}

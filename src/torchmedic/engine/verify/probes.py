@@ -1,101 +1,339 @@
-"""Chooses the gate's probes, and has their references computed once."""
+"""Chooses the inputs of the accuracy check within its time, and has their references saved once.
 
+The user's own model gives each reference, at the cost of one call. A second reference, which is
+the model in float64, then confirms as many of them as the time allows.
+"""
+
+import logging
+import math
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 
+from torchmedic.core.coverage import Coverage, Unverified
+from torchmedic.core.faults import Fault
 from torchmedic.core.machine import usable_cores
 from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol import Reply, Request
 from torchmedic.core.protocol.load import Build
-from torchmedic.core.protocol.verify import CountElements, SaveReference
+from torchmedic.core.protocol.verify import (
+    Confirmation,
+    ConfirmReference,
+    FindDropout,
+    OriginalRun,
+    PlannedProbe,
+    PlanProbes,
+    ProbeInput,
+    ProbePlan,
+    RunOriginal,
+)
+from torchmedic.core.records import Finding
+from torchmedic.core.shapes import parse_input
+from torchmedic.core.units import GIB
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
+from torchmedic.engine.verify import coverage
 
-# float64 with oneDNN off, and the plain path after it, take about this many times the baseline.
-_REFERENCE_COST = 8
+logger = logging.getLogger(__name__)
+
+# What these take, in calls of the model: its float64 copy, its plain path, and checking each
+# layer of a variant with a second call of the whole.
+_FLOAT64_COST, _PLAIN_COST, _LAYERS_COST = 6, 2, 4
 # A reference is not timed, so for a model this slow it is worth a launch to use every core.
 _SLOW = 0.5
+# The share of the time that may go to the user's ordinary requests, of which there may be many,
+# and the share after which no more of them are confirmed in float64.
+_ORDINARY_SHARE, _ORDINARY_FLOAT64_SHARE = 2 / 3, 1 / 2
+# A language model's logits take tens of megabytes a request.
+_MOST_SAVED = 2 * GIB
+# With fewer, nothing shows that the output follows the input, or that it outlives a later call.
+_FEWEST_PROBES = 2
 
 
 @dataclass(frozen=True)
 class Probe:
-    kind: str
-    size: str
+    input: ProbeInput
+    # The file that holds its reference.
     path: str
-    float64: bool
-    plain_error: float
-    allowed: float
-    # What the plain path took, which is about what checking the layers takes.
+    # About what one call of the user's model takes.
     seconds: float
     # Whether its layers are checked even if the whole output is right.
-    layers: bool
-    random: bool = False
+    layers: bool = False
+    # Whether there is time and memory to run the whole model in float64 on it.
+    float64_fits: bool = False
+    # Whether the user's model is itself wrong on it, so that float64 is the reference.
+    original_wrong: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.input.kind
+
+    @property
+    def size(self) -> str:
+        return self.input.size
 
     @property
     def name(self) -> str:
-        values = "your data" if self.kind == "data" else f"{self.kind} input"
-        return values if self.size == "small" else f"{values} of {self.size} size"
+        return self.input.name
+
+    @property
+    def cost(self) -> float:
+        """About the seconds that checking a variant on it takes."""
+        return self.seconds * (1 + _LAYERS_COST if self.layers else 1)
 
 
 def make_probes(
     session: Session, workload: Workload, info: ModelInfo, seconds: float
 ) -> list[Probe]:
-    """Probes whose references take about `seconds` in all. Empty, if none can judge anything."""
+    """Probes whose references take about `seconds` at most, as does checking a variant on them.
+
+    Empty, if comparing their outputs would prove nothing.
+    """
+    probes, covered = collect_probes(session, workload, info, seconds)
+    return [] if covered.unverified else probes
+
+
+def collect_probes(
+    session: Session, workload: Workload, info: ModelInfo, seconds: float
+) -> tuple[list[Probe], Coverage]:
+    """The run gets their coverage, and the findings that concern the model as it is."""
     session.progress.stage("computing references")
-    knobs, start = session.settings.fixed_knobs, session.clock()
-    if info.mean_latency > _SLOW:
-        knobs = knobs | {"threads": max(info.threads, usable_cores())}
-    probes: list[Probe] = []
-    left_out: list[str] = []
+    collector = _Collector(session, workload, info, seconds, session.clock())
+    try:
+        probes, covered = collector.collect()
+    finally:
+        collector.close()
+    if session.run.command != "bench":  # It has many workloads, and gives a verdict for each.
+        session.run.summary["coverage"] = asdict(covered)
+    return probes, covered
+
+
+@dataclass
+class _Reference:
+    planned: PlannedProbe
+    path: str
+    run: OriginalRun
+    confirmation: Confirmation | None = None
+
+
+@dataclass
+class _Collector:
+    session: Session
+    workload: Workload
+    info: ModelInfo
+    seconds: float
+    start: float
+    references: list[_Reference] = field(default_factory=list)
+    # For each reason, the inputs that it keeps from being checked.
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    refused_unequal: bool = False
     process: Process | None = None
 
-    def worker() -> Process:
-        nonlocal process
-        if process is None or not process.alive:
-            process = session.start(knobs)
-            session.call(process, Build(workload))
-        return process
-
-    try:
-        plan = session.call(worker(), CountElements(["small", "odd", "typical", "large"]))
-    except Failure as failure:
-        session.run.notes.append(f"No reference could be computed: {failure.reason}.")
-        return []
-    own = "data" if plan["has_data"] else "random"
-    wanted = list(dict.fromkeys((kind, "small") for kind in (own, "flat", "random", "offset")))
-    if info.varying:
-        wanted += [(own, "odd"), (own, "large")]
-    for number, (kind, size) in enumerate(wanted):
-        share = plan["elements"][size] / max(1, plan["elements"]["typical"])
-        cost, left = _REFERENCE_COST * info.latency * share, seconds - (session.clock() - start)
-        essential = not probes or kind == "flat" or size in ("odd", "large")
-        if cost / 3 > left and not essential:
-            left_out.append(f"{kind} input ({size}), for lack of time")
-            continue
-        unfolded = 8 * info.largest_unfolded * share
-        float64 = cost <= left / min(2, len(wanted) - number) and not info.random
-        float64 &= unfolded + 4 * info.rss < (session.settings.kill_memory or float("inf")) / 2
-        path = str(session.folder / f"{uuid.uuid4().hex}.pt")
+    def collect(self) -> tuple[list[Probe], Coverage]:
         try:
-            found = session.call(worker(), SaveReference(kind, size, float64, path))
+            plan = self._ask(PlanProbes())
         except Failure as failure:
-            left_out.append(f"{kind} input ({size}), where the plain path fails ({failure.reason})")
-            continue
-        if found.pop("useful"):
-            layers = not probes or found["seconds"] <= seconds / 6
-            probes.append(Probe(kind, size, path, layers=layers, **found))
-        else:
-            left_out.append(
-                f"{kind} input ({size}), where rounding alone gives {found['plain_error']:.0e}"
+            self.session.run.notes.append(f"No reference could be computed: {failure.reason}.")
+            return [], Coverage(unverified="no-reference")
+        for planned in plan.probes:
+            if self._is_essential(planned) or self._has_time_for(planned):
+                self._run_original(planned)
+            elif not planned.ordinary:
+                self._leave_out(planned, "for lack of time")
+        self._look_for_dropout()
+        for reference in sorted(self.references, key=lambda each: each.planned.ordinary):
+            self._confirm(reference)
+        unverified = coverage.why_unverified([reference.run for reference in self.references])
+        self._drop_sensitive_probes()
+        self._add_notes()
+        probes = self._as_probes()
+        logger.info("checking %d of %d planned inputs", len(probes), len(plan.probes))
+        return probes, self._coverage(plan, probes, unverified)
+
+    def close(self) -> None:
+        if self.process:
+            self.process.close()
+
+    def _ask(self, request: Request[Reply]) -> Reply:
+        if self.process is None or not self.process.alive:
+            knobs = self.session.settings.fixed_knobs
+            if self.info.mean_latency > _SLOW:
+                knobs = knobs | {"threads": max(self.info.threads, usable_cores())}
+            self.process = self.session.start(knobs)
+            self.session.call(self.process, Build(self.workload))
+        return self.session.call(self.process, request)
+
+    def _left(self, share: float = 1.0) -> float:
+        return share * self.seconds - (self.session.clock() - self.start)
+
+    def _call_time(self, planned: PlannedProbe) -> float:
+        """On the threads that variants have, which may be fewer than this worker's."""
+        return self.info.latency * planned.share
+
+    def _is_essential(self, planned: PlannedProbe) -> bool:
+        """A recipe claims the whole range, so the top of it is always checked."""
+        return len(self.references) < _FEWEST_PROBES or planned.input.size == "large"
+
+    def _has_time_for(self, planned: PlannedProbe) -> bool:
+        share = _ORDINARY_SHARE if planned.ordinary else 1.0
+        saved = sum(reference.run.file_size for reference in self.references)
+        checking = sum(self._call_time(reference.planned) for reference in self.references)
+        left = min(self._left(share), share * self.seconds - checking)
+        return self._call_time(planned) <= left and not (planned.ordinary and saved > _MOST_SAVED)
+
+    def _leave_out(self, planned: PlannedProbe, why: str) -> None:
+        self.left_out.setdefault(why, []).append(planned.input.name)
+
+    def _run_original(self, planned: PlannedProbe, plain: bool = False) -> None:
+        path = str(self.session.folder / f"{uuid.uuid4().hex}.pt")
+        try:
+            run = self._ask(RunOriginal(planned.input, path, plain))
+        except Failure as failure:
+            raised = failure.status == "failed" and "trace" in failure.details
+            if failure.status in ("crashed", "timeout") and not plain:
+                # The check of the model as it is will name the kernel that crashed.
+                self._run_original(planned, plain=True)
+            elif raised and planned.input.size == "unequal":
+                self.refused_unequal = True
+            else:
+                self._leave_out(planned, f"where the model fails ({failure.reason})")
+            return
+        self.references.append(_Reference(planned, path, run))
+
+    def _look_for_dropout(self) -> None:
+        first = next((each for each in self.references if each.run.random), None)
+        if first is None or self.workload.train:
+            return
+        try:
+            fault = self._ask(FindDropout(first.planned.input, first.path))
+        except Failure as failure:
+            logger.info("could not look for dropout: %s", failure.reason)
+            return
+        if fault:
+            fault = replace(fault, probe=first.planned.input.name)
+            line = f", at {fault.line}" if fault.line else ""
+            self._add_finding(
+                "nondeterministic",
+                fault,
+                f"dropout stays on in eval mode in {fault.where}{line}, so two calls on "
+                f"{fault.probe} differ by {fault.varies:.2g}; apply it only if self.training",
             )
-    if process:
-        process.close()
-    if stand_ins := [probe.name for probe in probes if not probe.float64]:
-        random = any(probe.random for probe in probes)
-        why = "The model draws random numbers" if random else "float64 did not run or fit"
-        session.run.notes.append(
-            f"{why}, so the plain path is the reference for {', '.join(stand_ins)}."
+
+    def _float64_fits_in_memory(self, planned: PlannedProbe) -> bool:
+        unfolded = 8 * self.info.largest_unfolded * planned.share
+        limit = self.session.settings.kill_memory or math.inf
+        return unfolded + 4 * self.info.rss < limit / 2
+
+    def _confirm(self, reference: _Reference) -> None:
+        planned = reference.planned
+        left = self._left(_ORDINARY_FLOAT64_SHARE if planned.ordinary else 1.0)
+        call_time = self._call_time(planned)
+        float64 = _FLOAT64_COST * call_time <= left and self._float64_fits_in_memory(planned)
+        # The plain path says less, so it stands in only where the time is ample.
+        if not float64 and (planned.ordinary or _PLAIN_COST * call_time > left / 2):
+            return
+        try:
+            found = self._ask(ConfirmReference(planned.input, reference.path, float64))
+        except Failure as failure:
+            logger.info("no second reference for %s: %s", planned.input.name, failure.reason)
+            return
+        reference.confirmation = found
+        if found.precision_loss:
+            fault = replace(found.precision_loss, probe=planned.input.name)
+            position = f" at {fault.difference.position}" if fault.difference.index else ""
+            self._add_finding(
+                "precision-loss",
+                fault,
+                f"in {self.info.dtype}, {fault.where} is off from float64 by "
+                f"{fault.difference.error:.2g}{position} on {fault.probe}, through rounding "
+                "alone; centre or rescale its input, or compute it in a wider type",
+            )
+
+    def _add_finding(self, rule: str, fault: Fault, message: str) -> None:
+        findings = self.session.run.findings
+        if all((known.rule, known.module) != (rule, fault.module) for known in findings):
+            findings.append(Finding(rule, fault.module, {}, message, fault.evidence()))
+
+    def _drop_sensitive_probes(self) -> None:
+        """Values that the model was not made for may amplify rounding, and then test nothing."""
+        usual_values = ("data", "padded", *(r.planned.input.kind for r in self.references[:1]))
+        for reference in list(self.references):
+            found, planned = reference.confirmation, reference.planned
+            if found and found.agreement == "sensitive" and planned.input.kind not in usual_values:
+                self.references.remove(reference)
+                self._leave_out(planned, "where rounding or ties alone change the output")
+
+    def _add_notes(self) -> None:
+        notes = []
+        if any(reference.run.random for reference in self.references):
+            notes.append(
+                "The model draws random numbers, so it is compared under one seed, and not with "
+                "float64."
+            )
+        for reference in self.references:
+            found, probe = reference.confirmation, reference.planned.input
+            if found and found.agreement == "unfaithful":
+                notes.append(
+                    "A copy of the model gives other outputs than the model does, so float64 "
+                    "cannot judge its rounding."
+                )
+            elif found and found.agreement == "sensitive" and probe.kind == "random":
+                notes.append(
+                    "On random input, rounding or ties alone change the model's output. Real "
+                    "inputs, given with --data, would tell whether it loses precision."
+                )
+        reasons = [f"{_some_of(names)}, {why}" for why, names in self.left_out.items()]
+        if reasons:
+            notes.append(f"Not probed: {'; '.join(reasons)}.")
+        self.session.run.notes += dict.fromkeys(notes)
+
+    def _as_probes(self) -> list[Probe]:
+        """Every input's whole output is checked. Layers are too, for as long as the time lasts."""
+        times = [self._call_time(reference.planned) for reference in self.references]
+        left = self.seconds - sum(times)
+        probes = []
+        for reference, call_time in zip(self.references, times, strict=True):
+            planned, found = reference.planned, reference.confirmation
+            layers = not planned.ordinary and _LAYERS_COST * call_time <= left
+            if layers:
+                left -= _LAYERS_COST * call_time
+            has_time = _FLOAT64_COST * call_time <= self.seconds
+            probes.append(
+                Probe(
+                    planned.input,
+                    reference.path,
+                    call_time,
+                    layers,
+                    float64_fits=has_time and self._float64_fits_in_memory(planned),
+                    original_wrong=found is not None and found.agreement == "wrong",
+                )
+            )
+        return probes
+
+    def _coverage(
+        self, plan: ProbePlan, probes: list[Probe], unverified: Unverified | None
+    ) -> Coverage:
+        runs = [reference.run for reference in self.references]
+        confirmed = [each.confirmation for each in self.references if each.confirmation]
+        specs = [parse_input(text) for text in self.info.inputs]
+        real = sum(probe.kind == "data" for probe in probes)
+        from_ranges = not (plan.real_calls or self.workload.replay or self.workload.log)
+        return Coverage(
+            real_calls=plan.real_calls,
+            real_calls_checked=real,
+            probes=len(probes) - real,
+            padded=sum(run.padded for run in runs),
+            unequal=sum(probe.size == "unequal" for probe in probes),
+            float64=sum(found.float64 and found.agreement != "unfaithful" for found in confirmed),
+            layers=sum(probe.layers for probe in probes),
+            empty=sum(map(coverage.is_empty, runs)),
+            tied=coverage.tied_dimensions(specs, runs),
+            refused_unequal=self.refused_unequal,
+            timed_tied=from_ranges and bool(coverage.equal_ranges(specs)),
+            unverified=unverified,
         )
-    if left_out:
-        session.run.notes.append(f"Not probed: {'; '.join(left_out)}.")
-    return probes
+
+
+def _some_of(names: list[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

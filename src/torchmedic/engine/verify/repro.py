@@ -13,7 +13,7 @@ from torchmedic.catalog.knobs import environment
 from torchmedic.core.case import Case, describe, script, tensors_of
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_writable, write_text
-from torchmedic.core.protocol.verify import AttemptCase, CaptureCase
+from torchmedic.core.protocol.verify import AttemptCase, CaptureCase, ProbeInput
 from torchmedic.core.records import Finding, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
@@ -71,8 +71,7 @@ class Reducer:
                 return session.call(
                     process,
                     CaptureCase(
-                        kind=evidence.get("kind", "random"),
-                        size=evidence.get("size", "small"),
+                        probe=ProbeInput(**evidence.get("input", {"kind": "random"})),
                         module=self.finding.module or "",
                         backward=bool(evidence.get("backward") or evidence.get("gradient")),
                         data=str(self._data),

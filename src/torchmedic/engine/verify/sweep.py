@@ -9,7 +9,7 @@ from typing import Any
 
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.operators import Operator, get_operator
-from torchmedic.core.protocol.verify import Sweep
+from torchmedic.core.protocol.verify import Sweep, SweptVariant
 from torchmedic.core.records import Finding, Knobs, Metric, Variant, format_knobs
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
@@ -60,9 +60,12 @@ def _run_group(
     found: Slice,
 ) -> None:
     session = accuracy.session
-    trials = [
-        {"knobs": knobs, "grad": accuracy.grad and accuracy.has_backward(knobs)}
-        | {"tolerance": accuracy.tolerance if accuracy.is_lossy(knobs) else None}
+    swept = [
+        SweptVariant(
+            knobs,
+            grad=accuracy.grad and accuracy.has_backward(knobs),
+            tolerance=accuracy.tolerance if accuracy.is_lossy(knobs) else None,
+        )
         for knobs in group
     ]
     raised: list[Counter[str]] = [Counter() for _ in group]
@@ -75,7 +78,7 @@ def _run_group(
             if process is None or not process.alive:
                 process = session.start(group[0])
             span = [seeds.start, seeds.stop, seeds.step]
-            request = Sweep(accuracy.workload.name, span, min(left, _BATCH), trials)
+            request = Sweep(accuracy.workload.name, span, min(left, _BATCH), swept)
             process.send(request).result(min(_BATCH + hang, session.patience))
             notes = process.notes
         except Failure as failure:
@@ -193,6 +196,8 @@ def _finding(session: Session, operator: Operator, group: list[dict[str, Any]]) 
         worst = max(failure["error"] for failure in group)
         thing = "gradient" if first.get("gradient") else "output"
         what = f"gave a wrong {thing}, off by {'up to ' if many else ''}{worst:.2g}"
+        if worst <= first["allowed"]:
+            what = "gave wrong integers"
     under = f"under {format_knobs(knobs)}" if knobs else "as it is"
     message = f"{under}, {len(group)} configuration{'s' if many else ''} of {operator.name} {what}"
     evidence = {k: v for k, v in first.items() if k not in ("rule", "knobs", "module")}
@@ -214,7 +219,8 @@ def _reduce(
         if session.patience <= 0 or (number and session.clock() > deadline):
             break
         workload = operator.workload(failure["params"], failure["seed"] % 2**32)
-        alone = replace(finding, evidence=finding.evidence | {"kind": failure["kind"]})
+        probe = {"kind": failure["kind"]}
+        alone = replace(finding, evidence=finding.evidence | probe | {"input": probe})
         reducer = Reducer(session, workload, Variant(failure["knobs"]), alone, hang)
         if reducer.reduce(deadline):
             if repro:

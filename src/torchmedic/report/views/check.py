@@ -5,6 +5,7 @@ from typing import Any
 
 from torchmedic.core.records import Finding, Result, Run, Variant, format_knobs
 from torchmedic.report import phrases
+from torchmedic.report.coverage import describe_coverage
 from torchmedic.report.view import Block, Table, Text, View
 
 _MOST_FINDINGS = 8
@@ -30,7 +31,7 @@ def view(run: Run) -> View:
     blocks += [_finding(finding) for finding in run.findings[:_MOST_FINDINGS]]
     more = len(run.findings) - _MOST_FINDINGS
     notes = [f"--json FILE saves {more} more findings."] if more > 0 else []
-    blocks += [_not_judged(run), Text("", notes + run.notes)]
+    blocks += [_not_judged(run), Text("", notes + describe_coverage(run) + run.notes)]
     return View(title, _conclusion(run), blocks)
 
 
@@ -41,9 +42,13 @@ def _conclusion(run: Run) -> str:
         rules = [finding.rule for finding in run.findings]
         counts = ", ".join(f"{rules.count(rule)} {rule}" for rule in dict.fromkeys(rules))
         return f"{text}{phrases.count(len(rules), 'finding')}: {counts}."
+    if run.summary.get("coverage", {}).get("unverified"):
+        return f"{text}Not verified: comparing this model's outputs proves nothing."
     if run.summary.get("recipe"):
         holds = judged and len(judged) == len(run.results)
         verdict = "still gives right results" if holds else "could not be verified"
+        if holds and any(result.details.get("changes_answers") for result in judged):
+            verdict += ", which are not the answers of the model as it is"
         return f"{text}The recipe {run.summary['recipe']} {verdict}."
     what = phrases.count(len(judged), "variant")
     if run.summary.get("sweep"):
@@ -73,7 +78,13 @@ def _verdict(result: Result) -> str:
     probes = result.details.get("probes", [])
     amplified = any(float(probe["error"]) > probe["allowed"] for probe in probes)
     flushed = max((probe.get("flushed", 0) for probe in probes), default=0)
-    right = "right in each layer" if amplified else "right"
+    integers = result.details.get("integers", {})
+    right = "right in each layer" if amplified or integers.get("mismatched") else "right"
+    if integers:
+        agreeing = integers["total"] - integers["mismatched"]
+        right += f", {agreeing:,} of {integers['total']:,} integers agree"
+    if any(probe.get("reordered") for probe in probes):
+        right += ", ties reordered"
     return words.get(result.status, f"{right}, {flushed} flushed" if flushed else right)
 
 
@@ -113,6 +124,7 @@ def _sweep(run: Run) -> Table:
 def _worst(evidence: dict[str, Any]) -> str:
     got, expected = float(evidence["got"]), float(evidence["expected"])
     output = f" of output{evidence['output']}" if evidence.get("output") else ""
+    output += ", a masked position" if evidence.get("masked") else ""
     call = f", in call {evidence['call']} of the module" if evidence.get("call", 1) > 1 else ""
     return (
         f"{evidence['count']} of {evidence['total']}; the worst, {evidence['index']}{output}, "
@@ -122,7 +134,7 @@ def _worst(evidence: dict[str, Any]) -> str:
 
 def _finding(finding: Finding) -> Table:
     evidence, rows = finding.evidence, [["what", finding.message]]
-    if finding.rule == "wrong-result" and evidence.get("got") is not None:
+    if finding.rule in ("wrong-result", "precision-loss") and evidence.get("got") is not None:
         rows.append(["elements", _worst(evidence)])
     params = " ".join(f"{k}={v}" for k, v in evidence.get("params", {}).items())
     script = evidence.get("repro")
@@ -145,7 +157,7 @@ def _finding(finding: Finding) -> Table:
 def _why_not(result: Result) -> tuple[str, ...]:
     details, reason = result.details, result.reason or ""
     if result.status == "skipped":
-        return (reason,)
+        return () if reason.startswith("not verified") else (reason,)
     if result.status != "failed":
         raised = list(details.get("exceptions", {}).items())[:2]
         return tuple(f"{phrases.count(times, 'time')}: {text}" for text, times in raised)

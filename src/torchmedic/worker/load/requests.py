@@ -59,8 +59,30 @@ class Requests:
     def probe(self, kind: str, size: str) -> Call:
         raise NotImplementedError
 
+    def shapes_of(self, call: Call) -> list[list[int] | None]:
+        """The shape that `call` has for each of `specs`; None for an input that it lacks."""
+        raise NotImplementedError
 
-def _count(call: Call) -> int:
+
+def _is_attention_mask(name: str) -> bool:
+    """Such a mask holds ones and zeros even where it is a float tensor."""
+    return name.endswith("attention_mask")
+
+
+# What makes tensors of different requests the same input: their place, name, rank and dtype.
+_InputKey = tuple[int, str | None, int, str]
+
+
+def _keyed_shapes(call: Call) -> dict[_InputKey, list[int]]:
+    named = [*((None, value) for value in call.args), *call.kwargs.items()]
+    flat = [(name, tensor) for name, value in named for tensor in tensors(value)]
+    return {
+        (place, name, tensor.dim(), dtype_name(tensor.dtype)): [max(1, n) for n in tensor.shape]
+        for place, (name, tensor) in enumerate(flat)
+    }
+
+
+def count_elements(call: Call) -> int:
     return sum(tensor.numel() for tensor in tensors(call))
 
 
@@ -72,15 +94,13 @@ class Given(Requests):
     def __init__(self, calls: Sequence[Call], seed: int) -> None:
         self.calls, self.seed = calls, seed
         self.repeats = len(calls) == 1
-        self._ordered = sorted(calls, key=_count)
-        self._counts = [_count(call) for call in self._ordered]
-        shapes: dict[tuple[int, str | None, int, str], list[Sequence[int]]] = {}
+        self._ordered = sorted(calls, key=count_elements)
+        self._counts = [count_elements(call) for call in self._ordered]
+        shapes: dict[_InputKey, list[Sequence[int]]] = {}
         for call in calls:
-            named = [*((None, value) for value in call.args), *call.kwargs.items()]
-            flat = [(name, tensor) for name, value in named for tensor in tensors(value)]
-            for place, (name, tensor) in enumerate(flat):
-                key = place, name, tensor.dim(), dtype_name(tensor.dtype)
-                shapes.setdefault(key, []).append([max(1, size) for size in tensor.shape])
+            for key, shape in _keyed_shapes(call).items():
+                shapes.setdefault(key, []).append(shape)
+        self._keys = list(shapes)
         self.specs = [InputSpec(envelope(seen), key[1], key[3]) for key, seen in shapes.items()]
 
     def get(self, index: int) -> Call:
@@ -89,13 +109,21 @@ class Given(Requests):
     def probe(self, kind: str, size: str) -> Call:
         seeds = random.Random(f"{self.seed} {kind} {size}")
 
-        def fill(tensor: Tensor) -> Tensor:
+        def fill(tensor: Tensor) -> None:
             if kind != "data" and tensor.is_floating_point() and tensor.layout == torch.strided:
                 tensor.copy_(_floats(tensor.shape, tensor.dtype, kind, seeds.getrandbits(62)))
-            return tensor
 
-        probe: Call = map_tensors(fill, self._ordered[pick(self._counts, size)].copy())
-        return probe
+        call = self._ordered[pick(self._counts, size)].copy()
+        for tensor in tensors(call.args):
+            fill(tensor)
+        for name, value in call.kwargs.items():
+            for tensor in [] if _is_attention_mask(name) else tensors(value):
+                fill(tensor)
+        return call
+
+    def shapes_of(self, call: Call) -> list[list[int] | None]:
+        shapes = _keyed_shapes(call)
+        return [shapes.get(key) for key in self._keys]
 
 
 def _named_size(sizes: range, name: str) -> int:
@@ -114,7 +142,8 @@ class Drawn(Requests):
         self.specs, self.log, self.seed = specs, log, seed
         self.repeats = not self.varying
         positional = iter(parameters(model))
-        self._names = [(spec.name or next(positional, "")).lower() for spec in specs]
+        # What `forward` calls each input.
+        self.names = [(spec.name or next(positional, "")).lower() for spec in specs]
         self._end = _end_token(model)
         self._vocabulary = _vocabulary(model)
 
@@ -137,6 +166,10 @@ class Drawn(Requests):
         """A request with one of `shapes` for each input."""
         return self._make(shapes, kind, random.Random(f"{self.seed} {kind} {shapes}"))
 
+    def shapes_of(self, call: Call) -> list[list[int] | None]:
+        args = iter(call.args)
+        return [list((call.kwargs[s.name] if s.name else next(args)).shape) for s in self.specs]
+
     def _ranges(self) -> list[range]:
         """Equal ranges count once, so that they get the same size."""
         ranges = {sizes for spec in self.specs for sizes in spec.sizes}
@@ -149,7 +182,7 @@ class Drawn(Requests):
         shapes = [*shapes, *(spec.largest for spec in self.specs[len(shapes) :])]
         values = [
             (spec.name, self._tensor(name, shape, getattr(torch, str(spec.dtype)), kind, draws))
-            for spec, name, shape in zip(self.specs, self._names, shapes, strict=True)
+            for spec, name, shape in zip(self.specs, self.names, shapes, strict=True)
         ]
         args = tuple(value for name, value in values if name is None)
         return Call(args, {name: value for name, value in values if name is not None})
@@ -158,13 +191,11 @@ class Drawn(Requests):
         self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: str, draws: random.Random
     ) -> Tensor:
         seed = draws.getrandbits(62)
-        if dtype.is_floating_point or dtype.is_complex:
+        if (dtype.is_floating_point or dtype.is_complex) and not _is_attention_mask(name):
             return _floats(shape, dtype, kind, seed)
         if "mask" in name:
             # Most masks mark what to keep; torch.nn's mark what to leave out.
             keep = torch.ones(tuple(shape), dtype=torch.bool)
-            if kind == "offset" and shape:  # One probe has padding, which a trace may have missed.
-                keep[..., shape[-1] - shape[-1] // 4 :] = False
             return (~keep if "padding" in name else keep).to(dtype)
         if "type" in name or "segment" in name:
             return torch.zeros(tuple(shape), dtype=dtype)

@@ -1,95 +1,122 @@
-"""The worker's side of the equivalence gate: compute references, and judge a variant by them."""
+"""The worker's side of the accuracy check: compute references, and judge a variant by them."""
 
-import time
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
+from torchmedic.core.faults import Fault
 from torchmedic.core.protocol.verify import (
     CheckGradients,
+    CheckOptions,
     CheckOutputs,
-    CountElements,
-    SaveReference,
+    Confirmation,
+    ConfirmReference,
+    FindDropout,
+    GradientReport,
+    OriginalRun,
+    OutputReport,
+    PlanProbes,
+    ProbeInput,
+    ProbePlan,
+    RunOriginal,
 )
-from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.handlers import handles
+from torchmedic.worker.load.padding import padded_positions
+from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
-from torchmedic.worker.verify.difference import allowed_error, difference, floor
+from torchmedic.worker.verify.confirm import confirm
+from torchmedic.worker.verify.difference import floor
+from torchmedic.worker.verify.dropout import find_dropout
+from torchmedic.worker.verify.expected import Expected, ask_original, summarise_outputs
+from torchmedic.worker.verify.precision import find_precision_loss
+from torchmedic.worker.verify.probes import make_call, plan_probes
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import buffers_kept, seed_all
-from torchmedic.worker.verify.verdict import VariantCheck, form
+from torchmedic.worker.verify.repeatable import seed_all
+from torchmedic.worker.verify.side_effects import SideEffects
+from torchmedic.worker.verify.verdict import VariantCheck
 
-# Beyond this multiple of the floor, the model amplifies rounding too much to judge anything.
-_USELESS = 10
+# For each variant, the outputs that it has given in this worker.
+_side_effects: WeakKeyDictionary[nn.Module, SideEffects] = WeakKeyDictionary()
 
 
-def _references(state: State) -> References:
+def references_of(state: State) -> References:
     if state.references is None or state.references.model is not state.original:
         floats = (spec.dtype for spec in state.requests.specs if "float" in str(spec.dtype))
         state.references = References(state.original, getattr(torch, str(next(floats, "float32"))))
     return state.references
 
 
-@handles(CountElements)
-def elements(state: State, sizes: list[str]) -> dict[str, Any]:
-    """What the parent needs to plan the probes."""
-    calls = {size: tensors(state.requests.probe("random", size)) for size in sizes}
-    return {
-        "has_data": state.requests.has_data,
-        "elements": {size: sum(t.numel() for t in call) for size, call in calls.items()},
-    }
+def _call(state: State, probe: ProbeInput) -> Call:
+    return make_call(state.requests, state.original, probe)
 
 
-@handles(SaveReference)
-def reference(state: State, kind: str, size: str, float64: bool, path: str) -> dict[str, Any]:
-    """Save one probe's reference output at `path`."""
-    references, call = _references(state), state.requests.probe(kind, size)
-    start, root = time.perf_counter(), Origin("")
-    seed_all()
-    with torch.inference_mode():
-        plain, random = references.run(root, call, False)
-        plain_seconds = time.perf_counter() - start
-        exact = float64 and not random
-        expected, error = references.refine(root, call, plain) if exact else (plain, None)
-        useful = (error or 0) <= _USELESS * floor(references.dtype)
-        if not useful and difference(references.run(root, call, False)[0], plain).error:
-            # Not rounding: the plain path itself varies, which the gate is to report.
-            expected, error, useful = plain, None, True
-    torch.save(expected, path)
-    return {
-        "float64": error is not None,
-        "plain_error": error or 0.0,
-        "allowed": allowed_error(references.dtype, error or 0),
-        "useful": useful,
-        "seconds": plain_seconds,
-        "random": random,
-    }
+@handles(PlanProbes)
+def plan(state: State) -> ProbePlan:
+    return plan_probes(state.requests, state.original)
 
 
-def trial(
-    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool
-) -> VariantCheck:
-    call = state.requests.probe(probe["kind"], probe["size"])
-    parts = state.model, state.origins, _references(state), call
-    return VariantCheck(*parts, probe["float64"], tolerance, thorough, state.prepare, state.note)
+@handles(RunOriginal)
+def run_original(state: State, probe: ProbeInput, path: str, plain: bool = False) -> OriginalRun:
+    references, call = references_of(state), _call(state, probe)
+    if plain:
+        seed_all()
+        with torch.inference_mode():
+            outputs, random = references.run(Origin(""), call, False)
+        expected = Expected(outputs, floor(references.dtype), {}, random=random)
+    else:
+        expected = ask_original(state.original, call, references.dtype, probe.padding_id)
+    expected.save(path)
+    return OriginalRun(
+        expected.random,
+        padded=any(p.any() for p in padded_positions(state.original, call, probe.padding_id)),
+        shapes=state.requests.shapes_of(call),
+        outputs=summarise_outputs(expected),
+        file_size=Path(path).stat().st_size,
+    )
+
+
+@handles(ConfirmReference)
+def confirm_reference(state: State, probe: ProbeInput, path: str, float64: bool) -> Confirmation:
+    references, call = references_of(state), _call(state, probe)
+    expected, confirmation = confirm(references, call, Expected.load(path), float64)
+    expected.save(path)
+    if confirmation.agreement == "sensitive" and confirmation.float64 and probe.kind == "data":
+        loss = find_precision_loss(references, call, expected.masks)
+        return replace(confirmation, precision_loss=loss)
+    return confirmation
+
+
+@handles(FindDropout)
+def look_for_dropout(state: State, probe: ProbeInput, path: str) -> Fault | None:
+    return find_dropout(references_of(state), _call(state, probe), Expected.load(path))
+
+
+def variant_check(state: State, probe: ProbeInput, options: CheckOptions) -> VariantCheck:
+    references, call = references_of(state), _call(state, probe)
+    return VariantCheck(
+        state.model, state.origins, references, call, options, state.prepare, state.note
+    )
 
 
 @handles(CheckOutputs)
-def verify(
-    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool
-) -> dict[str, Any]:
-    """Judge the variant on one probe. With a `tolerance`, only the whole output counts."""
-    judged, like = trial(state, probe, tolerance, thorough), None
-    if probe["first"] and not state.workload.raw and state.model is not state.original:
-        with torch.inference_mode(), buffers_kept(state.original):
-            like = form(judged.call.copy().to(state.original))
-    expected = torch.load(probe["path"], weights_only=True)
-    return judged.outputs(expected, probe["allowed"], probe["layers"], like)
+def check_outputs(
+    state: State, probe: ProbeInput, path: str, options: CheckOptions
+) -> OutputReport:
+    expected = Expected.load(path)
+    if state.workload.raw or expected.types is None:
+        # A switch that is set by hand makes no promise to be a drop-in.
+        check = variant_check(state, probe, replace(options, same_layout=False))
+        return check.outputs(replace(expected, types=None))
+    check = variant_check(state, probe, options)
+    if state.model is not state.original:
+        check.side_effects = _side_effects.setdefault(state.model, SideEffects(state.original))
+    return check.outputs(expected)
 
 
 @handles(CheckGradients)
-def gradients(
-    state: State, probe: dict[str, Any], tolerance: float | None, thorough: bool
-) -> dict[str, Any]:
-    return trial(state, probe, tolerance, thorough).gradients()
+def check_gradients(state: State, probe: ProbeInput, options: CheckOptions) -> GradientReport:
+    return variant_check(state, probe, options).gradients()

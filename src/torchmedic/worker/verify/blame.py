@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from torchmedic.core.faults import Difference, Fault
+from torchmedic.core.protocol.verify import CheckOptions
 from torchmedic.rewrite.denormals import denormal_mode
 from torchmedic.rewrite.nested import leaves, map_tensors, tensors
 from torchmedic.rewrite.plan import Origin
@@ -15,22 +17,24 @@ from torchmedic.rewrite.trace import is_builtin
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.verify.comparison import Masks, compare
 from torchmedic.worker.verify.difference import (
-    Difference,
+    PLAIN_MULTIPLE,
     Flat,
     agrees,
     allowed_error,
-    difference,
     flatten,
     floor,
+    sensitivity_limit,
     snapshot,
 )
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import buffers_kept, copy_call
 
-Fault = dict[str, Any]
 # A layer with an input up to this size gets float64 even where the whole model could not.
 _SMALL_INPUT = 2**22
+# The share of a label map that may flip between two classes whose scores are tied within rounding.
+_TIES = 1e-4
 
 
 def innermost(origins: Mapping[nn.Module, Origin]) -> list[nn.Module]:
@@ -60,7 +64,19 @@ def _overwrite(output: Any, expected: Flat) -> Any:
 
 def new_fault(references: References, name: str, found: Difference, allowed: float) -> Fault:
     kind = type(dict(references.model.named_modules())[name]).__name__
-    return {"module": name, "type": kind, "allowed": allowed} | asdict(found)
+    return Fault(name, kind, found, allowed)
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """One call of one module, against its reference."""
+
+    expected: Flat
+    found: Difference
+    allowed: float
+    wrong: bool
+    # Whether rounding alone could have done this, so that it is no proof of a fault.
+    excusable: bool = False
 
 
 @dataclass
@@ -69,19 +85,21 @@ class LayerCheck:
 
     references: References
     origins: Mapping[nn.Module, Origin]
-    float64: bool
+    options: CheckOptions
+    # Where the padding is in the output of the whole model.
+    masks: Masks = field(default_factory=dict)
     # What was put around the rewritten root, and so stands for the root with its hooks.
     wrapper: nn.Module | None = None
     # Hand on the reference's output even after a right layer, so that no rounding is inherited.
-    exact: bool = False
+    hand_on: bool = False
     # Run every layer twice, not only the wrong ones.
     twice: bool = False
-    name_kernels: bool = False
-    tolerance: float = 0.0
     faults: list[Fault] = field(default_factory=list)
     checked: set[nn.Module] = field(default_factory=set)
     # Those that differ from the reference and draw random numbers, which may be why.
     random: set[nn.Module] = field(default_factory=set)
+    # Those that differ from the reference by no more than their own rounding may.
+    sensitive: set[nn.Module] = field(default_factory=set)
     _calls: Counter[nn.Module] = field(default_factory=Counter)
     _repeating: bool = False
 
@@ -92,11 +110,10 @@ class LayerCheck:
     def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         if self._repeating:
             return call.to(forward)
-        origin, references = self.origins[module], self.references
-        hooks = module is self.wrapper
+        origin = self.origins[module]
         self._calls[module] += 1
         try:
-            plain, random = references.run(origin, call, False, hooks)
+            plain, random = self.references.run(origin, call, False, module is self.wrapper)
             before = copy_call(call)
         except Exception:  # It cannot run alone. The module around it answers for it.
             return call.to(forward)
@@ -104,35 +121,69 @@ class LayerCheck:
         self.checked.add(module)
         with denormal_mode(flush=False):
             got = flatten(output)
-            if not (self.exact or self.twice) and agrees(got, plain, references.dtype):
-                return output
-            expected, plain_error = plain, None
-            small = sum(tensor.numel() for tensor in tensors(before)) <= _SMALL_INPUT
-            if not random and (
-                self.float64 or (small and not agrees(got, plain, references.dtype))
-            ):
-                expected, plain_error = references.refine(origin, before, plain, hooks)
-            allowed = max(self.tolerance, allowed_error(references.dtype, plain_error or 0))
-            found = difference(got, expected, allowed)
-        wrong = found.error > allowed
-        if wrong and random:
+            verdict = self._judge(module, before, got, plain, random)
+        if verdict.wrong and random:
             self.random.add(module)
-        elif wrong or (self.twice and not random):
-            fault = new_fault(references, origin.name, found, allowed)
-            fault |= {"call": self._calls[module], "wrong": wrong}
-            fault |= self._repeat(forward, before, snapshot(got))
-            if wrong or fault["varies"]:
-                self.faults.append(fault)
-        return output if found.problem or not found.error else _overwrite(output, expected)
+        elif verdict.wrong and verdict.excusable:
+            self.sensitive.add(module)
+        elif verdict.wrong or (self.twice and not random):
+            fault = new_fault(self.references, origin.name, verdict.found, verdict.allowed)
+            varies, kernel = self._repeat(forward, before, snapshot(got))
+            if verdict.wrong or varies:
+                fault = replace(fault, wrong=verdict.wrong, varies=varies, kernel=kernel)
+                self.faults.append(replace(fault, call=self._calls[module]))
+        if verdict.found.problem or not (verdict.wrong or self.hand_on):
+            return output
+        return _overwrite(output, verdict.expected)
 
-    def _repeat(self, forward: Callable[..., Any], call: Call, first: Flat) -> dict[str, Any]:
+    def _judge(
+        self, module: nn.Module, call: Call, got: Flat, plain: Flat, random: bool
+    ) -> _Verdict:
+        origin, dtype = self.origins[module], self.references.dtype
+        masks = self.masks if origin == Origin("") else {}
+        allowed = max(self.options.tolerance or 0, floor(dtype))
+        if not masks and agrees(got, plain, dtype):
+            return _Verdict(plain, Difference(), allowed, wrong=False)
+        from_plain = compare(got, plain, allowed, masks)
+        if masks and not from_plain.exceeds(allowed):
+            return _Verdict(plain, from_plain, allowed, wrong=False)
+        exact = None
+        if not random and self._float64_fits(module, call):
+            exact = self.references.in_float64(origin, call, module is self.wrapper)
+        limit = sensitivity_limit(dtype)
+        if exact is None:
+            # Only float64 could tell a small difference from the plain path's own rounding.
+            wrong = from_plain.exceeds(allowed)
+            return _Verdict(plain, from_plain, allowed, wrong, excusable=from_plain.size <= limit)
+        rounding = compare(plain, exact, allowed, masks)
+        if rounding.size > limit:
+            excusable = from_plain.size <= PLAIN_MULTIPLE * rounding.size
+            return _Verdict(plain, from_plain, allowed, from_plain.exceeds(allowed), excusable)
+        allowed = max(allowed, allowed_error(dtype, rounding.error))
+        found = compare(got, exact, allowed, masks)
+        # torch's own layers give exact indices. Other code may take the argmax of a near tie.
+        flips = 0 if is_builtin(module) else max(_TIES, PLAIN_MULTIPLE * rounding.mismatched_share)
+        wrong = found.error > allowed or found.mismatched_share > flips
+        return _Verdict(exact, found, allowed, wrong)
+
+    def _float64_fits(self, module: nn.Module, call: Call) -> bool:
+        if self.options.float64:
+            return True
+        origin = self.origins[module]
+        single = origin.graph is not None or not any(self.references.twin(origin, False).children())
+        small = sum(tensor.numel() for tensor in tensors(call)) <= _SMALL_INPUT
+        return small and (single or is_builtin(module))
+
+    def _repeat(
+        self, forward: Callable[..., Any], call: Call, first: Flat
+    ) -> tuple[float, str | None]:
         """How far a second call is from the first, if beyond rounding, and what it ran on."""
         self._repeating = True
         try:
-            with watch_kernels(self.name_kernels) as kernels:
+            with watch_kernels(self.options.thorough) as kernels:
                 output = call.to(forward)
         finally:
             self._repeating = False
-        gap = difference(flatten(output), first).error
-        varies = gap if gap > max(self.tolerance, floor(self.references.dtype)) else 0.0
-        return {"varies": varies, "kernel": ", ".join(kernels) or None}
+        allowed = max(self.options.tolerance or 0, floor(self.references.dtype))
+        gap = compare(flatten(output), first, allowed).size
+        return gap if gap > allowed else 0.0, ", ".join(kernels) or None

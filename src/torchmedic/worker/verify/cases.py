@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from torchmedic.core.case import Case, script
-from torchmedic.core.protocol.verify import AttemptCase, CaptureCase
+from torchmedic.core.protocol.verify import AttemptCase, CaptureCase, ProbeInput
 from torchmedic.rewrite.layout import FORMATS, dimension_order
 from torchmedic.rewrite.structure import dtype_name
 from torchmedic.worker.handlers import handles
@@ -19,6 +19,7 @@ from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.gradients import differentiate
+from torchmedic.worker.verify.probes import make_call
 from torchmedic.worker.verify.repeatable import Generators, seed_all
 
 
@@ -139,9 +140,7 @@ class _Search(TorchFunctionMode):
 
 
 @handles(CaptureCase)
-def capture(
-    state: State, kind: str, size: str, module: str, backward: bool, data: str
-) -> Case | None:
+def capture(state: State, probe: ProbeInput, module: str, backward: bool, data: str) -> Case | None:
     """The first operator within `module` that fails alone. After a crash, see the note `case`."""
     search = _Search(state, backward, data)
 
@@ -152,7 +151,7 @@ def capture(
             return call.to(forward)
 
     seed_all()
-    call = state.prepare(state.requests.probe(kind, size))
+    call = state.prepare(make_call(state.requests, state.original, probe))
     layers = [layer for layer, origin in state.origins.items() if origin.name == module]
     try:
         with ExitStack() as stack:

@@ -1,18 +1,20 @@
 """How far an output is from its reference, and how far it may be."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchmedic.core.faults import Difference
 from torchmedic.rewrite.nested import leaves
 
 # An honest kernel sums in another order than the plain path, which costs a small multiple of
 # the plain path's own error.
 PLAIN_MULTIPLE = 16
+_SENSITIVE = 10
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 Flat = list[tuple[str, Any]]
@@ -27,22 +29,13 @@ def allowed_error(dtype: torch.dtype | None, plain_error: float) -> float:
     return max(floor(dtype), PLAIN_MULTIPLE * plain_error)
 
 
-@dataclass
-class Difference:
-    """`error` is the worst element relative to its tensor's largest; the rest describe it."""
+def sensitivity_limit(dtype: torch.dtype | None) -> float:
+    """Where rounding alone does more than this, a comparison with float64 tells nothing."""
+    return _SENSITIVE * floor(dtype)
 
-    error: float = 0.0
-    rms: float = 0.0
-    # Elements beyond the allowed error, elements that differ by a subnormal amount, and all.
-    count: int = 0
-    flushed: int = 0
-    total: int = 0
-    output: str = ""
-    index: list[int] = field(default_factory=list)
-    got: float | None = None
-    expected: float | None = None
-    # Set where the outputs differ in more than their values.
-    problem: str | None = None
+
+def is_discrete(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -87,7 +80,7 @@ def agrees(got: Flat, plain: Flat, dtype: torch.dtype) -> bool:
         alike = floats and ours.shape == theirs.shape
         if alike and largest(theirs - ours) <= limit * largest(theirs) < math.inf:
             return True
-    return difference(got, plain).error <= limit
+    return not difference(got, plain).exceeds(limit)
 
 
 def largest(tensor: Tensor) -> float:
@@ -102,9 +95,22 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float32 else tensor.double()
 
 
-def _compare(path: str, got: Tensor, expected: Tensor, allowed: float) -> Difference:
+def _position(flat_index: Tensor, shape: torch.Size) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(int(flat_index), shape))
+
+
+def _compare_integers(path: str, got: Tensor, expected: Tensor) -> Difference:
+    unequal = got != expected
+    count, total = int(unequal.count_nonzero()), unequal.numel()
+    found = Difference(integers=total, mismatched=count, output=path, count=count, total=total)
+    if not count:
+        return found
+    index = _position(unequal.byte().argmax(), unequal.shape)
+    return replace(found, index=list(index), got=got[index].item(), expected=expected[index].item())
+
+
+def _compare_floats(path: str, got: Tensor, expected: Tensor, allowed: float) -> Difference:
     """Outputs can be large, so all is done within one temporary tensor."""
-    exact = not (expected.is_floating_point() or expected.is_complex())
     got, expected = _real(got), _real(expected)
     if got.dtype == expected.dtype and torch.equal(got, expected):
         return Difference(total=got.numel(), output=path)
@@ -119,33 +125,54 @@ def _compare(path: str, got: Tensor, expected: Tensor, allowed: float) -> Differ
         tiny = (gap > 0) & (gap < _SMALLEST_NORMAL)
         flushed = int((tiny & (gap > allowed * scale)).sum())
         gap.masked_fill_(tiny, 0)
-    # One wrong index is a wrong answer, however large the other indices are.
-    gap = gap.ne_(0) if exact else gap.div_(max(scale, _SMALLEST_NORMAL))
-    result = Difference(float(gap.max()), flushed=flushed, total=gap.numel(), output=path)
-    result.rms = float(torch.linalg.vector_norm(gap)) / math.sqrt(gap.numel())
-    if result.error > allowed:
-        index = tuple(int(i) for i in np.unravel_index(int(gap.argmax()), gap.shape))
-        result.count, result.index = int((gap > allowed).sum()), list(index)
-        result.got, result.expected = float(got[index]), float(expected[index])
-    return result
+    gap.div_(max(scale, _SMALLEST_NORMAL))
+    rms = float(torch.linalg.vector_norm(gap)) / math.sqrt(gap.numel())
+    found = Difference(float(gap.max()), rms, flushed=flushed, total=gap.numel(), output=path)
+    if found.error <= allowed:
+        return found
+    index = _position(gap.argmax(), gap.shape)
+    return replace(
+        found,
+        count=int((gap > allowed).sum()),
+        index=list(index),
+        got=float(got[index]),
+        expected=float(expected[index]),
+    )
+
+
+def _unlike(path: str, got: Any, expected: Any) -> str | None:
+    """How two parts of an output differ, other than in the elements of a tensor."""
+    if not (isinstance(got, Tensor) and isinstance(expected, Tensor)):
+        if type(got) is not type(expected) or got != expected:
+            return f"output{path} is {got!r:.40}, not {expected!r:.40}"
+    elif got.shape != expected.shape:
+        return f"output{path} has the shape {list(got.shape)}, not {list(expected.shape)}"
+    return None
 
 
 def difference(got: Flat, expected: Flat, allowed: float = 1e-4) -> Difference:
-    """The worst of the differences between two flattened outputs."""
+    """The worst of the differences between two flattened outputs, element by element."""
     if [path for path, _ in got] != [path for path, _ in expected]:
         return Difference(math.inf, problem="the output has another structure")
-    worst, flushed = Difference(), 0
+    parts = []
     for (path, ours), (_, theirs) in zip(got, expected, strict=True):
-        if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
-            if type(ours) is not type(theirs) or ours != theirs:
-                problem = f"output{path} is {ours!r:.40}, not {theirs!r:.40}"
-                return Difference(math.inf, output=path, problem=problem)
-        elif ours.shape != theirs.shape:
-            problem = f"output{path} has the shape {list(ours.shape)}, not {list(theirs.shape)}"
+        if problem := _unlike(path, ours, theirs):
             return Difference(math.inf, output=path, problem=problem)
-        elif ours.numel():
-            found = _compare(path, ours, theirs, allowed)
-            flushed += found.flushed
-            worst = found if found.error >= worst.error else worst
-    worst.flushed = flushed
-    return worst
+        if not isinstance(ours, Tensor) or not ours.numel():
+            continue
+        if is_discrete(theirs):
+            parts.append(_compare_integers(path, ours, theirs))
+        else:
+            parts.append(_compare_floats(path, ours, theirs, allowed))
+    worst_float = max(parts, key=lambda part: part.error, default=Difference())
+    shown = worst_float
+    if worst_float.error <= allowed:
+        shown = next((part for part in parts if part.mismatched), worst_float)
+    return replace(
+        shown,
+        error=worst_float.error,
+        rms=worst_float.rms,
+        integers=sum(part.integers for part in parts),
+        mismatched=sum(part.mismatched for part in parts),
+        flushed=sum(part.flushed for part in parts),
+    )

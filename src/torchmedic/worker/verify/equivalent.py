@@ -1,26 +1,29 @@
-"""`torchmedic.assert_equivalent`: the gate's comparison, in the caller's own process."""
+"""`torchmedic.assert_equivalent`: the accuracy check's comparison, in the caller's own process."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.faults import Fault
+from torchmedic.core.protocol.verify import CheckOptions
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.plan import Origin
-from torchmedic.rewrite.structure import structure_hash
 from torchmedic.worker.load.requests import Call, as_calls
-from torchmedic.worker.verify.blame import Fault
-from torchmedic.worker.verify.difference import allowed_error
+from torchmedic.worker.verify.confirm import confirm
+from torchmedic.worker.verify.expected import Expected, ask_original, types_of
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import Generators, buffers_kept, copy_call, seed_all
-from torchmedic.worker.verify.verdict import VariantCheck
+from torchmedic.worker.verify.repeatable import Generators, run_once
+from torchmedic.worker.verify.side_effects import SideEffects
+from torchmedic.worker.verify.verdict import VariantCheck, origins_of
 
 
 def assert_equivalent(
     model: nn.Module, other: nn.Module, inputs: Any, *, tolerance: float | None = None
 ) -> None:
-    """Raise AssertionError unless `other` gives what `model` gives in float64, within rounding.
+    """Raise AssertionError unless `other` gives what `model` gives, within rounding.
 
     `inputs` is a tensor, a tuple of arguments, a dict of keyword arguments, or a list of those.
     `tolerance` replaces the allowed error, relative to the largest output, for a lossy `other`.
@@ -35,59 +38,75 @@ def assert_equivalent(
     calls, generators = as_calls(inputs), Generators()
     modes = {module: module.training for given in (model, other) for module in given.modules()}
     try:
-        for module in modes:
-            module.training = False
+        for given in (model, other):
+            with suppress(NotImplementedError):  # An exported program has its mode built in.
+                given.eval()
         floats = (t.dtype for t in tensors(calls[0]) if t.is_floating_point())
-        references = References(model, next(floats, None))
+        references, side_effects = References(model, next(floats, None)), SideEffects(model)
+        compared = 0
         for number, call in enumerate(calls):
-            if problem := _compare(references, other, call, tolerance):
+            original = ask_original(model, call, references.dtype)
+            sizes = [value.numel() for _, value in original.outputs if isinstance(value, Tensor)]
+            if not sizes:
+                raise TorchmedicError("the model returns no tensor, so nothing can be compared")
+            compared += sum(sizes)
+            if problem := _compare(references, other, call, original, tolerance, side_effects):
                 raise AssertionError(f"on input {number}, {problem}" if calls[1:] else problem)
+        if not compared:
+            raise TorchmedicError(
+                "the model's outputs are empty, so nothing was compared",
+                "give an input for which the model returns something",
+            )
     finally:
         generators.restore()
         for module, training in modes.items():
             module.training = training
 
 
+def _outline(model: nn.Module) -> list[tuple[str, str]]:
+    return [(name, type(module).__name__) for name, module in model.named_modules()]
+
+
 def _compare(
-    references: References, other: nn.Module, call: Call, tolerance: float | None
+    references: References,
+    other: nn.Module,
+    call: Call,
+    original: Expected,
+    tolerance: float | None,
+    side_effects: SideEffects,
 ) -> str | None:
-    model = references.model
+    expected, _ = confirm(references, call, original, float64=True)
     # Only a model of the same structure has layers that can be checked against their namesakes.
-    alike = structure_hash(model) == structure_hash(other)
-    origins = {module: Origin(name) for name, module in other.named_modules()} if alike else {}
-    with torch.inference_mode():
-        seed_all()
-        expected, plain_error = references.expect(Origin(""), call, float64=True)
-        with buffers_kept(model), buffers_kept(other):
-            theirs, ours = (
-                [t.dtype for t in tensors(copy_call(call).to(m))] for m in (model, other)
-            )
-    if not theirs:
-        raise TorchmedicError("the model returns no tensor, so nothing can be compared")
-    allowed = allowed_error(references.dtype, plain_error or 0)
-    if tolerance is None and allowed >= 1:
-        raise TorchmedicError(
-            f"rounding alone changes the output by {plain_error:.2g}, so anything would pass",
-            "give other inputs, or a tolerance",
-        )
-    trial = VariantCheck(other, origins, references, call, tolerance=tolerance)
-    report = trial.outputs(expected, allowed, layers=alike)
-    if report["faults"]:
-        return _explain(report["faults"][0])
-    if ours != theirs and tolerance is None:
-        return f"the output's dtypes are {ours}, not {theirs}"
-    return f"the outputs differ, and {report['unjudged']}" if "unjudged" in report else None
+    alike = _outline(references.model) == _outline(other)
+    options = CheckOptions(layers=alike, tolerance=tolerance)
+    check = VariantCheck(other, origins_of(other) if alike else {}, references, call, options)
+    check.side_effects = side_effects
+    report = check.outputs(replace(expected, types=None))
+    if report.faults:
+        return _explain(report.faults[0])
+    if report.undecided:
+        return f"the outputs differ: {report.undecided}"
+    if tolerance is None and original.types:
+        with torch.inference_mode():
+            _, *dtypes = types_of(run_once(other, call)[0])
+        if dtypes != original.types[1:]:
+            return f"the output's dtypes are {dtypes}, not {original.types[1:]}"
+    return None
 
 
 def _explain(fault: Fault) -> str:
-    where = f"module {fault['module']} ({fault['type']})" if fault["module"] else "the output"
-    if fault["problem"]:
-        return f"{where} differs: {fault['problem']}"
-    if not fault["wrong"]:
-        return f"{where} differs by {fault['varies']:.2g} between two calls"
+    where, found = fault.where if fault.module else "the output", fault.difference
+    if found.problem:
+        return f"{where} differs: {found.problem}"
+    if not fault.wrong:
+        return f"{where} differs by {fault.varies:.2g} between two calls"
+    elements = (
+        f"{found.count} of {found.total} elements differ, "
+        f"and {found.position} is {found.got:.6g}, not {found.expected:.6g}"
+    )
+    if found.error <= fault.allowed:
+        return f"{where} has other integers: {elements}"
     return (
-        f"{where} is off by {fault['error']:.2g} of its largest value, where "
-        f"{fault['allowed']:.2g} is allowed: {fault['count']} of {fault['total']} elements differ, "
-        f"and output{fault['output']}{fault['index']} is {fault['got']:.6g}, "
-        f"not {fault['expected']:.6g}"
+        f"{where} is off by {found.error:.2g} of its largest value, where "
+        f"{fault.allowed:.2g} is allowed: {elements}"
     )

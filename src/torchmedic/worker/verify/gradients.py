@@ -7,20 +7,20 @@ children replaced by the outputs that they gave.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchmedic.core.faults import Difference, Fault
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
-from torchmedic.worker.verify.blame import Fault, new_fault
+from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.difference import (
-    Difference,
     allowed_error,
     dense,
     difference,
@@ -188,5 +188,5 @@ class GradientCheck:
             with watch_kernels(self.name_kernels) as kernels:
                 differentiate(module, call, replies)
             fault = new_fault(self.references, origin.name, worst[2], worst[3])
-            self.faults.append(fault | {"gradient": worst[1], "kernel": ", ".join(kernels) or None})
+            self.faults.append(replace(fault, gradient=worst[1], kernel=", ".join(kernels) or None))
         self.note(running=None, backward=False)

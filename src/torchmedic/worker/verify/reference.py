@@ -1,8 +1,11 @@
-"""The two yardsticks: the model in float64, and the plain path in the model's own precision."""
+"""Copies of the user's model that judge rounding: one in float64, and the plain path.
+
+The plain path is the model in its own precision, on torch's simplest kernels.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,8 +18,9 @@ from torchmedic.rewrite.plan import Origin
 from torchmedic.rewrite.structure import clone, float_dtype
 from torchmedic.rewrite.switches import fastpath_off, onednn_off
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.difference import Flat, dense, difference, flatten, snapshot
-from torchmedic.worker.verify.repeatable import Generators, buffers_kept, copy_call
+from torchmedic.worker.verify.difference import Flat, agrees, dense, flatten, snapshot
+from torchmedic.worker.verify.repeatable import Generators, buffers_kept, copy_call, run_once
+from torchmedic.worker.verify.widening import staying_wide
 
 
 @contextmanager
@@ -62,15 +66,16 @@ class References:
         self.model = model
         self.dtype = float_dtype(model) or dtype or torch.float32
         self.narrow = torch.finfo(self.dtype).bits < 32
-        # Copied now: later the model may be tapped, and a copy would carry the taps along.
+        # Copied now: later the model may be tapped, and a copy would carry the taps along. All
+        # start from the same state, so the unchanged copy shows how faithful the other two are.
         with torch.inference_mode(False):
-            self._untouched = clone(model)
+            self._unchanged, self._for_plain, self._for_exact = (clone(model) for _ in range(3))
         self._twins: dict[tuple[Origin, bool], nn.Module] = {}
 
     def compute_dtype(self, exact: bool) -> torch.dtype:
         return torch.float64 if exact else torch.float32 if self.narrow else self.dtype
 
-    def _copy(self, dtype: torch.dtype) -> nn.Module:
+    def _converted(self, model: nn.Module, dtype: torch.dtype) -> nn.Module:
         def convert(tensor: Tensor) -> Tensor:
             dense = tensor.layout == torch.strided and not tensor.is_quantized
             usual = dense and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
@@ -78,19 +83,25 @@ class References:
             return tensor if usual and tensor.dtype == dtype else plain_tensor(tensor, dtype)
 
         with torch.inference_mode(False), denormal_mode(flush=False):
-            model: nn.Module = clone(self._untouched)._apply(convert)
+            model._apply(convert)
+            for module in model.modules():
+                attributes = vars(module)
+                attributes |= {k: convert(v) for k, v in attributes.items() if type(v) is Tensor}
         for module in model.modules():
+            if isinstance(module, nn.RMSNorm) and module.eps is None:
+                # Its default follows the type that it computes in.
+                module.eps = torch.finfo(self.compute_dtype(False)).eps
             if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
                 module.layers[-1].register_forward_hook(_zero_padding, with_kwargs=True)
         return model
 
     @functools.cached_property
     def exact(self) -> nn.Module:
-        return self._copy(torch.float64)
+        return self._converted(self._for_exact, torch.float64)
 
     @functools.cached_property
     def plain(self) -> nn.Module:
-        model = self._copy(self.compute_dtype(False))
+        model = self._converted(self._for_plain, self.compute_dtype(False))
         for module in model.modules() if self.narrow else ():
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_hook(lambda m, args, out: map_tensors(self._rounded, out))
@@ -101,7 +112,14 @@ class References:
             self._twins[origin, exact] = origin.twin(self.exact if exact else self.plain)
         return self._twins[origin, exact]
 
-    def run(self, origin: Origin, call: Call, exact: bool, hooks: bool = True) -> tuple[Flat, bool]:
+    def run(
+        self,
+        origin: Origin,
+        call: Call,
+        exact: bool,
+        hooks: bool = True,
+        watcher: AbstractContextManager[Any] | None = None,
+    ) -> tuple[Flat, bool]:
         """The output, and whether it drew random numbers. It leaves no trace in any state.
 
         A tap sits inside a module's hooks, so what it sees is compared with `hooks` off.
@@ -110,7 +128,9 @@ class References:
         try:
             with plain_kernels(), buffers_kept(twin):
                 converted = copy_call(call, lambda tensor: plain_tensor(tensor, dtype))
-                output = flatten(converted.to(twin if hooks else without_hooks(twin)))
+                with staying_wide(self.dtype) if exact else nullcontext(), watcher or nullcontext():
+                    returned = converted.to(twin if hooks else without_hooks(twin))
+                output = flatten(returned)
                 if any(True for _ in twin.buffers()):  # It may be a buffer that is now reset.
                     output = snapshot(output)
             if self.narrow and not exact:
@@ -122,21 +142,22 @@ class References:
     def _rounded(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype).float() if tensor.dtype == torch.float32 else tensor
 
-    def refine(
-        self, origin: Origin, call: Call, plain: Flat, hooks: bool = True
-    ) -> tuple[Flat, float | None]:
-        """The float64 output and the error of `plain`; `plain` and None if float64 cannot run."""
+    def in_float64(self, origin: Origin, call: Call, hooks: bool = True) -> Flat | None:
         try:
-            exact, _ = self.run(origin, call, True, hooks)
-        except Exception:  # The model names a float type of its own, or lacks a kernel.
-            return plain, None
-        return exact, difference(plain, exact).error
+            return self.run(origin, call, True, hooks)[0]
+        except Exception:  # An operator lacks a float64 kernel, or the code insists on its type.
+            return None
 
-    def expect(self, origin: Origin, call: Call, float64: bool) -> tuple[Flat, float | None]:
-        """The reference output and the plain path's error; None if the plain path stands in."""
-        plain, random = self.run(origin, call, False)
-        # float64 would draw other numbers.
-        return self.refine(origin, call, plain) if float64 and not random else (plain, None)
+    def copies_faithfully(self, call: Call) -> bool:
+        """Whether an unchanged copy gives what the model gives.
+
+        It does not if, say, a hook writes to the model while the copy reads its own attribute.
+        """
+        try:
+            copied = run_once(self._unchanged, call)[1]
+        except Exception:
+            return False
+        return agrees(copied, run_once(self.model, call)[1], self.dtype)
 
 
 def without_hooks(module: nn.Module) -> Callable[..., Any]:

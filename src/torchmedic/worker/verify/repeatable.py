@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from torchmedic.rewrite.nested import tensors
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.verify.difference import Flat, flatten, snapshot
 
 
 class Generators:
@@ -63,3 +64,11 @@ def copy_call(
 ) -> Call:
     """Containers are copied too, since a layer may write to a cache."""
     return copy.deepcopy(call, {id(tensor): change(tensor) for tensor in tensors(call)})
+
+
+def run_once(model: nn.Module, call: Call, seed: int = 0) -> tuple[Any, Flat]:
+    """What `model` returns for a copy of `call`, and a snapshot of that."""
+    seed_all(seed)
+    with buffers_kept(model):
+        output = copy_call(call).to(model)
+        return output, snapshot(flatten(output))

@@ -1,63 +1,63 @@
 """Judges one variant of a model on one input: the whole output first, and then its layers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchmedic.rewrite.layout import dimension_order
+from torchmedic.core.faults import Difference
+from torchmedic.core.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
 from torchmedic.rewrite.nested import leaves, tensors
 from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.blame import Fault, LayerCheck, innermost, new_fault
-from torchmedic.worker.verify.difference import Difference, Flat, difference, flatten, snapshot
+from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
+from torchmedic.worker.verify.comparison import compare
+from torchmedic.worker.verify.difference import Flat, difference, flatten, snapshot
+from torchmedic.worker.verify.expected import Expected, layouts_of, types_of
 from torchmedic.worker.verify.gradients import GradientCheck, differentiate
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import buffers_kept, copy_call, seed_all
+from torchmedic.worker.verify.side_effects import SideEffects
 
 # How many of the layers before an exception are remembered as its possible causes.
 _RECENT = 4
 
 
-def strides(named: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The shape, the strides and the layout's name of each tensor."""
-
-    def describe(tensor: Tensor) -> dict[str, Any]:
-        if tensor.layout != torch.strided or tensor.is_nested:
-            layout = "blocked" if tensor.is_mkldnn else "nested" if tensor.is_nested else "sparse"
-            return {"shape": None, "strides": None, "layout": layout}
-        last = tensor.dim() > 2 and tensor.movedim(1, -1).is_contiguous()
-        layout = "contiguous" if tensor.is_contiguous() else "channels_last" if last else "strided"
-        return {"shape": list(tensor.shape), "strides": list(tensor.stride()), "layout": layout}
-
-    return {name: describe(value) for name, value in named.items() if isinstance(value, Tensor)}
+def origins_of(model: nn.Module) -> dict[nn.Module, Origin]:
+    """For a model whose modules each stand for their namesake."""
+    return {module: Origin(name) for name, module in model.named_modules()}
 
 
-def form(output: Any) -> list[Any]:
-    """What a drop-in replacement must keep besides the values."""
-    parts = [t for t in tensors(output) if not t.is_nested]
-    return [type(output), *((t.dtype, t.layout, dimension_order(t)) for t in parts)]
+def _describe_strides(tensor: Tensor) -> Strides:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        layout = "blocked" if tensor.is_mkldnn else "nested" if tensor.is_nested else "sparse"
+        return {"shape": None, "strides": None, "layout": layout}
+    last = tensor.dim() > 2 and tensor.movedim(1, -1).is_contiguous()
+    layout = "contiguous" if tensor.is_contiguous() else "channels_last" if last else "strided"
+    return {"shape": list(tensor.shape), "strides": list(tensor.stride()), "layout": layout}
+
+
+def strides(named: Mapping[str, Any]) -> dict[str, Strides]:
+    return {name: _describe_strides(t) for name, t in named.items() if isinstance(t, Tensor)}
 
 
 @dataclass
 class VariantCheck:
-    """`model` is the variant; `origins` say what its modules stand for in `yardsticks.model`."""
+    """`model` is the variant; `origins` say what its modules stand for in `references.model`."""
 
     model: nn.Module
     origins: Mapping[nn.Module, Origin]
     references: References
     call: Call
-    float64: bool = True
-    # For a lossy variant, the error that the whole output may have.
-    tolerance: float | None = None
-    # Name the kernels of wrong layers, and look for wrong layers in a lossy variant too.
-    thorough: bool = False
+    options: CheckOptions
     prepare: Callable[[Call], Call] = lambda call: call
     note: Callable[..., None] = lambda **info: None
+    # Shared by the checks of one variant on several inputs.
+    side_effects: SideEffects | None = None
 
     def _input(self) -> Call:
         seed_all()
@@ -67,6 +67,7 @@ class VariantCheck:
     def _announced(self) -> Iterator[None]:
         """Keep the parent told of the innermost module that runs, in case it never returns."""
         layers, stack = set(innermost(self.origins)), [(False, "")]
+        # The latest layers whose output was not contiguous, on which a `view` may then fail.
         recent: list[str] = []
 
         def announce(module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
@@ -74,7 +75,8 @@ class VariantCheck:
             self.note(running=stack[-1][1], in_layer=stack[-1][0])
             output = call.to(forward)
             is_layer, name = stack.pop()
-            if is_layer:
+            layouts = {_describe_strides(tensor)["layout"] for tensor in tensors(output)}
+            if is_layer and layouts - {"contiguous"}:
                 recent[:] = [name, *recent[: _RECENT - 1]]
             self.note(running=stack[-1][1], in_layer=stack[-1][0], recent=recent)
             return output
@@ -82,78 +84,130 @@ class VariantCheck:
         with tapped(self.origins, announce):
             yield
 
-    def _run(self) -> tuple[Any, Flat]:
-        with buffers_kept(self.model):
-            output = self._input().to(self.model)
-            return output, snapshot(flatten(output))
+    def _run(self, announced: bool) -> tuple[Call, Any, Flat]:
+        """The input after the call, the output, and a snapshot of the output."""
+        used = self._input()
+        with self._announced() if announced else nullcontext(), buffers_kept(self.model):
+            output = used.to(self.model)
+            return used, output, snapshot(flatten(output))
 
-    def outputs(
-        self, expected: Flat, allowed: float, layers: bool, like: list[Any] | None = None
-    ) -> dict[str, Any]:
-        """`layers` are checked even if the whole is right. `like` is the `form` to keep."""
-        allowed = self.tolerance or allowed
-        with torch.inference_mode(), self._announced():
-            # Twice, since a kernel that reads stale memory may be right once.
-            (output, first), (_, second) = self._run(), self._run()
-            whole, varies = difference(first, expected, allowed), difference(second, first).error
-            if varies:
-                whole = max(whole, difference(second, expected, allowed), key=lambda d: d.error)
-            if like is not None and form(output) != like and not whole.problem:
-                whole.problem = f"the output's type, dtype or layout is {form(output)}, not {like}"
-            report = {"whole": asdict(whole), "allowed": allowed, "repeatable": not varies}
-            report["strides"] = strides({f"output{path}": v for path, v in leaves(output)})
-            del output, first, second
-            return report | self._blame(whole, allowed, varies if varies > allowed else 0, layers)
+    @torch.inference_mode()
+    def outputs(self, expected: Expected) -> OutputReport:
+        tolerance = self.options.tolerance
+        allowed = tolerance or expected.allowed
 
-    def _layers(self, modules: list[nn.Module], exact: bool, twice: bool) -> LayerCheck:
+        def distance(values: Flat, reference: Flat) -> Difference:
+            return compare(values, reference, allowed, expected.masks, count_masked=not tolerance)
+
+        # The call that counts is the one that nothing watches. A watched call goes before it,
+        # which names the module in a crash. A kernel that reads stale memory may be right once.
+        watched = self._run(announced=True)[2] if self.options.twice else None
+        used, output, values = self._run(announced=False)
+        whole = distance(values, expected.outputs)
+        report = OutputReport(
+            whole, allowed, strides=strides({f"output{path}": v for path, v in leaves(output)})
+        )
+        problem = self._unlike(output, expected)
+        if self.side_effects:
+            problem = self.side_effects.check(self.call, used, output, values) or problem
+        if watched is None and whole.exceeds(allowed) and not tolerance:
+            watched = self._run(announced=True)[2]
+        varies = 0.0
+        if watched is not None:
+            gap = difference(watched, values)
+            report = replace(report, repeatable=not gap.size)
+            if gap.size:
+                other = distance(watched, expected.outputs)
+                whole = max(whole, other, key=lambda found: found.size)
+                varies = gap.size if gap.problem else distance(watched, values).size
+        if problem and not whole.problem:
+            whole = replace(whole, problem=problem)
+        del used, output, values, watched
+        report = replace(report, whole=whole)
+        return self._blame(report, expected, varies if varies > allowed else 0.0, bool(problem))
+
+    def _unlike(self, output: Any, expected: Expected) -> str | None:
+        """How the output differs from the original's in more than its values."""
+        if expected.types is not None and types_of(output) != expected.types:
+            return f"the output's types are {types_of(output)}, not {expected.types}"
+        if self.options.same_layout and layouts_of(output) != expected.layouts:
+            return f"the output's dimension orders are {layouts_of(output)}, not {expected.layouts}"
+        return None
+
+    def _check_layers(
+        self, modules: list[nn.Module], expected: Expected, hand_on: bool, twice: bool
+    ) -> LayerCheck:
         origins = {**self.origins, self.model: Origin("")}
-        check = LayerCheck(self.references, origins, self.float64, exact=exact, twice=twice)
-        check.wrapper = None if self.model in self.origins else self.model
-        check.name_kernels, check.tolerance = self.thorough, self.tolerance or 0.0
-        check.run(self.model, self._input(), list(dict.fromkeys(modules)))
+        wrapper = None if self.model in self.origins else self.model
+        check = LayerCheck(
+            self.references, origins, self.options, expected.masks, wrapper, hand_on, twice
+        )
+        with self._announced():
+            check.run(self.model, self._input(), list(dict.fromkeys(modules)))
         return check
 
     def _blame(
-        self, whole: Difference, allowed: float, varies: float, layers: bool
-    ) -> dict[str, Any]:
-        wrong = whole.error > allowed or bool(whole.problem)
-        root: Fault = new_fault(self.references, "", whole, allowed)
-        root |= {"varies": varies, "wrong": wrong}
-        suspect, leaf_layers = wrong or bool(varies), innermost(self.origins)
-        if self.tolerance and not (suspect and self.thorough):
-            return {"faults": [root] if suspect else []}
-        faults = self._layers(leaf_layers, False, bool(varies)).faults if suspect or layers else []
-        if faults or not suspect:
-            return {"faults": faults}
-        if whole.problem or self.tolerance:
-            return {"faults": [root]}
-        # The fault is in a module's own code, or the model only amplifies rounding.
-        check = self._layers([*leaf_layers, self.model], True, bool(varies))
-        if self.model in check.random:
-            return {"faults": [], "unjudged": "its output depends on random numbers"}
-        if check.faults and self.origins:
-            deeper = self._layers([*self.origins, self.model], True, bool(varies))
-            return {"faults": deeper.faults or check.faults}
-        unexplained = varies or self.model not in check.checked
-        return {"faults": check.faults or ([root] if unexplained else [])}
+        self, report: OutputReport, expected: Expected, varies: float, certain: bool
+    ) -> OutputReport:
+        """Add the faults. With `certain`, the whole is wrong in a way that no rounding explains."""
+        options, layers = self.options, innermost(self.origins)
+        wrong = report.whole.exceeds(report.allowed)
+        suspect = wrong or bool(varies)
+        root = new_fault(self.references, "", report.whole, report.allowed)
+        blame_root = replace(report, faults=[replace(root, wrong=wrong, varies=varies)])
+        if options.tolerance and not (suspect and options.thorough):
+            return blame_root if suspect else report
+        if not suspect:
+            if not options.layers:
+                return report
+            return replace(report, faults=self._check_layers(layers, expected, False, False).faults)
+        if certain or options.tolerance or expected.agreement == "unfaithful":
+            faults = self._check_layers(layers, expected, False, bool(varies)).faults
+            return replace(report, faults=faults) if faults else blame_root
 
-    def gradients(self) -> dict[str, Any]:
+        # Each layer hands on its reference's output. Then the whole is right again, unless a
+        # layer or the code between the layers is at fault.
+        check = self._check_layers([*layers, self.model], expected, True, bool(varies))
+        if in_layers := [fault for fault in check.faults if fault.module]:
+            return replace(report, faults=in_layers)
+        if self.model in check.random:
+            return replace(report, undecided="its output depends on random numbers")
+        if check.faults:
+            deeper = self._check_layers([*self.origins, self.model], expected, True, bool(varies))
+            return replace(report, faults=deeper.faults or check.faults)
+        if varies or self.model not in check.checked:
+            return blame_root
+        if check.sensitive:
+            why = f"its output is off by {report.whole.size:.2g}, and rounding alone may do that"
+            return replace(report, undecided=why)
+        if expected.agreement is not None:
+            return report  # The model only amplifies rounding.
+        # So far the variant has only been seen to agree with a copy of the user's model.
+        if not self.references.copies_faithfully(self.call):
+            return blame_root
+        return replace(report, changes_answers=self._original_has_a_wrong_layer())
+
+    def _original_has_a_wrong_layer(self) -> bool:
+        original = self.references.model
+        origins = origins_of(original)
+        check = LayerCheck(self.references, origins, self.options)
+        seed_all()
+        check.run(original, copy_call(self.call), innermost(origins))
+        return bool(check.faults)
+
+    def gradients(self) -> GradientReport:
         """Check each module's gradients, and then differentiate the whole for its strides."""
         check = GradientCheck(self.references, self.origins, self.note)
-        check.name_kernels, check.tolerance = self.thorough, self.tolerance or 0.0
+        check.name_kernels, check.tolerance = self.options.thorough, self.options.tolerance or 0.0
         with ExitStack() as stack:
             # A variant's switches must hold during the backward pass too.
             for context in getattr(self.model, "contexts", ()):
                 stack.enter_context(context())
             check.run(self.model, self._input())
             self.note(running=None, backward=True)
-            found = (
-                differentiate(self.model, self._input(), [], hooks=True) if check.checked else {}
-            )
+            if not check.checked:
+                return GradientReport(None)
+            found = differentiate(self.model, self._input(), [], hooks=True)
         inner = "" if self.model in self.origins else "model."
         named = {name.removeprefix(inner): value for name, value in found.items()}
-        return {
-            "error": check.error if check.checked else None,
-            "faults": check.faults,
-            "strides": strides(named),
-        }
+        return GradientReport(check.error, check.faults, strides(named))

@@ -1,0 +1,97 @@
+"""What a variant must give for one input, as the user's untouched model gave it."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchmedic.core.protocol.verify import Agreement, OutputSummary
+from torchmedic.rewrite.layout import dimension_order
+from torchmedic.rewrite.nested import tensors
+from torchmedic.worker.load.padding import padded_positions
+from torchmedic.worker.load.requests import Call
+from torchmedic.worker.verify.difference import Flat, floor, is_discrete
+from torchmedic.worker.verify.repeatable import Generators, run_once, seed_all
+
+
+@dataclass(frozen=True)
+class Expected:
+    outputs: Flat
+    allowed: float
+    masks: dict[str, Tensor]
+    # What a drop-in replacement must keep besides the values; None where that is not asked.
+    types: list[str] | None = None
+    layouts: list[list[int]] | None = None
+    random: bool = False
+    # What a second reference said of `outputs`; None if none was asked.
+    agreement: Agreement | None = None
+
+    def save(self, path: str) -> None:
+        torch.save(vars(self), path)
+
+    @staticmethod
+    def load(path: str) -> "Expected":
+        return Expected(**torch.load(path, weights_only=True))
+
+
+def types_of(output: Any) -> list[str]:
+    parts = [f"{t.dtype} {t.layout}".replace("torch.", "") for t in tensors(output)]
+    return [type(output).__name__, *(part.removesuffix(" strided") for part in parts)]
+
+
+def layouts_of(output: Any) -> list[list[int]]:
+    return [dimension_order(tensor) for tensor in tensors(output) if not tensor.is_nested]
+
+
+def ask_original(
+    model: nn.Module, call: Call, dtype: torch.dtype, padding_id: int | None = None
+) -> Expected:
+    seed_all()
+    generators = Generators()
+    with torch.inference_mode():
+        output, values = run_once(model, call)
+    masks = output_masks(values, model, call, padding_id)
+    types, layouts = types_of(output), layouts_of(output)
+    return Expected(values, floor(dtype), masks, types, layouts, random=generators.drawn())
+
+
+def output_masks(
+    output: Flat, model: nn.Module, call: Call, padding_id: int | None
+) -> dict[str, Tensor]:
+    """An output follows a padded input if its shape starts with that of the input's mask."""
+    paddings = [mask for mask in padded_positions(model, call, padding_id) if mask.any()]
+    if not paddings:
+        return {}
+    # [batch, classes] may have the shape of [batch, tokens] by chance. In doubt, all is real.
+    widths = {size for weight in model.parameters() for size in weight.shape[:2]}
+    masks = {}
+    for path, value in output:
+        for mask in paddings:
+            if not isinstance(value, Tensor) or value.shape[: mask.dim()] != mask.shape:
+                continue
+            if value.dim() > mask.dim() or mask.shape[-1] not in widths:
+                masks[path] = mask.reshape(*mask.shape, *[1] * (value.dim() - mask.dim()))
+    return masks
+
+
+def summarise_outputs(expected: Expected) -> dict[str, OutputSummary]:
+    summaries = {}
+    for path, value in expected.outputs:
+        if not isinstance(value, Tensor):
+            continue
+        values = value.contiguous()
+        if path in expected.masks:
+            values = values.masked_select(~expected.masks[path])
+        values = values.flatten()
+        if not is_discrete(values) and not values.isfinite().all():
+            values = values[values.isfinite()]
+        uniform = bool((values == values[:1]).all())
+        # A constant is the same answer at any size.
+        distinct = values[:1] if uniform else values
+        checksum = hashlib.sha256(distinct.resolve_conj().view(torch.uint8).numpy().data)
+        summaries[path] = OutputSummary(
+            not is_discrete(value), not values.numel(), uniform, checksum.hexdigest()
+        )
+    return summaries

@@ -118,6 +118,10 @@ def test_tables_and_json_lines_give_the_clean_logs_result(text):
     assert replayed(text) == (["1x3x64..200x320"], [[[1, 3, 200, 320]], [[1, 3, 64, 320]]])
 
 
+def test_a_title_with_a_comma_is_not_a_column_of_shapes():
+    assert replayed("Shapes seen in production, May\n1,37")[1] == [[[1, 37]]]
+
+
 def test_a_json_array_is_a_list_of_requests():
     assert replayed(json.dumps([[1, 5], [1, 7]], indent=1), name="a.json")[1] == [
         [[1, 5]],

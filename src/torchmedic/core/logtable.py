@@ -18,6 +18,7 @@ _AXIS = {name: place for place, names in enumerate(_AXES) for name in names.spli
 _CHANNELS_LAST = ([0, 3, 4, 1], [3, 4, 1], [0, 2, 3, 4, 1])
 # What a column of sizes holds, also where a size is missing.
 _SIZE_LIKE = re.compile(r".*\d.*|-?inf(?:inity)?|nan?|n/a|null|none|#.*|-?", re.IGNORECASE)
+_MAX_NAME_WORDS = 3
 # What a spreadsheet calls a row that it computed from the others.
 _TOTAL = re.compile(r"(?:.* )?(?:sub-?)?totals?\W*|totals? .*|sum\W*", re.IGNORECASE)
 _STATISTIC = re.compile(
@@ -99,6 +100,12 @@ def fields(record: dict[str, Any]) -> dict[str, str]:
     return row
 
 
+def _holds_shapes(key: str, value: str) -> bool:
+    # Above 1,3 the title "Shapes seen in production, May" looks like a header of two columns.
+    is_title = value.isdecimal() and len(key.split("_")) > _MAX_NAME_WORDS
+    return bool(_SHAPE.match(value)) or ("shape" in key and not is_title)
+
+
 class Columns:
     """Which columns hold the request, going by their names and the first row."""
 
@@ -109,7 +116,7 @@ class Columns:
             raise ValueError(f"the header has the column {repeated[0]!r} twice")
         if "count" in keys.values():
             raise ValueError("a count column gives no order to replay; repeat the lines instead")
-        shapes = [n for n in kept if "shape" in keys[n] or _SHAPE.match(first.get(n, ""))]
+        shapes = [n for n in kept if _holds_shapes(keys[n], first.get(n, ""))]
         sizes = [n for n in kept if keys[n] in _AXIS or _SIZE_LIKE.fullmatch(first.get(n, ""))]
         axes = [_AXIS.get(keys[name], -1) for name in sizes]
         if -1 not in axes and axes not in _CHANNELS_LAST:

@@ -49,7 +49,7 @@ def saved(model, folder, change):
 
 
 def test_a_config_that_names_hub_kernels_gets_the_built_in_ones():
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", minversion="5")
     version = getattr(transformers.utils.import_utils, "KERNELS_MIN_VERSION", "0.10.0")
     Path("kernels.py").write_text(MOCK_KERNELS)
     Path(f"kernels-{version}.dist-info").mkdir()

@@ -308,8 +308,8 @@ def test_vision_libraries_give_default_inputs_and_suggest_names():
     state = load("torchvision:squeezenet1_1")
     assert state.info.inputs == ["1x3x224x224:float32"]
     assert "random weights" in state.info.notes[0]
-    torch.save(timm.create_model("test_resnet").state_dict(), "w.pt")
-    assert load("timm:test_resnet", weights="w.pt").info.inputs == ["1x3x160x160:float32"]
+    torch.save(timm.create_model("resnet10t").state_dict(), "w.pt")
+    assert load("timm:resnet10t", weights="w.pt").info.inputs == ["1x3x176x176:float32"]
     for library in ("torchvision", "timm"):
         with pytest.raises(TorchmedicError, match="did you mean 'resnet50'"):
             load(f"{library}:resnet-50")

@@ -7,6 +7,17 @@ Value = str | int
 Knobs = dict[str, Value]
 Layers = dict[str, dict[str, Any]]
 Status = Literal["ok", "skipped", "failed", "crashed", "timeout"]
+# Why a result's status is not "ok". docs/formats.md explains each.
+ReasonCode = Literal[
+    "unavailable",
+    "error",
+    "crashed",
+    "timeout",
+    "killed",
+    "out-of-memory",
+    "out-of-budget",
+    "not-finished",
+]
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 
@@ -35,13 +46,18 @@ class Variant:
 
 @dataclass(frozen=True)
 class Metric:
-    value: float
+    """`unit` is s for seconds, B for bytes, and empty for a count or a ratio."""
+
+    value: int | float
     unit: str
 
 
 @dataclass
 class Result:
-    """One variant on one workload."""
+    """One variant on one workload; for `scan`, one tensor.
+
+    `stage` is the part of the command that made it. Figures of the stage `search` only steered.
+    """
 
     id: str
     workload: str
@@ -54,6 +70,8 @@ class Result:
     host: str = ""
     samples: dict[str, list[Any]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    # Text, and not a `ReasonCode`, since a later release may have saved a code of its own.
+    reason_code: str | None = None
 
     def value(self, metric: str) -> float | None:
         return self.metrics[metric].value if metric in self.metrics else None
@@ -63,16 +81,21 @@ class Result:
 class Comparison:
     """The baseline's total time over the candidate's, with its 95% interval.
 
-    `low` and `high` are None where a single block gave no interval.
+    `low` and `high` are None where a single block gave no interval. With one launch, the
+    interval leaves out how processes differ.
     """
 
     baseline: str
     candidate: str
-    speedup: float
+    speedup: float = field(metadata={"gt": 0})
     low: float | None
     high: float | None
     verdict: Verdict
-    launches: int = 1
+    launches: int = field(default=1, metadata={"ge": 1})
+
+    def __str__(self) -> str:
+        interval = "no interval" if self.low is None else f"{self.low:.3f} to {self.high:.3f}"
+        return f"{self.speedup:.3f}x ({interval}), {self.verdict}"
 
     def reversed(self) -> "Comparison":
         low, high = (1 / self.high, 1 / self.low) if self.low and self.high else (None, None)
@@ -84,6 +107,8 @@ class Comparison:
 
 @dataclass
 class Finding:
+    """`module` is a name from `named_modules()`: empty for the root, and None for no module."""
+
     rule: str
     module: str | None
     knobs: Knobs

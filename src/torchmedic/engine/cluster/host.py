@@ -4,7 +4,6 @@ The share needs its own folder and environment, which a thread of a Dask worker 
 """
 
 import ctypes
-import fcntl
 import os
 import pickle
 import platform
@@ -90,6 +89,9 @@ def _environment(under_nanny: bool) -> dict[str, str]:
 @contextmanager
 def _turn(pause: Callable[[], None]) -> Iterator[int]:
     """This host to ourselves, also against the shares of another command or cluster."""
+    machine.require_posix("a host of --cluster")
+    import fcntl
+
     path = Path(tempfile.gettempdir(), "torchmedic-host.lock")
     # Linux refuses O_CREAT on another user's file in a sticky folder.
     lock = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)

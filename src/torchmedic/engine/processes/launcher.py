@@ -7,10 +7,12 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from torchmedic.catalog.knobs import environment
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.machine import require_posix
 from torchmedic.core.protocol.processes import Fork, Preload, Reap
 from torchmedic.core.records import Knobs
 from torchmedic.engine.processes.process import Failure, Process
@@ -18,6 +20,7 @@ from torchmedic.engine.processes.process import Failure, Process
 _BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 # An idle fork server holds torch's few hundred MiB.
 _IDLE_SERVERS = 8
+_REAP_TIMEOUT = 10
 
 _Key = tuple[str, tuple[tuple[str, str], ...]]
 
@@ -69,25 +72,34 @@ class Launcher:
         """Forks share an address layout and mapped pages, so reported figures need `fresh`."""
         key = self._key(knobs)
         if fresh or sys.platform != "linux":
-            return self._spawn(key)
-        server = self._server(key)
-        self._await(server, timeout)
-        process = self._new()
-        pid = server.send(Fork(), [process.their_end.fileno(), process.log.fileno()]).result(
-            timeout
-        )
+            return self._new(partial(self._spawn, key))
+        return self._new(partial(self._fork, key, timeout))
+
+    def _fork(self, key: _Key, timeout: float, process: Process) -> None:
+        descriptors = [process.their_end.fileno(), process.log.fileno()]
+
+        def ask() -> tuple[Process, int]:
+            server = self._server(key)
+            self._await(server, timeout)
+            return server, server.send(Fork(), descriptors).result(timeout)
+
+        try:
+            server, pid = ask()
+        except Failure as failure:
+            if failure.code != "killed":
+                raise
+            server, pid = ask()
 
         def reap() -> int:
             try:
                 exit_code = server.send(Reap(pid))
                 self._await(server, timeout)
-                return exit_code.result(10)
+                return exit_code.result(_REAP_TIMEOUT)
             except Failure:
-                return -signal.SIGKILL
+                return -signal.SIGKILL  # A fork is killed when its server dies.
 
         process.attach(pid, reap)
         self._forks[process] = server
-        return process
 
     def close(self) -> None:
         # Servers go first: an interrupt may have left one in the middle of an answer.
@@ -105,7 +117,7 @@ class Launcher:
     def _server(self, key: _Key) -> Process:
         server = self._servers.pop(key, None)
         if server is None or not server.alive:
-            server = self._spawn(key)
+            server = self._new(partial(self._spawn, key), restartable=False)
             self._import(server)
         self._servers[key] = server
         return server
@@ -114,13 +126,15 @@ class Launcher:
         server.send(Preload(self._modules))
         self._importing[server] += 1
 
-    def _new(self) -> Process:
-        self._processes = [process for process in self._processes if process.alive]
-        self._processes.append(process := Process(self.kill_memory, self._watch))
+    def _new(self, launch: Callable[[Process], None], restartable: bool = True) -> Process:
+        require_posix("measuring a model")
+        process = Process(launch, self.kill_memory, self._watch, restartable)
+        process.start()
+        self._processes = [other for other in self._processes if other.alive] + [process]
         return process
 
-    def _spawn(self, key: _Key) -> Process:
-        (python, added), process = key, self._new()
+    def _spawn(self, key: _Key, process: Process) -> None:
+        python, added = key
         descriptor = process.their_end.fileno()
         try:
             child = subprocess.Popen(
@@ -133,10 +147,8 @@ class Launcher:
                 start_new_session=True,
             )
         except OSError as error:
-            process.close()
             raise Failure("failed", f"cannot start {python}: {error.strerror}") from None
         process.attach(child.pid, child.wait)
-        return process
 
     def _watch(self) -> None:
         for process in self._processes:

@@ -1,5 +1,6 @@
 """The parent's handle on one worker process."""
 
+import logging
 import os
 import re
 import signal
@@ -14,46 +15,111 @@ from typing import Any, Generic
 
 from torchmedic.core.channel import Channel
 from torchmedic.core.protocol import Reply, Request
-from torchmedic.core.records import Status
+from torchmedic.core.records import ReasonCode, Status
 from torchmedic.core.units import format_size, format_time
 
+logger = logging.getLogger(__name__)
+
 _POLL = 0.05
+# No fault of a kernel raises these: they come from a person, a supervisor or the kernel's
+# out-of-memory killer.
+_OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT")
+_USUAL_CODES: dict[Status, ReasonCode] = {
+    "skipped": "unavailable",
+    "crashed": "crashed",
+    "timeout": "timeout",
+}
 
 
 class Failure(Exception):
     """A trial ended without a result. `details` includes the worker's last notes."""
 
-    def __init__(self, status: Status, reason: str, details: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        status: Status,
+        reason: str,
+        details: dict[str, Any] | None = None,
+        code: ReasonCode | None = None,
+    ) -> None:
         super().__init__(reason)
         self.status, self.reason, self.details = status, reason, details or {}
+        self.code = code or _USUAL_CODES.get(status, "error")
 
 
 class Process:
-    """Holds the parent's end of a worker's socket; `attach` is called once the worker exists."""
+    """Holds the parent's end of a worker's socket.
 
-    def __init__(self, kill_memory: int | None, on_wait: Callable[[], None]) -> None:
-        ours, self.their_end = socket.socketpair()
-        self.channel = Channel(ours)
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+    `launch` starts the worker and calls `attach`. It is called a second time, and only a second,
+    if the worker is killed from outside; the new worker then gets the same requests again.
+    """
+
+    def __init__(
+        self,
+        launch: Callable[["Process"], None],
+        kill_memory: int | None,
+        on_wait: Callable[[], None],
+        restartable: bool = True,
+    ) -> None:
         self.pid = 0
-        self.alive = False
+        self.alive = self.restarted = False
         self.notes: dict[str, Any] = {}
+        self._launch, self._restartable = launch, restartable
         self._kill_memory, self._on_wait = kill_memory, on_wait
         self._reap: Callable[[], int] = lambda: 0
         self._too_large: str | None = None
+        # The requests so far, and how many of them have had their reply.
+        self._requests: list[Request[Any]] = []
+        self._answered = 0
+
+    def start(self) -> None:
+        ours, self.their_end = socket.socketpair()
+        self.channel = Channel(ours)
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._launch(self)
+        except BaseException:
+            self.close()
+            raise
 
     def attach(self, pid: int, reap: Callable[[], int]) -> None:
         self.pid, self._reap, self.alive = pid, reap, True
         self.their_end.close()
 
     def send(self, request: Request[Reply], descriptors: Sequence[int] = ()) -> "Pending[Reply]":
+        self._requests.append(request)
+        self._write(request, descriptors)
+        return Pending(self)
+
+    def _write(self, request: Request[Any], descriptors: Sequence[int] = ()) -> None:
         self.notes = {}
         with suppress(OSError):  # `receive` will find the worker dead, and say why.
             self.channel.send(request, descriptors)
-        return Pending(self)
 
     def receive(self, timeout: float) -> Any:
         """The next reply. `Pending.result` gives it with its type."""
+        try:
+            return self._read(timeout)
+        except Failure as failure:
+            if failure.code != "killed" or self.restarted or not self._restartable:
+                raise
+            logger.info("a worker %s, so it is started again", failure.reason)
+            self._restart(timeout)
+            return self._read(timeout)
+        finally:
+            self._answered += 1
+
+    def _restart(self, timeout: float) -> None:
+        self.restarted = True
+        self.start()
+        for request in self._requests[: self._answered]:
+            if request.changes_worker:
+                self._write(request)
+                with suppress(Failure):  # If it ended the worker, the next reply will say so.
+                    self._read(timeout)
+        for request in self._requests[self._answered :]:
+            self._write(request)
+
+    def _read(self, timeout: float) -> Any:
         if not self.alive:
             raise Failure("failed", "the worker has ended")
         deadline = time.monotonic() + timeout
@@ -101,9 +167,13 @@ class Process:
         details = self.notes | {"debug": self.log.read().decode(errors="replace")}
         code = self.close()
         if self._too_large:
-            return Failure("failed", self._too_large, details)
+            return Failure("failed", self._too_large, details, "out-of-memory")
         if code < 0:
             name = signal.Signals(-code).name if -code in set(signal.Signals) else str(-code)
+            if name in _OUTSIDE_SIGNALS:
+                reason = f"was killed from outside, by {name}"
+                reason += ", and so was the one before it" if self.restarted else ""
+                return Failure("failed", reason, details | {"signal": name}, "killed")
             return Failure("crashed", f"died of {name}", details | {"signal": name})
         return Failure("crashed", f"exited with status {code}", details)
 

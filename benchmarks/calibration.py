@@ -1,25 +1,30 @@
 """How often is the verdict wrong? Run: python benchmarks/calibration.py
 
-Each run races a model against itself and against a copy with 10% more work, as the doctor's
-confirmation does, while another process loads a core in bursts. torch.utils.benchmark then gets
-as many seconds of timing for the same three, and its means are judged by the same 2% margin.
+Each run puts a model through the doctor's own confirmation, against itself and against a copy with
+10% more work, while another process loads a core in bursts. torch.utils.benchmark then gets as
+many seconds of timing for the same three, and its means are judged by the same margin.
 
-Targets: at most 1 false verdict in 20 runs, and the slowdown found in at least 18.
+Targets: at most 1 false verdict in 20 runs, and the slowdown found in at least 18. With --idle,
+identical work is called `same` in at least half of the runs.
 """
 
 import argparse
 import subprocess
 import sys
+from collections import Counter
 
 import torch
 from torch import nn
-from torch.utils import benchmark
+from torch.utils import benchmark as torch_benchmark
 
+from torchmedic.core.goal import Goal
 from torchmedic.core.machine import cpu_name
 from torchmedic.core.noise import verdict
 from torchmedic.core.records import Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.measure.interleave import Schedule, race
+from torchmedic.engine.measure.interleave import benchmark
+from torchmedic.engine.search.budget import Costs
+from torchmedic.engine.search.confirmation import confirmation_schedule
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 
@@ -50,46 +55,57 @@ def build(repeats: int) -> tuple[nn.Module, torch.Tensor]:
     return Repeated(repeats).eval(), torch.randn(1, 32, 32, 32)
 
 
-def ours(session: Session, launches: int, seconds: float) -> list[str]:
-    workloads = [Workload(f"{__file__}:build", params={"repeats": n}) for n in REPEATS]
-    info = session.describe(workloads[0])
-    schedule = Schedule("confirm", seconds / launches, launches, fresh=True)
-    results = race(session, workloads, info, [Variant({"threads": 1})] * 3, schedule)
-    return [session.run.comparison(result.id).verdict for result in results[1:]]
+def ours(costs: Costs, repeats: tuple[int, ...], seconds: float) -> tuple[list[str], float]:
+    """The verdict on each model after the first, and the seconds that were timed."""
+    session = costs.session
+    workloads = [Workload(f"{__file__}:build", params={"repeats": n}) for n in repeats]
+    variants = [Variant({"threads": 1})] * len(repeats)
+    schedule = confirmation_schedule(costs, seconds)
+    results = benchmark(session, workloads, costs.info, variants, schedule)
+    timings = [session.run.comparison(result.id) for result in results[1:]]
+    print(*timings, f"{timings[0].launches} launches", sep="; ", file=sys.stderr)
+    timed = sum(sum(launch) for result in results for launch in result.samples["blocks"])
+    return [timing.verdict for timing in timings], timed
 
 
-def theirs(seconds: float) -> list[str]:
+def theirs(repeats: tuple[int, ...], seconds: float) -> list[str]:
     means = []
-    for repeats in REPEATS:
-        model, x = build(repeats)
-        timer = benchmark.Timer("model(x)", globals={"model": model, "x": x})
+    for count in repeats:
+        model, x = build(count)
+        timer = torch_benchmark.Timer("model(x)", globals={"model": model, "x": x})
         with torch.inference_mode():
-            means.append(timer.blocked_autorange(min_run_time=seconds / 3).mean)
+            means.append(timer.blocked_autorange(min_run_time=seconds / len(repeats)).mean)
     return [verdict(means[0] / mean, means[0] / mean) for mean in means[1:]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--launches", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=9, help="of timing, per run and tool")
+    parser.add_argument("--seconds", type=float, default=30, help="for a run, with its launches")
+    parser.add_argument("--idle", action="store_true", help="no bursts, and only identical work")
     options = parser.parse_args()
-    tallies = {"torchmedic": [0, 0], "torch.utils.benchmark": [0, 0]}
-    load = subprocess.Popen([sys.executable, "-c", BURSTS])
+    repeats = REPEATS[:2] if options.idle else REPEATS
+    tallies = {"torchmedic": Counter(), "torch.utils.benchmark": Counter()}
+    load = subprocess.Popen([sys.executable, "-c", "" if options.idle else BURSTS])
     try:
         with Session("calibration", parse_settings(threads=1)) as session:
-            for run in range(options.runs):
-                found = ours(session, options.launches, options.seconds), theirs(options.seconds)
-                print(run + 1, *found, file=sys.stderr)
-                for tally, (same, planted) in zip(tallies.values(), found, strict=True):
-                    tally[0] += same in ("faster", "slower")
-                    tally[1] += planted == "slower"
+            info = session.describe(Workload(f"{__file__}:build", params={"repeats": REPEATS[0]}))
+            costs = Costs(session, info, Goal())
+            costs.launch = costs.starting(len(repeats))
+            for _ in range(options.runs):
+                verdicts, timed = ours(costs, repeats, options.seconds)
+                found = verdicts, theirs(repeats, timed)
+                for tally, (identical, *slowed) in zip(tallies.values(), found, strict=True):
+                    tally["false"] += identical in ("faster", "slower")
+                    tally["same"] += identical == "same"
+                    tally["found"] += slowed == ["slower"]
     finally:
         load.kill()
     print(f"{cpu_name()}, torch {torch.__version__}, {options.runs} runs\n")
-    print("| | false verdicts | 10% slowdown found |\n| --- | --- | --- |")
-    for name, (false, found) in tallies.items():
-        print(f"| {name} | {false} | {found} |")
+    print("| | false verdicts | called `same` | 10% slowdown found |\n| --- | --- | --- | --- |")
+    for name, tally in tallies.items():
+        found = "-" if options.idle else tally["found"]
+        print(f"| {name} | {tally['false']} | {tally['same']} | {found} |")
 
 
 if __name__ == "__main__":

@@ -18,10 +18,13 @@ class FakeLauncher:
 
     `latency(knobs)` and `growth(knobs)` give seconds and bytes, `faults(knobs, layers)` the names
     of wrong layers. `answers` maps a type of request to a function of the worker and its fields.
-    Any of them may raise a Failure.
+    Any of them may raise a Failure. `noise` is drawn for each call, `launch_noise` for each worker.
     """
 
-    def __init__(self, latency, growth=None, faults=None, noise=0.0, answers=None, **info):
+    def __init__(
+        self, latency, growth=None, faults=None, noise=0.0, launch_noise=0.0, answers=None, **info
+    ):
+        self.launch_noise = launch_noise
         self.latency, self.noise, self.answers = latency, noise, answers or {}
         self.growth = growth or (lambda knobs: 0)
         self.faults = faults or (lambda knobs, layers: [])
@@ -60,7 +63,8 @@ class FakeLauncher:
 class FakeWorker:
     def __init__(self, launcher, knobs, fresh):
         self.launcher, self.knobs, self.fresh = launcher, knobs, fresh
-        self.alive, self.layers = True, {}
+        self.alive, self.restarted, self.layers = True, False, {}
+        self.pace = launcher.random.lognormvariate(0, launcher.launch_noise)
 
     def send(self, request, descriptors=()):
         self.request = request
@@ -86,7 +90,7 @@ class FakeWorker:
 
     def time_block(self, count, **fields):
         launcher = self.launcher
-        each = launcher.latency(self.knobs)
+        each = self.pace * launcher.latency(self.knobs)
         times = [each * launcher.random.lognormvariate(0, launcher.noise) for _ in range(count)]
         launcher.now += sum(times)
         return {"latency": times}

@@ -25,6 +25,8 @@ class Notes:
 
 
 class Worker:
+    restarted = False
+
     def __init__(self):
         self.state, self.alive, self.notes = State(Notes(self)), True, {}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from fakes import FakeLauncher
 
 from torchmedic.commands.bench import try_case
-from torchmedic.commands.doctor_cluster import _treat
+from torchmedic.commands.doctor_cluster import _tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload, target_file
 from torchmedic.engine.cluster import host
@@ -82,7 +82,7 @@ def _fake_workers(session):
 
 
 def fake_doctor(workload, order, session):
-    return _treat(workload, order, _fake_workers(session))
+    return _tune(workload, order, _fake_workers(session))
 
 
 def fake_case(session, case, seconds):

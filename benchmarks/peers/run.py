@@ -23,7 +23,8 @@ from torchmedic.core.records import Metric, Result, Run, Variant, format_knobs
 from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
-from torchmedic.engine.measure.interleave import Schedule, race
+from torchmedic.engine.measure.interleave import benchmark
+from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import phrases
@@ -87,7 +88,7 @@ def measure(target: str, threads: int, ours: dict[str, Path], seconds: float, pa
         replay = Schedule("peers", float("inf"), fresh=True, requests=HEIGHTS)
         schedule = replay if info.varying else Schedule("peers", seconds, fresh=True)
         results = [
-            r for r in race(session, workloads, info, variants, schedule) if r.status == "ok"
+            r for r in benchmark(session, workloads, info, variants, schedule) if r.status == "ok"
         ]
         reports = [Path(result.params["report"]) for result in results]
         for result, report, error in zip(results, reports, errors(target, reports), strict=True):

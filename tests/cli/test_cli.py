@@ -6,34 +6,35 @@ from pathlib import Path
 import pytest
 
 MODEL = """
-import time, torch
+import torch
 
 class Net(torch.nn.Module):
-    # Slow whenever oneDNN is on: a gain that every CPU shows.
+    # At this density, a COO product is many times slower than a dense one on every CPU.
     def __init__(self):
         super().__init__()
-        self.conv = torch.nn.Conv2d(3, 4, 3)
+        self.register_buffer("weight", torch.randn(384, 384).relu().to_sparse())
 
     def forward(self, x):
-        if x.sum().isfinite() and torch.backends.mkldnn.enabled and self.conv.weight.is_cpu:
-            time.sleep(0.004)
-        return self.conv(x)
+        return self.weight @ x
 
 def build():
-    return Net().eval(), torch.randn(1, 3, 16, 16)
+    return Net().eval(), torch.randn(384, 64)
 """
 SCRIPT = """
 import net, torch, torchmedic
 model, x = net.build()
-torch.testing.assert_close(torchmedic.apply(model, "torchmedic.toml")(x), model(x))
+fast = torchmedic.apply(model, "torchmedic.toml")
+assert model.weight.is_sparse and not fast.weight.is_sparse
+torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
 """
 
 
 def test_the_doctor_writes_a_recipe_that_run_and_apply_deliver(cli):
     Path("net.py").write_text(MODEL)
-    done = cli("doctor", "net.py:build", "--threads", 1, "--budget", 100, "--json", "run.json")
+    done = cli("doctor", "net.py:build", "--threads", 1, "--json", "run.json", "--verbose")
     assert done.returncode == 0, done.stderr
-    assert "onednn=off" in done.stdout
+    assert "sparse-format" in done.stdout and "weights=" in done.stdout
+    assert "accepted weights=" in done.stderr
     assert "torchmedic.apply(model, 'torchmedic.toml')" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
     assert len(done.stdout.splitlines()) <= 45

@@ -5,13 +5,13 @@ import fake_verify
 import pytest
 from fakes import FakeLauncher
 from inline import bench, benched
+from numpy import percentile
 
 import torchmedic
 from torchmedic.cli.commands.bench import _fails
 from torchmedic.commands.bench import plan
 from torchmedic.core.protocol.measure import TimeBlock
 from torchmedic.core.protocol.verify import CheckOutputs
-from torchmedic.core.stats import percentile
 from torchmedic.core.units import MIB
 from torchmedic.report.view import view_of
 from torchmedic.report.views.bench.shapes import levels_off

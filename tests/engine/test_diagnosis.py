@@ -9,10 +9,12 @@ import pytest
 from fakes import FakeLauncher
 
 from torchmedic.catalog.rules import diagnose
-from torchmedic.commands.doctor import Order, doctor, treat
+from torchmedic.commands.doctor import doctor
+from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.evidence import Evidence
+from torchmedic.core.goal import Goal
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.observation import LayerProfile, Observation
 from torchmedic.core.protocol.measure import ReadMemory, ServeWindow, TimeBlock, Window
@@ -21,10 +23,10 @@ from torchmedic.core.records import Variant
 from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
-from torchmedic.engine.measure.interleave import Schedule
-from torchmedic.engine.measure.load_test import LoadTest, Setup
+from torchmedic.engine.measure.contenders import WorkerGroup
+from torchmedic.engine.measure.interleave import interleave
+from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.processes.process import Failure
-from torchmedic.engine.search.goal import Goal
 from torchmedic.engine.search.serving import splits
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
@@ -49,7 +51,7 @@ def launcher_for(latency, growth=None, varying=False, **seen):
     def threads(worker):
         return worker.knobs.get("threads", CORES)
 
-    def watch(worker, seconds, baseline):
+    def watch(worker, seconds, baseline, **fields):
         launcher.now += seconds
         observation = Observation([LAYER], 0.01, threads=threads(worker), peak_gflops=50.0)
         spans = [("fc", 0.001, 0.009)]
@@ -79,9 +81,9 @@ def launcher_for(latency, growth=None, varying=False, **seen):
 
 
 def run_doctor(launcher, goal=None, workers=None, trace=None, **options):
-    order = Order(goal or Goal(), [], 0.02, Path("recipe.toml"), workers, trace)
+    order = DoctorOptions(goal or Goal(), [], 0.02, Path("recipe.toml"), workers, trace)
     with launcher.session(**{"budget": 180, "kill_memory": "64GiB"} | options) as session:
-        treat(session, Workload("net.py:build"), order)
+        tune(session, Workload("net.py:build"), order)
     return session.run
 
 
@@ -244,8 +246,8 @@ def test_real_workers_share_the_same_requests_side_by_side():
     workload = Workload("net.py:net", ["1..50x8"])
     with Session("doctor", parse_settings(threads=1)) as session:
         info = ModelInfo(inputs=workload.inputs, varying=True)
-        setups = [Setup(Variant({"threads": 1}), workers) for workers in (1, 2)]
-        one, two = LoadTest(session, workload, info, Schedule("serve", 0)).run(setups)
+        parts = session, workload, info, Variant({"threads": 1}), Schedule("serve", 0, fresh=True)
+        one, two = interleave([WorkerGroup(*parts, workers) for workers in (1, 2)])
     assert (one.reason, two.reason) == (None, None)
     assert one.value("requests") == two.value("requests") > 8
     assert one.value("pss_total") < two.value("pss_total") < 2 * one.value("pss_total")

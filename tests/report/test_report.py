@@ -10,7 +10,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from fakes import FakeLauncher
 from markdown_it import MarkdownIt
 from runs import run_of, timed
 
@@ -110,14 +109,6 @@ def test_github_benchmark_tracks_the_doctors_two_sides_under_names_that_outlive_
     ]
     with pytest.raises(TorchmedicError, match="no time or memory to track"):
         exports.render_github_benchmark(view_of(run_of(Result("r0", "net"))))
-
-
-@pytest.mark.parametrize("command", ["doctor", "bench", "check", "scan"])
-def test_an_interrupted_session_still_writes_its_page(command):
-    session = FakeLauncher(lambda knobs: 0.01).session(command, html="page.html")
-    with pytest.raises(KeyboardInterrupt), session:
-        raise KeyboardInterrupt
-    assert "ended early" in Path("page.html").read_text()
 
 
 @pytest.mark.parametrize("command", ["doctor", "bench", "check", "scan", "../later"])

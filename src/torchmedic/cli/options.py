@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Run
 from torchmedic.core.workload import TARGET_FORMS
 
@@ -30,6 +31,7 @@ Inputs = Annotated[
 Tolerance = Annotated[
     float, flag("--tolerance", "ERROR", "The error allowed to lossy knobs. Default: 2e-2.")
 ]
+_Verbose = Annotated[bool, typer.Option("--verbose", help="Log each decision and its reason.")]
 
 # Each is a key of `engine.settings.Options`, with its type and its flag.
 _SHARED: dict[str, tuple[type, Any]] = {
@@ -51,6 +53,23 @@ _SHARED: dict[str, tuple[type, Any]] = {
 }
 
 
+def run_and_report(measure: Callable[[], Run], verbose: bool = False) -> Run:
+    """If the command fails late, what it had found is shown before its error."""
+    from torchmedic.cli.progress import progress
+    from torchmedic.report.terminal import show
+    from torchmedic.report.view import view_of
+
+    try:
+        with progress(verbose):
+            run = measure()
+    except TorchmedicError as error:
+        if error.run:
+            show(view_of(error.run))
+        raise
+    show(view_of(run))
+    return run
+
+
 def measuring(fails: Callable[[Run], bool] = lambda run: False) -> Callable[[_Measure], _Command]:
     """Make a command of a function that takes `**options` and returns a run.
 
@@ -59,16 +78,10 @@ def measuring(fails: Callable[[Run], bool] = lambda run: False) -> Callable[[_Me
 
     def decorate(measure: _Measure) -> _Command:
         @functools.wraps(measure)
-        def command(**given: Any) -> None:
-            from torchmedic.cli.progress import progress
-            from torchmedic.report.terminal import show
-            from torchmedic.report.view import view_of
-
-            with progress():
-                run = measure(
-                    **{k: v for k, v in given.items() if v is not None or k not in _SHARED}
-                )
-            show(view_of(run))
+        def command(verbose: bool, **given: Any) -> None:
+            # A shared flag that was left out gets the default of the function.
+            arguments = {k: v for k, v in given.items() if v is not None or k not in _SHARED}
+            run = run_and_report(lambda: measure(**arguments), verbose)
             raise typer.Exit(int(fails(run)))
 
         own = [p for p in signature(measure).parameters.values() if p.kind is not p.VAR_KEYWORD]
@@ -78,6 +91,9 @@ def measuring(fails: Callable[[Run], bool] = lambda run: False) -> Callable[[_Me
             )
             for name, (kind, info) in _SHARED.items()
         ]
+        shared.append(
+            Parameter("verbose", Parameter.KEYWORD_ONLY, default=False, annotation=_Verbose)
+        )
         command.__signature__ = Signature(own + shared)  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in own + shared}
         return command

@@ -1,5 +1,6 @@
 """Progress on standard error: one live line on a terminal, and one line a stage when piped."""
 
+import logging
 import math
 import shutil
 import sys
@@ -17,6 +18,30 @@ class _Lines(Progress):
     def stage(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
+    announce = stage
+
+
+class _Log(Progress):
+    """Under --verbose, stages go between the decisions, each with its time."""
+
+    def stage(self, text: str) -> None:
+        logging.getLogger(__name__).info(text)
+
+    announce = stage
+
+
+class _LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{record.relativeCreated / 1000:6.1f} s  {printable(record.getMessage())}"
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormat())
+    logger = logging.getLogger("torchmedic")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+
 
 class _Live(Progress):
     """Drawn from the waiting loop. A spinner's own thread would compete with timed workers."""
@@ -26,6 +51,9 @@ class _Live(Progress):
 
     def stage(self, text: str) -> None:
         self._text, self._drawn = " ".join(printable(text).split()), 0.0
+
+    def announce(self, text: str) -> None:
+        print(_CLEAR_LINE + printable(text), file=sys.stderr, flush=True)
 
     def tick(self, seconds_left: float) -> None:
         if time.monotonic() - self._drawn < 1:
@@ -40,9 +68,13 @@ class _Live(Progress):
 
 
 @contextmanager
-def progress() -> Iterator[None]:
-    live = sys.stderr.isatty()
-    token = listener.set(_Live() if live else _Lines())
+def progress(verbose: bool = False) -> Iterator[None]:
+    live = sys.stderr.isatty() and not verbose
+    if verbose:
+        _log_to_stderr()
+        token = listener.set(_Log())
+    else:
+        token = listener.set(_Live() if live else _Lines())
     try:
         yield
     finally:

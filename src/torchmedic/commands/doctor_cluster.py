@@ -1,25 +1,27 @@
 """`doctor --cluster`: the whole doctor on one host of each kind of CPU."""
 
 import re
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchmedic.catalog.recipe import Recipe, check_replaceable, load_recipe, save_recipe
-from torchmedic.commands.doctor import Order, treat
+from torchmedic.commands.outputs import holding
+from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
-from torchmedic.engine.search.budget import DEFAULT_BUDGET, check_budget
+from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import check_outputs
 
 
-def _treat(workload: Workload, order: Order, session: Session) -> Recipe:
+def _tune(workload: Workload, options: DoctorOptions, session: Session) -> Recipe:
     path = session.folder / "recipe.toml"
-    treat(session, workload, replace(order, recipe=path))
+    tune(session, workload, replace(options, recipe=path))
     return load_recipe(path)
 
 
@@ -38,24 +40,26 @@ def recipe_paths(path: Path, cpus: list[str]) -> list[Path]:
     return [path.with_name(f"{path.stem}.{slug}{path.suffix}") for slug in unique]
 
 
-def treat_each_kind(session: Session, workload: Workload, order: Order) -> None:
+def tune_each_kind(session: Session, workload: Workload, options: DoctorOptions) -> None:
     run, settings = session.run, session.settings
     run.summary["target"] = workload.name
-    if order.trace:
+    if options.trace:
         raise TorchmedicError("--trace does not work with --cluster", "trace on the host itself")
-    check_budget(budget := settings.budget or DEFAULT_BUDGET)
-    with open_cluster(session, [workload]) as cluster:
+    check_budget(settings.budget)
+    with open_cluster(session, [workload]) as cluster, ExitStack() as held:
         cpus = sorted({host.cpu for host in cluster.hosts().values()})
-        paths = recipe_paths(order.recipe, cpus)
+        paths = recipe_paths(options.recipe, cpus)
         for path in paths:
             check_outputs(settings.outputs | {"--recipe": path}, settings.input_files)
             check_replaceable(path)
-        work = partial(_treat, portable(workload), order)
-        shares = [Task(f"the doctor for {cpu}", work, cpu, budget) for cpu in cpus]
+            if path != options.recipe:
+                held.enter_context(holding({"--recipe": path}))
+        work = partial(_tune, portable(workload), options)
+        tasks = [Task(f"the doctor for {cpu}", work, cpu, settings.budget) for cpu in cpus]
         kinds: list[dict[str, Any]] = [{"cpu": cpu, "error": "not finished"} for cpu in cpus]
         run.summary["kinds"] = kinds
         errors = []
-        for index, outcome in cluster.run(shares):
+        for index, outcome in cluster.run(tasks):
             theirs, host = outcome.run, outcome.run.machine["host"]
             kinds[index] = {"cpu": cpus[index], "host": host}
             if outcome.error:

@@ -80,18 +80,27 @@ def levels_off(curve: Sequence[int], initial: float) -> bool | None:
     return late <= max(HEAP_NOISE, _LATE_GROWTH * (marks[-1] - initial))
 
 
-def look_alpha(launches: int, last: bool) -> float | None:
-    """The part of ALPHA for a look after this many launches, or None if no look is due.
+def _looks_until(launches: int) -> dict[int, float]:
+    """The looks that are due up to this many launches, each with its part of ALPHA."""
+    looks = {}
+    due, alpha = FIRST_LOOK, _FIRST_LOOK_ALPHA
+    while due <= launches:
+        looks[due] = alpha
+        due, alpha = int(due * _LOOK_SPACING), alpha / 2
+    return looks
 
-    The `last` look is the one after which the time is up. The clock picks it, and not the
-    figures, so it may have all that the earlier looks have left.
+
+def look_alpha(launches: int) -> float | None:
+    """The part of ALPHA for a look after this many launches, or None if no look is due."""
+    return _looks_until(launches).get(launches)
+
+
+def last_look_alpha(launches: int) -> float:
+    """For the look after which the time is up.
+
+    The clock picks that moment, and not the figures, so it may have all that earlier looks left.
     """
-    due, alpha, spent = FIRST_LOOK, _FIRST_LOOK_ALPHA, 0.0
-    while due < launches:
-        due, alpha, spent = int(due * _LOOK_SPACING), alpha / 2, spent + alpha
-    if last:
-        return ALPHA - spent
-    return alpha if due == launches else None
+    return ALPHA - sum(_looks_until(launches - 1).values())
 
 
 def launches_to_settle(timing: Comparison) -> int:

@@ -8,12 +8,12 @@ from typing import Any
 from torchmedic.catalog.rules import diagnose
 from torchmedic.core.evidence import Evidence, split_memory
 from torchmedic.core.files import write_text
+from torchmedic.core.goal import Goal
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol.profile import Observe
 from torchmedic.core.records import Finding, Knobs, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
-from torchmedic.engine.search.goal import Goal
 from torchmedic.engine.session import Session
 
 # The share of the budget that each side may take, and the most seconds that are of any use.

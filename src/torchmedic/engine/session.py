@@ -1,5 +1,6 @@
 """One measuring command: its run, its clock, its budget and its workers."""
 
+import logging
 import math
 import platform
 import tempfile
@@ -15,16 +16,18 @@ from typing import Self
 
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.files import write_text
+from torchmedic.core.files import check_temporary_space
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol import Reply, Request
 from torchmedic.core.protocol.load import Build, InspectModel, Rewrite
-from torchmedic.core.records import Knobs, Result, Run, Variant
+from torchmedic.core.records import Knobs, Result, Run, Variant, format_knobs
 from torchmedic.core.runfile import save_run
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.launcher import Launcher
 from torchmedic.engine.processes.process import Failure, Pending, Process
 from torchmedic.engine.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 # Work is planned to fit the budget. At this multiple of it, whatever still runs is stopped.
 OVERRUN = 1.15
@@ -38,12 +41,19 @@ class Progress:
     def stage(self, text: str) -> None:
         pass
 
+    def announce(self, text: str) -> None:
+        """Something that the user should still see after the next stage has begun."""
+
     def tick(self, seconds_left: float) -> None:
         pass
 
 
 # The command line sets it; a call from Python stays silent.
 listener: ContextVar[Progress | None] = ContextVar("listener", default=None)
+
+
+def _out_of_budget() -> Failure:
+    return Failure("skipped", "the budget ran out", code="out-of-budget")
 
 
 class Session:
@@ -68,7 +78,7 @@ class Session:
         self._earlier_files = {path for path in settings.outputs.values() if path and path.exists()}
         # Seconds that the last fresh worker took to start and build its model.
         self.launch_time = 0.0
-        # Of result ids, which must differ between the shares of a cluster.
+        # Of result ids, which must differ between the tasks of a cluster.
         self.prefix = "r"
 
     def __enter__(self) -> Self:
@@ -87,10 +97,10 @@ class Session:
             self.run.complete = kind is None
             self.run.summary["elapsed"] = self.elapsed
             self._write_run()
-            if self.settings.html and self.may_write(self.settings.html):
-                from torchmedic.report import html, view
 
-                write_text(self.settings.html, html.render(view.view_of(self.run)))
+    def set_budget(self, seconds: float) -> None:
+        self.settings = self.settings.with_budget(seconds)
+        self.run.options = asdict(self.settings)
 
     @property
     def elapsed(self) -> float:
@@ -132,18 +142,22 @@ class Session:
         name = f"{self.prefix}{len(self.run.results)}"
         result = Result(name, workload.name, dict(workload.params), dict(knobs), stage=stage)
         result.status, result.reason, result.host = "skipped", "not finished", platform.node()
+        result.reason_code = "not-finished"
         self.run.results.append(result)
         return result
 
     def finish(self, result: Result, failure: Failure | None = None) -> None:
-        result.status, result.reason = (failure.status, failure.reason) if failure else ("ok", None)
+        result.status, result.reason, result.reason_code = "ok", None, None
         if failure:
+            logger.info("%s: %s", format_knobs(result.knobs), failure.reason)
+            result.status, result.reason = failure.status, failure.reason
+            result.reason_code = failure.code
             result.details |= {k: v for k, v in failure.details.items() if v is not None}
         self.save()
 
     def start(self, knobs: Knobs, fresh: bool = False) -> Process:
         if self.patience <= 0:
-            raise Failure("skipped", "the budget ran out")
+            raise _out_of_budget()
         return self.launcher.start(knobs, fresh, self.patience)
 
     @contextmanager
@@ -167,8 +181,9 @@ class Session:
         try:
             return pending.result(patience)
         except Failure as failure:
+            check_temporary_space()  # Else the inputs or the variant would get the blame.
             if failure.status == "timeout" and patience < self.settings.timeout:
-                raise Failure("skipped", "the budget ran out") from None
+                raise _out_of_budget() from None
             raise
 
     def call(self, process: Process, request: Request[Reply]) -> Reply:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
@@ -20,6 +20,8 @@ MAX_REQUESTS = 1_000_000
 # A target may import or load any such file, which only a worker would find out.
 _NEVER_REPORTS = (".py", ".npy", ".npz", *SAVED_MODELS)
 _REPORTS = ("--json", "--html")
+_TIMEOUT_WITHOUT_BUDGET = 600.0
+_LEAST_TIMEOUT = 15.0
 
 
 class Options(TypedDict, total=False):
@@ -46,13 +48,19 @@ class Settings:
     threads: int | None = None
     seed: int = 0
     budget: float | None = None
-    timeout: float = 600.0
+    timeout: float = _TIMEOUT_WITHOUT_BUDGET
+    timeout_given: bool = False
     kill_memory: int = sys.maxsize
     requests: int = 300
     data: Path | None = None
     shapes: Path | None = None
     weights: Path | None = None
     cluster: str | None = None
+
+    def with_budget(self, seconds: float) -> "Settings":
+        # One hang must leave most of a budget to the other trials.
+        timeout = self.timeout if self.timeout_given else max(_LEAST_TIMEOUT, seconds / 3)
+        return replace(self, budget=seconds, timeout=timeout)
 
     @property
     def input_files(self) -> tuple[str, ...]:
@@ -117,16 +125,14 @@ def parse_settings(
             "give local, or an address such as tcp://HOST:8786",
         )
     seconds = default_budget if budget is None else parse_time(budget, "--budget")
-    # One hang must leave most of a budget to the other trials.
-    patience = 600.0 if seconds is None else max(15.0, seconds / 3)
     most = int(0.8 * available_memory())
     settings = Settings(
         json=_path(json),
         html=_path(html),
         threads=None if threads is None else int(get_knob("threads").parse(threads)),
         seed=seed,
-        budget=seconds,
-        timeout=patience if timeout is None else parse_time(timeout, "--timeout"),
+        timeout=_TIMEOUT_WITHOUT_BUDGET if timeout is None else parse_time(timeout, "--timeout"),
+        timeout_given=timeout is not None,
         kill_memory=most if kill_memory is None else parse_size(kill_memory, "--kill-memory"),
         requests=requests,
         data=_path(data),
@@ -135,4 +141,4 @@ def parse_settings(
         cluster=cluster,
     )
     check_outputs(settings.outputs, settings.input_files)
-    return settings
+    return settings if seconds is None else settings.with_budget(seconds)

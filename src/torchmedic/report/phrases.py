@@ -26,11 +26,15 @@ def error(value: float | None) -> str:
     return "-" if value is None else f"{value:.1e}" if value else "0"
 
 
+def interval(comparison: Mapping[str, Any]) -> str:
+    """Of a `Comparison`'s fields: `1.62 to 1.78`."""
+    low, high = comparison["low"], comparison["high"]
+    return "no interval" if low is None else f"{low:.2f} to {min(high, 9999):.2f}"
+
+
 def speedup(comparison: Mapping[str, Any]) -> str:
     """Of a `Comparison`'s fields: `1.70x (1.62 to 1.78)`."""
-    low, high = comparison["low"], comparison["high"]
-    interval = "no interval" if low is None else f"{low:.2f} to {min(high, 9999):.2f}"
-    return f"{comparison['speedup']:.2f}x ({interval})"
+    return f"{comparison['speedup']:.2f}x ({interval(comparison)})"
 
 
 def count(number: float, noun: str) -> str:

@@ -112,7 +112,7 @@ def test_the_target_its_imports_and_the_data_travel_and_other_files_stay(client,
 
 
 def test_the_doctor_writes_a_recipe_for_each_kind_of_cpu(client, two_hosts, monkeypatch):
-    monkeypatch.setattr(doctor, "_treat", shares.fake_doctor)
+    monkeypatch.setattr(doctor, "_tune", shares.fake_doctor)
     run = torchmedic.doctor("demo", cluster=client.scheduler.address)
     for name in ("torchmedic.new.toml", "torchmedic.old.toml"):
         assert load_recipe(Path(name)).variant.knobs == {"layout": "channels_last"}

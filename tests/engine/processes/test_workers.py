@@ -17,7 +17,8 @@ from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Variant
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
-from torchmedic.engine.measure.interleave import Schedule, race
+from torchmedic.engine.measure.interleave import benchmark
+from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 
@@ -56,7 +57,7 @@ def session():
 def trial(session, target, act="pass", knobs=None):
     workload = Workload(f"{target}:build", params={"act": act})
     variant = Variant({"threads": 1} | (knobs or {}))
-    return race(session, workload, ModelInfo(), [variant], Schedule("test", 60, requests=5))[0]
+    return benchmark(session, workload, ModelInfo(), [variant], Schedule("test", 60, requests=5))[0]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,42 @@ def test_a_failure_is_a_result_with_its_cause(session, target, act, status, caus
     assert result.status == status
     assert cause in result.reason
     assert trial(session, target).status == "ok"
+
+
+KILLED_AT_THE_THIRD_REQUEST = """
+self.kept.append(torch.ones(10 * 2**20))
+if len(self.kept) == 3 and len(os.listdir({folder!r})) < {kills}:
+    open(os.path.join({folder!r}, str(os.getpid())), "w").close()
+    os.kill({victim}, {signal})
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [("os.getpid()", 9), ("os.getpid()", 15), ("os.getppid()", 9)],
+    ids=["SIGKILL", "SIGTERM", "its fork server"],
+)
+def test_a_worker_that_is_killed_from_outside_is_started_again(
+    session, target, tmp_path, victim, number
+):
+    act = KILLED_AT_THE_THIRD_REQUEST.format(
+        folder=str(tmp_path), kills=1, victim=victim, signal=number
+    )
+    result = trial(session, target, act)
+    assert (result.status, result.value("requests")) == ("ok", 5)
+    assert len(list(tmp_path.iterdir())) == 1
+    # The new worker has served the earlier requests too.
+    assert result.value("live_growth") == pytest.approx(200 * MIB, rel=0.02)
+
+
+def test_a_worker_that_is_killed_twice_is_given_up_and_is_no_crash(session, target, tmp_path):
+    act = KILLED_AT_THE_THIRD_REQUEST.format(
+        folder=str(tmp_path), kills=9, victim="os.getpid()", signal=9
+    )
+    result = trial(session, target, act)
+    assert (result.status, result.reason_code) == ("failed", "killed")
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_a_hang_is_a_timeout(session, target, monkeypatch):
@@ -176,5 +213,5 @@ def test_weights_that_are_mapped_from_a_file_are_no_growth(tmp_path):
     workload = Workload(f"{tmp_path / 'net.py'}:build")
     with Session("bench", parse_settings(threads=1)) as session:
         replay = Schedule("memory", 1, fresh=True, requests=3)
-        [result] = race(session, workload, ModelInfo(), [Variant()], replay)
+        [result] = benchmark(session, workload, ModelInfo(), [Variant()], replay)
     assert result.value("rss_growth") < 32 * MIB

@@ -1,33 +1,21 @@
 """The doctor's decisions, on made-up machines."""
 
-import math
+import logging
+import re
 from pathlib import Path
 
 import pytest
 from fakes import FakeLauncher
+from made_up import doctor, machine, rejections
 
-from torchmedic.catalog.recipe import load_recipe
-from torchmedic.commands.doctor import Order, treat
+import torchmedic.engine
+from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.protocol.measure import ReadMemory, TimeBlock
-from torchmedic.core.records import Comparison, Variant
+from torchmedic.core.goal import Goal
+from torchmedic.core.protocol.measure import ChooseKernels, ReadMemory, TimeBlock
+from torchmedic.core.protocol.verify import CheckOutputs
 from torchmedic.core.units import MIB
-from torchmedic.core.workload import Workload
-from torchmedic.engine.search.goal import Goal
-from torchmedic.engine.search.search import _ranked, _Winner
-
-
-def machine(base=0.01, **gains):
-    """Each gain is `knob=(value, factor)`."""
-    return lambda knobs: base / math.prod(f for k, (v, f) in gains.items() if knobs.get(k) == v)
-
-
-def doctor(launcher, goal=None, allow=(), budget=180):
-    with launcher.session(budget=budget, threads=1) as session:
-        treat(session, Workload("net"), Order(goal or Goal(), allow, 2e-2, Path("recipe.toml")))
-    recipe = load_recipe(Path("recipe.toml"))
-    assert recipe.variant.knobs == session.run.recipe["knobs"]
-    return session.run, recipe.variant.without("threads"), recipe.verified
+from torchmedic.engine.processes.process import Failure
 
 
 def test_gains_are_combined_and_idle_knobs_stay_out():
@@ -120,12 +108,12 @@ def test_a_run_keeps_to_its_budget_or_says_at_once_what_would_do(budget, latency
         assert second.now <= 1.2 * enough
 
 
-def test_a_slow_model_gets_the_likely_knobs_at_once_and_keeps_those_that_pay():
+def test_a_slow_model_tries_the_likely_knobs_and_keeps_those_that_pay():
     latency = machine(1.3, layout=("channels_last", 1.5), hugepages=("on", 1.3))
     launcher = FakeLauncher(latency, varying=True, largest_input=4 * MIB)
     assert doctor(launcher)[1].knobs == {"layout": "channels_last", "hugepages": "on"}
-    raced = [worker.knobs for worker, _ in launcher.sent(TimeBlock)]
-    assert {"layout", "hugepages", "cache", "allocator"} <= max(raced[:6], key=len).keys()
+    timed = {name for worker, _ in launcher.sent(TimeBlock) for name in worker.knobs}
+    assert {"layout", "hugepages", "cache", "allocator"} <= timed
 
 
 def test_a_slow_model_keeps_one_of_two_knobs_that_cure_the_same_ill():
@@ -169,19 +157,99 @@ def test_a_slow_model_tries_the_narrow_type_that_was_allowed():
     assert doctor(launcher, allow=["lossy"])[1].knobs["dtype"] == "bfloat16"
 
 
-@pytest.mark.parametrize(("high", "first"), [(1.34, "full"), (1.22, "bare")])
-def test_the_fuller_combination_wins_a_tie_and_only_a_tie(high, first):
-    def winner(name, knobs, speedup, high):
-        timing = Comparison("old", name, speedup, 1.1, high, "faster", 1)
-        return _Winner(speedup, timing, knobs, Variant(knobs))
-
-    bare = {"layout": "channels_last"}
-    winners = [winner("full", bare | {"fuse": "on"}, 1.19, high), winner("bare", bare, 1.25, 1.4)]
-    assert _ranked(winners)[0].timing.candidate == first
+def test_the_kernel_that_was_chosen_for_each_layer_is_in_the_recipe():
+    hints = {"fc": {"kernel": "torch"}}
+    answers = {ChooseKernels: lambda worker, **fields: hints}
+    _, recipe, _ = doctor(FakeLauncher(machine(prepack=("on", 2)), answers=answers))
+    assert (recipe.knobs, recipe.layers) == ({"prepack": "on"}, hints)
 
 
-def test_an_allowed_narrow_type_is_tried_before_the_allocators():
-    launcher = FakeLauncher(machine(layout=("channels_last", 1.2)), narrow_dtypes=["bfloat16"])
-    results = doctor(launcher, allow=["lossy"])[0].results
-    tried = [name for result in results for name in result.knobs]
-    assert tried.index("dtype") < tried.index("allocator")
+def test_a_failed_choice_of_kernels_is_said():
+    def crash(worker, **fields):
+        raise Failure("crashed", "died of SIGILL")
+
+    run, _, _ = doctor(FakeLauncher(machine(prepack=("on", 2)), answers={ChooseKernels: crash}))
+    assert any("No kernel was chosen" in note and "SIGILL" in note for note in run.notes)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_of_two_that_tie_the_simpler_wins_every_time(seed):
+    def latency(knobs):
+        return 0.005 if "runtime" in knobs or "prepack" in knobs else 0.01
+
+    launcher = FakeLauncher(latency, noise=0.03, launch_noise=0.003)
+    launcher.random.seed(seed)
+    assert doctor(launcher, allow=["runtime"], budget=None)[1].knobs == {"prepack": "on"}
+
+
+@pytest.mark.parametrize("allow", [["lossy"], ["runtime"], ["lossy", "runtime"]])
+@pytest.mark.parametrize("latency", [0.01, 1.0])
+def test_allowing_more_never_gives_less(allow, latency):
+    """The runtime beats our layers alone, but not with the allocator that it cannot have."""
+    gains = {"prepack": ("on", 1.2), "allocator": ("glibc-tuned", 1.3)}
+    gains |= {"runtime": ("openvino", 1.4), "dtype": ("bfloat16", 0.9)}
+    launcher = FakeLauncher(machine(latency, **gains), narrow_dtypes=["bfloat16"])
+    recipe = doctor(launcher, allow=allow, budget=None)[1]
+    assert recipe.knobs == {"prepack": "on", "allocator": "glibc-tuned"}
+
+
+def test_a_lossy_type_that_a_runtime_gets_wrong_is_kept_on_torchs_layers():
+    launcher = FakeLauncher(
+        machine(dtype=("bfloat16", 3), runtime=("openvino", 2)),
+        faults=lambda knobs, _: [""] if {"dtype", "runtime"} <= knobs.keys() else [],
+        narrow_dtypes=["bfloat16"],
+    )
+    assert doctor(launcher, allow=["lossy", "runtime"])[1].knobs == {"dtype": "bfloat16"}
+
+
+def test_a_lossy_type_that_pays_only_on_a_runtime_is_found_there():
+    def latency(knobs):
+        return 0.004 if knobs.get("runtime") == "openvino" and "dtype" in knobs else 0.01
+
+    launcher = FakeLauncher(latency, narrow_dtypes=["bfloat16"])
+    recipe = doctor(launcher, allow=["lossy", "runtime"], budget=None)[1]
+    assert recipe.knobs == {"dtype": "bfloat16", "runtime": "openvino"}
+
+
+def test_a_winner_that_the_last_check_refuses_gives_way_to_the_next_best():
+    def latency(knobs):
+        return {"openvino": 0.003, "onnxruntime": 0.004}.get(knobs.get("runtime"), 0.01)
+
+    def faults(knobs, layers):
+        checks = [w for w, _ in launcher.sent(CheckOutputs) if w.knobs.get("runtime") == "openvino"]
+        return [""] if knobs.get("runtime") == "openvino" and len(checks) > 2 else []
+
+    launcher = FakeLauncher(latency, faults=faults)
+    run, recipe, _ = doctor(launcher, allow=["runtime"], budget=None)
+    assert recipe.knobs == {"runtime": "onnxruntime"}
+    assert rejections(run)["runtime=openvino"] == "inaccurate"
+
+
+def test_a_forbidden_gain_is_quoted_on_top_of_what_the_recipe_holds():
+    """Fusion seems to win in the search and does not hold, so the recipe is empty."""
+
+    def latency(knobs):
+        if "dtype" in knobs:
+            return 0.002
+        return 0.005 if "fuse" in knobs and not launcher.workers[-1].fresh else 0.01
+
+    launcher = FakeLauncher(machine(), narrow_dtypes=["bfloat16"])
+    launcher.latency = latency
+    run, recipe, _ = doctor(launcher)
+    assert recipe.knobs == {}
+    assert [entry["speedup"] for entry in run.summary["also"]] == [pytest.approx(5)]
+
+
+def test_each_decision_is_logged_with_its_reason(caplog):
+    with caplog.at_level(logging.INFO, "torchmedic"):
+        doctor(FakeLauncher(machine(layout=("channels_last", 1.5), denormals=("flush", 0.5))))
+    assert "accepted" in caplog.text and "layout adds 1.500x" in caplog.text
+    assert "rejected denormals=flush: slower (0.50x)" in caplog.text
+
+
+def test_the_search_names_no_knob_but_the_threads_that_a_flag_sets():
+    folder = Path(torchmedic.engine.__file__).parent
+    sources = [*folder.glob("search/*.py"), *folder.glob("measure/*.py")]
+    quoted = {word for path in sources for word in re.findall(r'"(\w+)"', path.read_text())}
+    # "runtime" is also the name of a group.
+    assert quoted & all_knobs().keys() == {"threads", "runtime"}

@@ -36,7 +36,7 @@ def command(
 ) -> Run:
     """Make a model faster or leaner, prove it, and write a recipe.
 
-    Without --budget it takes up to about three minutes.
+    Without --budget it takes up to 3 minutes, and for a slow model up to 20.
     """
     from torchmedic.commands.doctor import doctor
 

@@ -1,4 +1,4 @@
-"""One comparison of `bench`: check each variant, look at its output, and race them all."""
+"""One comparison of `bench`: check each variant, look at its output, and time them all."""
 
 import math
 import statistics
@@ -13,7 +13,8 @@ from torchmedic.core.protocol.measure import InspectOutput
 from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.units import format_duration
 from torchmedic.engine.bench.sparse import measure_sparse
-from torchmedic.engine.measure.interleave import Schedule, race
+from torchmedic.engine.measure.interleave import benchmark
+from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
@@ -66,12 +67,12 @@ def _measure_model(session: Session, case: BenchCase, deadline: float) -> list[R
     probes = make_probes(session, workload, info, references)
     accuracy = AccuracyCheck(session, workload, info, probes, grad=backward)
     session.progress.stage(f"checking {case.label}")
-    judgements = [accuracy.judge(variant) for variant in variants]
+    reports = [accuracy.judge(variant) for variant in variants]
     if case.method == "replay":
         results = _replay(session, case, info, variants, deadline)
     else:
         results = _time(session, case, info, variants, deadline)
-    for result, checked in zip(results, judgements, strict=True):
+    for result, checked in zip(results, reports, strict=True):
         _add_check(accuracy, result, checked, case.strict)
         if result.status == "ok":
             _inspect(session, case, result, checked.variant)
@@ -95,7 +96,7 @@ def _replay(
     seconds = 0.9 * (deadline - session.clock()) - session.launch_time * len(variants) / 2
     session.progress.stage(_outlook(case, info, seconds))
     schedule = Schedule("bench", seconds, fresh=True, requests=len(case.workload.log))
-    results = race(session, case.workload, info, variants, schedule)
+    results = benchmark(session, case.workload, info, variants, schedule)
     for result in results:
         served = case.workload.log[: len(result.samples.get("latency", []))]
         result.samples["height"] = [shapes[0][2] for shapes in served]
@@ -111,12 +112,12 @@ def _time(
         session.progress.stage(f"measuring the memory of {case.label}")
         seconds = min(case.seconds * _MEMORY_SHARE, (deadline - session.clock()) / 6)
         memory = Schedule("memory", seconds, fresh=True, requests=session.settings.requests)
-        replays = race(session, workload, info, variants, memory)
+        replays = benchmark(session, workload, info, variants, memory)
     session.progress.stage(f"timing {case.label}")
     start = session.launch_time / 2 if fresh else 0.3
     launches = case.launches_within(deadline - session.clock(), start + 9 * info.latency)
     schedule = Schedule("bench", case.seconds * len(variants), launches, fresh)
-    results = race(session, workload, info, variants, schedule)
+    results = benchmark(session, workload, info, variants, schedule)
     for result in results:
         # Resident memory counts only from a fresh process that has served the same requests.
         result.metrics = {name: m for name, m in result.metrics.items() if m.unit != "B"}

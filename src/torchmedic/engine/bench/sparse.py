@@ -20,7 +20,9 @@ from torchmedic.core.records import Knobs, Metric, Result, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload
 from torchmedic.engine.bench import massif
-from torchmedic.engine.measure.interleave import Schedule, race
+from torchmedic.engine.measure.contenders import SparseProduct
+from torchmedic.engine.measure.interleave import interleave
+from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
@@ -76,7 +78,7 @@ def _inspect(
     session: Session, case: BenchCase, workload: Workload, knobs: Knobs
 ) -> ProductInfo | Failure:
     size = _dense_bytes(workload.params, knobs)
-    # All variants are alive together in a race, and building may take a second copy.
+    # All variants are alive together in a benchmark, and building may take a second copy.
     room = session.settings.kill_memory // (1 + len(case.variants))
     if size > room:
         reason = f"its dense form needs {format_size(size)}; there is room for {format_size(room)}"
@@ -106,8 +108,13 @@ def _time(
         return results
     session.progress.stage(f"timing {case.label}")
     launches = case.launches_within(deadline - session.clock(), 1.0)
-    schedule = Schedule("bench", case.seconds * len(variants), launches, sparse=True)
-    return race(session, workload, ModelInfo(), list(map(Variant, variants)), schedule)
+    schedule = Schedule("bench", case.seconds * len(variants), launches)
+    return interleave(
+        [
+            SparseProduct(session, workload, ModelInfo(), Variant(knobs), schedule)
+            for knobs in variants
+        ]
+    )
 
 
 def _record(session: Session, result: Result, found: ProductInfo) -> None:

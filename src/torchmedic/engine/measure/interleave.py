@@ -1,288 +1,226 @@
-"""The trial loop: variants in workers of their own, timed in short, shuffled blocks."""
+"""The one measuring loop: contenders in workers of their own, timed in short, shuffled blocks."""
 
 import itertools
-import math
+import logging
 import random
-import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from torchmedic.core import noise, stats
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol import Reply, Request
-from torchmedic.core.protocol.load import Load
-from torchmedic.core.protocol.measure import ReadMemory, ServeLargest, TimeBlock, WarmUp
-from torchmedic.core.protocol.sparse import LoadProduct, TimeProducts, WarmUpProduct
-from torchmedic.core.records import Comparison, Metric, Result, Variant
+from torchmedic.core.records import Comparison, Result, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.processes.process import Failure, Pending, Process
+from torchmedic.engine.measure import early_stopping
+from torchmedic.engine.measure.contenders import Contender
+from torchmedic.engine.measure.schedule import MIN_ROUNDS, Schedule
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
-# Short enough that both sides of a round meet the same noise, and long enough to dwarf a switch.
-BLOCK_SECONDS = 0.015
-MIN_ROUNDS = 4
-# A call this long sweeps the CPU's caches by itself, so an untimed one before it buys nothing.
-LONG_CALL = 0.05
-# A screen goes on for up to this many times its seconds while a likely winner is undecided.
-PATIENCE = 2.5
-# Per-call samples of one fixed shape are thinned to this many in the run file.
-KEPT_SAMPLES = 2000
-# How far a single pair of long calls is taken to be off by chance.
-_ONE_SAMPLE = 1.12
-# A busy machine may hold a worker up for this long, so less proves nothing against it.
-_LONGEST_STALL = 0.3
+logger = logging.getLogger(__name__)
+
+# The part of the budget by which a benchmark may overrun it, to finish what it has begun.
+_SLACK = 0.1
+_MOST_REQUESTS_IN_A_BLOCK = 1000
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """How a race is run. `seconds` is the time for the blocks of one launch, all variants together.
-
-    With `requests` it is a replay: one pass with no untimed call, cut short only by `seconds`.
-    A `screen` drops hopeless variants, and ends once every verdict is clear; looking that often
-    favours luck, so its figures only steer a search.
-    """
-
-    stage: str
-    seconds: float
-    launches: int = 1
-    fresh: bool = False
-    requests: int | None = None
-    screen: bool = False
-    # Whether peak memory must include the largest request, even if none was drawn.
-    largest: bool = False
-    # Whether the workload is a sparse product in place of a model.
-    sparse: bool = False
-
-
-@dataclass
-class _Entry:
-    workload: Workload
-    variant: Variant
-    result: Result
-    process: Process | None = None
-    failure: Failure | None = None
-    # The total time of each block, launch by launch.
-    blocks: list[list[float]] = field(default_factory=list)
-    samples: dict[str, list[Any]] = field(default_factory=dict)
-    readings: list[dict[str, Metric]] = field(default_factory=list)
-
-
-def least_seconds(info: ModelInfo) -> float:
-    """What the fewest rounds take for one variant that is as fast as the baseline."""
-    return MIN_ROUNDS * (1 if info.latency > LONG_CALL else 3) * info.mean_latency
-
-
-def steering(info: ModelInfo, old: Result, new: Result) -> Comparison | None:
-    """For a search: `new` against `old` from one launch of one race, unless either failed."""
-    if old.status != "ok" or new.status != "ok":
-        return None
-    pairs = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
-    return stats.estimate(old.id, new.id, pairs, info.varying)
-
-
-def race(
+def benchmark(
     session: Session,
     workload: Workload | Sequence[Workload],
     info: ModelInfo,
     variants: Sequence[Variant],
     schedule: Schedule,
 ) -> list[Result]:
-    """Record a result for each variant, and a comparison of each with the first.
+    """Interleave `variants`, which share `workload` or have one each with the same requests."""
+    workloads = [workload] * len(variants) if isinstance(workload, Workload) else workload
+    pairs = zip(workloads, variants, strict=True)
+    return interleave([Contender(session, own, info, variant, schedule) for own, variant in pairs])
 
-    The variants share `workload`, or have one each that serves the same requests.
-    """
-    return _Race(session, workload, info, variants, schedule).run()
+
+def interleave(contenders: Sequence[Contender]) -> list[Result]:
+    """Record a result for each contender, and a comparison of each with the first."""
+    _Benchmark(contenders).run()
+    return [contender.result for contender in contenders]
 
 
-class _Race:
-    def __init__(
-        self,
-        session: Session,
-        workload: Workload | Sequence[Workload],
-        info: ModelInfo,
-        variants: Sequence[Variant],
-        schedule: Schedule,
-    ) -> None:
-        self.session, self.info, self.schedule = session, info, schedule
-        workloads = [workload] * len(variants) if isinstance(workload, Workload) else workload
-        self.entries = [
-            _Entry(own, variant, session.add_result(own, variant.knobs, schedule.stage))
-            for own, variant in zip(workloads, variants, strict=True)
-        ]
-        self.replay = schedule.requests is not None
-        self.shuffler = random.Random(f"{session.settings.seed} {self.entries[0].result.id}")
+class _OutOfBudget(Exception):
+    """Ends a launch that is not the first. The launches before it stand."""
+
+
+class _Benchmark:
+    def __init__(self, contenders: Sequence[Contender]) -> None:
+        self.baseline = contenders[0]
+        self.session, self.schedule = self.baseline.session, self.baseline.schedule
+        # Those that have not failed.
+        self.sound = list(contenders)
+        self.has_rivals = len(contenders) > 1
+        self.shuffler = random.Random(f"{self.session.settings.seed} {self.baseline.result.id}")
         self.next_request = 0
-        self.cut_short = False
-        self.lead = not self.replay and info.latency < LONG_CALL
+        self.launched = 0
 
-    def run(self) -> list[Result]:
-        for launch in range(self.schedule.launches):
-            start = self.session.clock()
-            try:
-                self._launch()
-                self._rounds()
-                for entry in self._running():
-                    self._retire(entry)
-            finally:
-                for entry in self.entries:
-                    if entry.process:
-                        entry.process.close()
-            if launch and self.cut_short:  # A few blocks would count as a whole launch pair.
-                for entry in self.entries:
-                    del entry.blocks[launch:]
-            self._record()
-            if self.session.clock() - start > self.session.left + self._slack():
+    def run(self) -> None:
+        began = self.session.clock()
+        alpha = noise.ALPHA
+        while self._launch():
+            self.launched += 1
+            for contender in self.sound:
+                contender.record()
+                self.session.finish(contender.result)
+            if not self._has_time_for_another(self.session.clock() - began):
                 break
-        for entry in self.entries[1:]:
-            if comparison := self._compare(entry, final=True):
-                self.session.run.comparisons.append(comparison)
-        return [entry.result for entry in self.entries]
-
-    def _slack(self) -> float:
-        """The part of the allowed overrun that a race may use."""
-        return 0.1 * (self.session.settings.budget or 0)
-
-    def _running(self) -> list[_Entry]:
-        return [entry for entry in self.entries if entry.process and entry.process.alive]
-
-    @contextmanager
-    def _attempt(self, entry: _Entry) -> Iterator[None]:
-        try:
-            yield
-        except Failure as failure:
-            entry.failure = failure
-            if entry.process:
-                entry.process.close()
-            self.session.finish(entry.result, failure)
-
-    def _call(self, entry: _Entry, request: Request[Reply]) -> Reply:
-        assert entry.process
-        return self.session.call(entry.process, request)
-
-    def _launch(self) -> None:
-        """Nothing is timed yet, so the workers load side by side."""
-        entries = [entry for entry in self.entries if not entry.failure]
-        self.shuffler.shuffle(entries)
-        if not self.schedule.fresh:
-            self.session.launcher.prepare([entry.variant.knobs for entry in entries])
-        for entry in entries:
-            entry.blocks.append([])
-            entry.readings.append({})
-            with self._attempt(entry):
-                entry.process = self.session.start(entry.variant.knobs, self.schedule.fresh)
-                load: Request[Any] = (
-                    LoadProduct(entry.workload.params, entry.variant.knobs)
-                    if self.schedule.sparse
-                    else Load(entry.workload, entry.variant)
-                )
-                entry.process.send(load)
-        self.session.launcher.settle(self.session.patience)
-        for entry in self._running():
-            with self._attempt(entry):
-                assert entry.process
-                if (
-                    seconds := self.session.receive(Pending[float | None](entry.process))
-                ) is not None:
-                    entry.readings[-1]["setup_time"] = Metric(seconds, "s")
-        for entry in [] if self.replay else self._running():
-            with self._attempt(entry):
-                entry.readings[-1]["warmup_time"] = Metric(
-                    self._call(entry, WarmUpProduct() if self.schedule.sparse else WarmUp()), "s"
-                )
-
-    def _rounds(self) -> None:
-        start, first, count = self.session.clock(), self.next_request, 1
-        for done in itertools.count(1):
-            running = self._running()
-            self.shuffler.shuffle(running)
-            for entry in running:
-                with self._attempt(entry):
-                    self._block(entry, count)
-            self.next_request += count
-            if self.schedule.screen:
-                self._drop_hopeless(done)
-            spent, served = self.session.clock() - start, self.next_request - first
-            if self._finished(done, spent, served):
+            if (look := self._settled_at()) is not None:
+                self.session.run.comparisons += self._comparisons(look)
                 return
-            slowest = max(sum(entry.blocks[-1]) for entry in self._running()) / served
-            # A block's untimed call costs as much as a timed one, unless it is a small primer.
-            least = 2 if self.lead and not self.info.varying else 1
-            count = min(max(least, round(BLOCK_SECONDS / slowest)), 1000)
-            count = min(count, (self.schedule.requests or served + count) - served)
+        if self.schedule.settled:
+            alpha = noise.last_look_alpha(self.launched)
+        self.session.run.comparisons += self._comparisons(alpha)
 
-    def _block(self, entry: _Entry, count: int) -> None:
-        block = TimeBlock(self.next_request, count, self.replay, self.lead)
-        samples: Any = self._call(entry, TimeProducts(count) if self.schedule.sparse else block)
-        entry.blocks[-1].append(sum(samples["latency"]))
-        for name, values in samples.items():
-            entry.samples.setdefault(name, []).extend(values)
+    def _time_left(self) -> float:
+        return self.session.left + _SLACK * (self.session.settings.budget or 0)
 
-    def _finished(self, rounds: int, spent: float, served: int) -> bool:
-        running = self._running()
-        if not running or served == self.schedule.requests:
-            return True
-        seconds = self.schedule.seconds
-        if self.schedule.screen:
-            timings = [timing for entry in running if (timing := self._compare(entry))]
-            if not timings and len(self.entries) > 1:
-                return True
-            undecided = [timing for timing in timings if timing.verdict == "inconclusive"]
-            if not (undecided or self.info.varying or self.replay) and rounds >= 8:
-                return True
-            if any(abs(math.log(timing.speedup)) > 2 * noise.MARGIN for timing in undecided):
-                seconds *= PATIENCE
-        # Over several launches the pairs are launches, which then need fewer rounds each.
-        if spent >= seconds and rounds >= MIN_ROUNDS / min(2, self.schedule.launches):
-            return True
-        self.cut_short = self.session.left + self._slack() < spent / rounds
-        return self.cut_short
+    def _has_time_for_another(self, spent: float) -> bool:
+        if self.launched >= self.schedule.launches or not self.sound:
+            return False
+        if self.has_rivals and self.schedule.settled and not self._rivals():
+            return False
+        each = spent / self.launched
+        # Only the launches up to the first look may use the slack.
+        left = self._time_left() if self.launched < noise.FIRST_LOOK else self.session.left
+        return each <= min(left, self.schedule.total_seconds - spent)
 
-    def _drop_hopeless(self, rounds: int) -> None:
-        """Growth is comparable only over the same requests, so where it counts, more may stay."""
-        lenient = self.replay or self.info.varying or rounds < 8
-        limit = 1 / 4 if rounds < MIN_ROUNDS else 1 / 1.3 if lenient else 1 - noise.MARGIN
-        for entry in self._running():
-            early = rounds < MIN_ROUNDS and sum(entry.blocks[-1]) < _LONGEST_STALL
-            timing = None if early else self._compare(entry)
-            if timing and (timing.high or timing.speedup) < limit:
-                self._retire(entry)
-
-    def _retire(self, entry: _Entry) -> None:
-        with self._attempt(entry):
-            if self.schedule.largest and self.info.varying:
-                self._call(entry, ServeLargest())
-            sizes = {} if self.schedule.sparse else self._call(entry, ReadMemory())
-            entry.readings[-1] |= {name: Metric(size, "B") for name, size in sizes.items()}
-            assert entry.process
-            entry.process.close()
-
-    def _compare(self, entry: _Entry, final: bool = False) -> Comparison | None:
-        """On the blocks that both ran, which held the same requests."""
-        baseline = self.entries[0]
-        if entry is baseline or entry.failure or baseline.failure:
+    def _settled_at(self) -> float | None:
+        """The alpha of the look that is due now, if it settles every comparison."""
+        alpha = noise.look_alpha(self.launched)
+        if self.schedule.settled is None or alpha is None:
             return None
-        launches = [
-            list(zip(theirs, ours, strict=False))
-            for theirs, ours in zip(baseline.blocks, entry.blocks, strict=True)
-        ]
-        totals = [(sum(a for a, _ in pairs), sum(b for _, b in pairs)) for pairs in launches]
-        pairs = totals if len(launches) > 1 else launches[0]
-        if not (final or self.info.varying):
-            return stats.estimate(baseline.result.id, entry.result.id, pairs, False)
-        return stats.compare(baseline.result.id, entry.result.id, pairs, len(launches))
+        comparisons = self._comparisons(alpha)
+        for timing in comparisons:
+            logger.info("after %d launches: %s", self.launched, timing)
+        return alpha if all(map(self.schedule.settled, comparisons)) else None
 
-    def _record(self) -> None:
-        for entry in self.entries:
-            if entry.failure:
+    def _launch(self) -> bool:
+        """Start every worker, time them and end them. False if the budget cut that short."""
+        try:
+            self._start_workers()
+            self._run_rounds()
+            self._for_each(self._running(), lambda contender: contender.retire())
+        except _OutOfBudget:
+            for contender in self.sound:
+                del contender.launches[self.launched :]
+            return False
+        finally:
+            for contender in self.sound:
+                contender.close()
+        return True
+
+    def _for_each(self, contenders: list[Contender], step: Callable[[Contender], None]) -> None:
+        """In shuffled order. A contender that fails is recorded so, and the others go on."""
+        for contender in self.shuffler.sample(contenders, len(contenders)):
+            try:
+                step(contender)
+            except Failure as failure:
+                if failure.code == "out-of-budget" and self.launched:
+                    raise _OutOfBudget from None
+                contender.close()
+                self.sound.remove(contender)
+                self.session.finish(contender.result, failure)
+
+    def _running(self) -> list[Contender]:
+        return [contender for contender in self.sound if contender.processes]
+
+    def _rivals(self) -> list[Contender]:
+        """The contenders that can be compared with the baseline."""
+        return self.sound[1:] if self.baseline in self.sound else []
+
+    def _start_workers(self) -> None:
+        """Nothing is timed yet, so the workers load side by side."""
+        launcher = self.session.launcher
+        if not self.schedule.fresh:
+            launcher.prepare([contender.variant.knobs for contender in self.sound])
+        self._for_each(self.sound, lambda contender: contender.start())
+        launcher.settle(self.session.patience)
+        self._for_each(self.sound, lambda contender: contender.wait_until_loaded())
+        if not self.schedule.replay:
+            self._for_each(self.sound, lambda contender: contender.warm_up())
+
+    def _run_rounds(self) -> None:
+        """In a round, each contender serves the same block of requests."""
+        began, first_request = self.session.clock(), self.next_request
+        count = max((contender.least_requests for contender in self.sound), default=1)
+        if self.schedule.early_stopping or self.schedule.replay:
+            count = 1  # A contender may turn out to be a hundred times slower.
+        for rounds in itertools.count(1):
+            self._run_round(count)
+            spent, served = self.session.clock() - began, self.next_request - first_request
+            if not self._running() or served == self.schedule.requests:
+                return
+            if self._has_enough(rounds, spent) or not self._running():
+                return
+            if spent / rounds > self._time_left():
+                if self.launched:  # A few blocks would count as a whole launch.
+                    raise _OutOfBudget
+                return
+            count = self._block_size(served)
+
+    def _run_round(self, count: int) -> None:
+        start = self.next_request
+        self._for_each(self._running(), lambda contender: contender.run_block(start, count))
+        self.next_request += count
+
+    def _block_size(self, served: int) -> int:
+        running = self._running()
+        totals = [contender.launches[-1].total for contender in running]
+        slowest = max(total.seconds / total.requests for total in totals)
+        count = min(round(self.baseline.block_seconds / slowest), _MOST_REQUESTS_IN_A_BLOCK)
+        count = max(count, *(contender.least_requests for contender in running))
+        if self.schedule.requests is not None:
+            return min(count, self.schedule.requests - served)
+        return count
+
+    def _has_enough(self, rounds: int, spent: float) -> bool:
+        seconds = self.schedule.seconds
+        if self.schedule.early_stopping:
+            if not early_stopping.is_due(rounds) and spent < seconds:
+                return False
+            timings = self._drop_hopeless(rounds)
+            if self.has_rivals and not timings:
+                return True
+            if early_stopping.is_clear(timings, rounds, self.baseline):
+                return True
+            if early_stopping.deserves_more_time(timings):
+                seconds *= early_stopping.PATIENCE
+        # Over several launches the pairs are launches, which then need fewer rounds each.
+        least_rounds = MIN_ROUNDS if self.schedule.launches == 1 else MIN_ROUNDS // 2
+        return spent >= seconds and rounds >= least_rounds
+
+    def _drop_hopeless(self, rounds: int) -> list[Comparison]:
+        """Returns the estimates of those that go on."""
+        timings = []
+        for rival in self._rivals():
+            if not rival.processes:
                 continue
-            times, result = entry.samples["latency"], entry.result
-            result.metrics = stats.latency_metrics(times) | {"requests": Metric(len(times), "")}
-            for name, metric in entry.readings[-1].items():
-                middle = statistics.median_high(reading[name].value for reading in entry.readings)
-                result.metrics[name] = Metric(middle, metric.unit)
-            step = 1 if self.replay or self.info.varying else -(-len(times) // KEPT_SAMPLES)
-            result.samples = {name: values[::step] for name, values in entry.samples.items()}
-            result.samples["blocks"] = [list(blocks) for blocks in entry.blocks]
-            self.session.finish(result)
+            pairs = self._pairs(rival)
+            ids = self.baseline.result.id, rival.result.id
+            timing = stats.estimate(*ids, pairs, rival.info.varying)
+            if early_stopping.is_hopeless(timing, rounds, rival):
+                self._for_each([rival], lambda contender: contender.retire())
+            else:
+                timings.append(timing)
+        return timings
+
+    def _pairs(self, rival: Contender) -> stats.Pairs:
+        """The seconds that the baseline and `rival` took for the same work.
+
+        There is a pair for each launch or, where there was only one, for each block that both ran.
+        """
+        if len(rival.launches) == 1:
+            blocks = zip(self.baseline.launches[0].blocks, rival.launches[0].blocks, strict=False)
+        else:
+            sides = ([launch.total for launch in side.launches] for side in (self.baseline, rival))
+            blocks = zip(*sides, strict=True)
+        return [(old.seconds, new.seconds * old.requests / new.requests) for old, new in blocks]
+
+    def _comparisons(self, alpha: float) -> list[Comparison]:
+        baseline = self.baseline.result.id
+        return [
+            stats.compare(baseline, rival.result.id, self._pairs(rival), self.launched, alpha)
+            for rival in self._rivals()
+        ]

@@ -1,79 +1,149 @@
-"""How the doctor divides its budget, and the fresh confirmation that it keeps time for."""
+"""What the doctor's steps cost, and so what budget a model needs."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
+from torchmedic.catalog.knobs import active
+from torchmedic.core import noise
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.goal import Goal
+from torchmedic.core.machine import usable_cores
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Result, Variant
-from torchmedic.engine.measure.interleave import Schedule, least_seconds, race
-from torchmedic.engine.search.goal import Goal
+from torchmedic.core.records import Knobs
+from torchmedic.core.units import format_duration
+from torchmedic.engine.measure.schedule import least_seconds
+from torchmedic.engine.search.space import SearchSpace, setup_time
 from torchmedic.engine.session import Session
-from torchmedic.engine.verify.accuracy import AccuracyCheck
 
-DEFAULT_BUDGET = 180.0
+# With no --budget, a model gets what it needs between these.
+USUAL_BUDGET = 180.0
+BUDGET_CAP = 20 * 60.0
 # No model can be loaded, searched and confirmed in less.
 _LEAST_BUDGET = 15
+# Two launches give an interval too wide to exclude anything.
+LEAST_LAUNCHES = 3
+# After the search, a winner is set up for the last check, the memory replay and each launch.
+LATER_SETUPS = 2 + noise.FIRST_LOOK
+# The references, the accuracy checks and the profiles take about this many calls and workers.
+_UNTIMED_CALLS, _UNTIMED_WORKERS = 25, 6
+# Beside its likely changes, a search times about this many workers: the best so far, the
+# ablations, and a few of the unlikely changes.
+_FURTHER_TRIALS = 14
+# The requests that one worker should serve in a benchmark. Unlike sizes tell less each.
+_REQUESTS, _VARYING_REQUESTS = 6, 16
+# The share of the budget for the memory replay. With one shape, memory settles in a few requests.
+_REPLAY_SHARE = {"memory": 0.2, "varying": 0.08, "fixed": 0.04}
 
 
-@dataclass(frozen=True)
-class Timetable:
-    """The stages after the search, and the seconds to keep for them."""
-
-    confirm: Schedule
-    memory: Schedule
-    reserve: float
+def _round_up(seconds: float) -> int:
+    return 10 * math.ceil(seconds / 10)
 
 
 def _too_small(budget: float, needed: float) -> TorchmedicError:
     return TorchmedicError(
         f"--budget {budget:g}s is too small to search and confirm",
-        f"give at least --budget {math.ceil(needed / 10) * 10}s",
+        f"give at least --budget {_round_up(needed)}s",
     )
 
 
-def make_timetable(session: Session, info: ModelInfo, goal: Goal) -> Timetable:
-    budget, launch = session.settings.budget or DEFAULT_BUDGET, 1.1 * session.launch_time
-    shortest = 2 * least_seconds(info)
-    # A first look, the gate, one race of the search, three launch pairs and the memory pass.
-    needed = 1.15 * (session.elapsed + 4 * launch + 5 * shortest + 25 * info.latency + 3)
-    if needed > 1.15 * budget:
-        raise _too_small(budget, 1.1 * needed)
-    seconds = max(budget / 70, shortest / 2)
-    launches = min(5, max(3, int(0.4 * budget / (launch + seconds))))
-    requests = session.settings.requests
-    # With one shape, memory has mostly settled after a few requests.
-    share = 0.2 if goal.weighs_memory else 0.1 if info.varying else 0.04
-    replay = min(2.2 * requests * info.mean_latency + 1, share * budget)
-    # Each launch finishes the request that it has begun, and with a long tail that is a large one.
-    launch += 2 * max(0, info.mean_latency - info.latency)
-    return Timetable(
-        Schedule("confirm", seconds, launches, fresh=True),
-        Schedule("memory", replay, fresh=True, requests=requests, largest=bool(goal.max_memory)),
-        launches * (launch + seconds) + launch + replay,
-    )
-
-
-def check_budget(budget: float) -> None:
-    if budget < _LEAST_BUDGET:
+def check_budget(budget: float | None) -> None:
+    if budget is not None and budget < _LEAST_BUDGET:
         raise _too_small(budget, 60)
 
 
-def confirm(accuracy: AccuracyCheck, timetable: Timetable, variants: list[Variant]) -> list[Result]:
-    """Fresh figures for `variants`: times from several launches, memory from one replay."""
-    session, workload, info = accuracy.session, accuracy.workload, accuracy.info
-    session.progress.stage("measuring memory in fresh processes")
-    spare = session.left - timetable.reserve + timetable.memory.seconds
-    # Even a late run keeps most of its replay: over a few requests, no growth would show.
-    seconds = max(0.6 * timetable.memory.seconds, min(spare, 2 * timetable.memory.seconds))
-    replays = race(session, workload, info, variants, replace(timetable.memory, seconds=seconds))
-    session.progress.stage("confirming in fresh processes")
-    schedule = timetable.confirm if variants[1:] else replace(timetable.confirm, launches=1)
-    timed = race(session, workload, info, variants, schedule)
-    for result, replay in zip(timed, replays, strict=True):
-        result.metrics = {name: m for name, m in result.metrics.items() if m.unit != "B"}
-        result.metrics |= {name: m for name, m in replay.metrics.items() if m.unit == "B"}
-        result.details["memory_result"] = replay.id
-        if result.status == "ok" and replay.status != "ok":
-            result.status, result.reason = replay.status, replay.reason
-    return timed
+class Costs:
+    """Seconds, estimated from the first look at the model. Steps correct them as they run."""
+
+    def __init__(self, session: Session, info: ModelInfo, goal: Goal) -> None:
+        self.session, self.info, self.goal = session, info, goal
+        # To start a fork, build its model and make its first call.
+        self.fork = min(session.launch_time / 2, info.build_time + 1) + info.latency
+        # The same for the two fresh workers of a confirmation.
+        self.launch = self.starting(2) + 2 * info.latency
+        requests = _VARYING_REQUESTS if info.varying else _REQUESTS
+        # The timing that one worker should get in a benchmark of the search.
+        self.timing = max(1.0, requests * info.mean_latency)
+        # What a full search and confirmation would take, whatever the budget is.
+        self.wanted = USUAL_BUDGET
+
+    def starting(self, workers: int) -> float:
+        """Fresh workers import torch side by side, as far as there are cores."""
+        return self.session.launch_time * max(1.0, workers / usable_cores())
+
+    def trial(self, change: Knobs, speedup: float = 1.0) -> float:
+        """The least that one more candidate adds to a benchmark of the search."""
+        seconds = self.fork + setup_time(change) + max(0.5, least_seconds(self.info) / speedup)
+        if self.goal.weighs_memory:  # Its workers are fresh.
+            return seconds + self.starting(2) / 2
+        # A process setting needs a fork server of its own.
+        return seconds + (self.starting(2) / 2 if active(change, process=True) else 0)
+
+    @property
+    def least_launch_timing(self) -> float:
+        return max(1.0, least_seconds(self.info))
+
+    @property
+    def launch_timing(self) -> float:
+        """For both sides of one launch of the confirmation. A launch is dear, so it is used."""
+        return max(2 * self.timing, self.launch / 2, self.least_launch_timing)
+
+    def replay(self) -> float:
+        kind = "varying" if self.info.varying else "fixed"
+        share = _REPLAY_SHARE["memory" if self.goal.weighs_memory else kind]
+        whole = 2.2 * self.session.settings.requests * self.info.mean_latency + 1
+        return min(whole, share * (self.session.settings.budget or USUAL_BUDGET))
+
+    def confirmation(self, in_full: bool) -> float:
+        """With the memory replay before it."""
+        if in_full:
+            timed = noise.FIRST_LOOK * (self.launch + self.launch_timing)
+        else:
+            timed = LEAST_LAUNCHES * (self.launch + self.least_launch_timing)
+        return self.launch + self.replay() + timed
+
+    def searching(self, changes: Sequence[Knobs]) -> float:
+        return sum(self.trial(change) + self.timing / 2 for change in changes)
+
+
+def settle_budget(costs: Costs, space: SearchSpace, further: float = 0) -> float:
+    """Refuse a budget that is too small. With no --budget, choose one and say so.
+
+    `further` is the time that other steps need, beside the search and the confirmation.
+    """
+    session, info = costs.session, costs.info
+    untimed = _UNTIMED_CALLS * info.latency
+    least = session.elapsed + untimed + 10 * least_seconds(info) + 4.4 * session.launch_time + 3
+    changes = [change for stage in space.likely_stages(memory_first=False) for change in stage]
+    # A compiler that takes minutes is tried only where the user gives the time for it.
+    changes += [change for change in space.permitted() if setup_time(change) < USUAL_BUDGET / 10]
+    needed = session.elapsed + untimed + _UNTIMED_WORKERS * costs.fork
+    needed += costs.searching([*changes, *[{}] * _FURTHER_TRIALS])
+    needed += LATER_SETUPS * max(map(setup_time, changes), default=0)
+    needed += costs.confirmation(in_full=True) + further
+    costs.wanted = max(USUAL_BUDGET, needed, least)
+    given = session.settings.budget
+    if given is not None and least > given:
+        raise _too_small(given, 1.25 * least)
+    if given is not None:
+        return given
+    if least > BUDGET_CAP:
+        raise TorchmedicError(
+            f"this model needs more than the {format_duration(BUDGET_CAP)} that the doctor "
+            "takes unasked",
+            f"give at least --budget {_round_up(1.25 * least)}s",
+        )
+    budget = min(BUDGET_CAP, 60.0 * math.ceil(costs.wanted / 60))
+    session.set_budget(budget)
+    if budget > USUAL_BUDGET:
+        session.progress.announce(
+            f"This model is slow to load or to run, so the doctor may take up to "
+            f"{format_duration(budget)}. --budget sets another limit."
+        )
+    return budget
+
+
+def budget_to_settle(costs: Costs, launches: int) -> int:
+    """The --budget that leaves a full search the time for this many launches."""
+    more = (launches - noise.FIRST_LOOK) * (costs.launch + costs.launch_timing)
+    seconds = max(costs.wanted + more, 1.5 * (costs.session.settings.budget or 0))
+    return 60 * math.ceil(seconds / 60)

@@ -1,250 +1,231 @@
-"""The doctor's search: likely winners first, each on top of the best so far."""
+"""The doctor's search: propose changes, measure them, accept the best, and ablate."""
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from itertools import accumulate
-from operator import or_
-from typing import Any, NamedTuple
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from torchmedic.catalog.knobs import active
-from torchmedic.core.protocol.load import Build
-from torchmedic.core.protocol.measure import ChooseKernels
-from torchmedic.core.records import Comparison, Knobs, Variant, format_knobs
-from torchmedic.engine.measure.interleave import steering
-from torchmedic.engine.processes.process import Failure
-from torchmedic.engine.search.ablation import prune, pruning_time
-from torchmedic.engine.search.goal import Goal, saving
-from torchmedic.engine.search.space import Moves, moved, setup_time
-from torchmedic.engine.search.state import BATCH, LATER_SETUPS, Standing, hopeful
-from torchmedic.engine.verify.accuracy import AccuracyCheck
+from torchmedic.core import noise
+from torchmedic.core.records import Knobs, Result, Variant, format_knobs
+from torchmedic.engine.search import proposals
+from torchmedic.engine.search.ablation import ablate, ablation_time
+from torchmedic.engine.search.budget import LATER_SETUPS
+from torchmedic.engine.search.proposals import Proposal
+from torchmedic.engine.search.space import SearchSpace, changed, compatible, setup_time
+from torchmedic.engine.search.state import SearchState, Step
+from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 
-# With time for fewer workers' races than this, knobs cannot be both added and taken out singly.
-_ROOMY = 22
+logger = logging.getLogger(__name__)
 
-_Candidate = tuple[Knobs, Variant]
+# The most candidates in one benchmark. More would set their blocks too far apart in time.
+_BATCH = 5
+# The most of a short budget that is kept for what the user has allowed.
+_PERMITTED_SHARE = 0.4
+# The rounds of ablation that go before an unlikely change, where there is no time for both.
+_ABLATIONS = 3
 
 
-class _Winner(NamedTuple):
-    gain: float
-    timing: Comparison
-    change: Knobs
+@dataclass(frozen=True)
+class _Candidate:
+    proposal: Proposal
     variant: Variant
+    # From the variant that was the best when it was measured.
+    step: Step
 
 
-def _ranked(winners: list[_Winner]) -> list[_Winner]:
-    """Best first. Pruning can take a knob out and nothing puts one back, so more wins a tie."""
-    ranked = sorted(winners, key=lambda winner: -winner.gain)
-    for winner in ranked[1:]:
-        more = winner.variant.knobs.items() > ranked[0].variant.knobs.items()
-        # A gain in memory is on another scale, and is never tied with.
-        if more and (winner.timing.high or 0) > ranked[0].gain > 1:
-            ranked.insert(0, ranked.pop(ranked.index(winner)))
-    return ranked
-
-
-class Search(Standing):
-    """Improves `best` until the session's clock reads `deadline`."""
-
-    def __init__(
-        self,
-        accuracy: AccuracyCheck,
-        goal: Goal,
-        start: Variant,
-        allow: Collection[str],
-        deadline: float,
-    ) -> None:
-        super().__init__(accuracy, goal, start, deadline)
-        self.moves = Moves(self.info, start.knobs, allow)
-        self.forbidden_gains: list[dict[str, Any]] = []
+class Search:
+    def __init__(self, state: SearchState, space: SearchSpace, accuracy: AccuracyCheck) -> None:
+        self.state, self.space, self.accuracy = state, space, accuracy
         self.untried: list[Knobs] = []
+        # The variants to fall back to if the best is refused, the next best first.
+        self._runners_up: list[Variant] = []
+        # Those that looked faster, though by too little to tell from noise.
+        self._open: list[_Candidate] = []
 
-    def run(self, hints: Sequence[Knobs] = (), urgent: Sequence[Knobs] = ()) -> Variant:
-        """`hints` are changes that a diagnosis suggests, which go first; `urgent` ones, before
-        the kernels too.
-        """
-        # No kernel gains as much as a narrow type, so one that is allowed is not left for last.
-        narrow = [change for change in self.moves.likely + self.moves.unlikely if "dtype" in change]
-        rest = [*narrow, *(h for h in hints if not self.moves.needs(h)), *self.moves.likely]
-        # Requests of unlike sizes tell less in the same time.
-        roomy = _ROOMY * self.cost() * (1.5 if self.info.varying else 1)
-        hurried = not self.goal.weighs_memory and self.left() < roomy
-        first = [*self.moves.first, *(c for c in rest if "weights" in c or c in urgent)]
-        first += narrow if hurried else []
-        if hints and self.goal.name == "memory":
-            # Caches and allocators decide growth, and replays are too slow for them to wait.
-            first += [c for i, c in enumerate(rest) if c not in (*first, *rest[:i])][:BATCH]
-        self._try_all(first)
-        rest = [change for change in rest if change not in first]
-        if (
-            hurried
-            and self.affordable() > 2
-            and self._climb([c for c in self.moves.likely if c in rest] + rest)
-        ):
-            together = [name for name in self.chosen() if name not in self.gains]
-            prune(self, together if self.affordable() >= len(together) else [])
-            self.untried += map(active, self.moves.leading[1:])
-            self._try_all([c for c in rest if all(c != r["knobs"] for r in self.rejected)])
-        else:
-            self._open(rest)
-            self._try_all(rest)
-            prune(self, list(self.chosen()))
-        pruned = self.best
-        self._try_all([change for change in self.moves.unlikely if change not in rest + first])
-        if self.best != pruned:
-            prune(self, list(self.chosen()))
-        self._price()
-        self.rejected[:] = [
-            r for r in self.rejected if not r["knobs"].items() <= self.best.knobs.items()
-        ]
-        settled = [entry["knobs"] for entry in self.rejected]
-        self.untried = [
-            c for c in self.untried if c not in settled and not c.items() <= self.best.knobs.items()
-        ]
-        return self.best
+    def run(self) -> None:
+        """The exact search is finished first, so a permission can only add to its result."""
+        state, permitted = self.state, self.space.permitted()
+        reserve = 0.0
+        if permitted:
+            reserve = min(state.costs.searching([{}, *permitted]), _PERMITTED_SHARE * state.left())
+        state.deadline -= reserve
+        for stage in self.space.likely_stages(memory_first=state.goal.name == "memory"):
+            self._try(stage)
+        self._try(self.space.exact(), ablations=_ABLATIONS)
+        ablate(state)
+        state.deadline = max(state.deadline, state.session.clock()) + reserve
+        self._try(permitted)
+        ablate(state)
 
-    def _with_best_kernels(self, variant: Variant) -> Variant:
-        self.session.progress.stage("choosing a kernel for each layer")
-        with suppress(Failure), self.session.worker(variant.knobs) as process:
-            self.session.call(process, Build(self.accuracy.workload))
-            seconds = self.left() / 12
-            hints = self.session.call(process, ChooseKernels(variant, seconds))
-            grows = any(hint["kernel"].startswith("winograd") for hint in hints.values())
-            return variant.with_layers(hints).plus({"winograd": "on"} if grows else {})
-        return variant
+    def _try(self, changes: list[Knobs], ablations: int = 0) -> None:
+        """Keeps the time for that many rounds of ablation."""
+        state = self.state
+        queue = [Proposal(change) for change in changes if not state.was_rejected(change)]
+        while batch := self._propose(queue, ablations * ablation_time(state, len(state.chosen()))):
+            queue[:0] = self._accept_best(*self._measure(batch))
+        for change in (active(proposal.change) for proposal in queue):
+            if change not in self.untried:
+                logger.info("no time is left to try %s", format_knobs(change))
+                self.untried.append(change)
 
-    def _open(self, later: list[Knobs]) -> None:
-        """The leading combinations meet the gate before the clock, so that faults are named."""
-        candidates: list[_Candidate] = []
-        patience = self.session.clock() + self.left() / 5
-        for change in self.moves.leading:
-            variant = moved(self.best, change)
-            if (LATER_SETUPS + 3) * setup_time(change) > max(0, self.left()):
-                self.untried.append(active(change))
-                continue
-            tries = [variant]
-            if change["prepack"] == "on" and self.affordable() > 1:
-                tuned = self._with_best_kernels(variant)
-                # Winograd's weights are larger, so where memory counts it must earn its place.
-                tries = [tuned, variant] if self.goal.weighs_memory else [tuned]
-                self.prepare([] if self.goal.weighs_memory else later[:BATCH])
-            for tried in tries:
-                early = not candidates or (
-                    self.session.clock() < patience and not setup_time(change)
-                )
-                admitted = self.admit(change, tried) if early else tried
-                if admitted and admitted.knobs == self.best.knobs:
-                    continue
-                if admitted and all(admitted != other for _, other in candidates):
-                    own = {
-                        name: admitted.knobs.get(name, "off")
-                        for name in ("prepack", "fuse", "winograd")
-                    }
-                    candidates.append((change | own, admitted))
+    def _propose(self, queue: list[Proposal], reserve: float) -> list[Proposal]:
+        """Take from `queue` what one benchmark has the time and the memory for."""
+        state = self.state
+        most = min(_BATCH, max(1, state.session.settings.kill_memory // max(1, state.info.rss) - 1))
+        batch: list[Proposal] = []
+        for proposal in list(queue):
+            if proposal.on_top_of(state.best).knobs == state.best.knobs:
+                queue.remove(proposal)
+            elif len(batch) < most and self._has_time_for([*batch, proposal], reserve):
+                queue.remove(proposal)
+                if prepared := proposals.prepare(state, self.accuracy, proposal):
+                    batch.append(prepared)
+        return batch
+
+    def _has_time_for(self, batch: list[Proposal], reserve: float) -> bool:
+        state = self.state
+        measuring = state.cost({}) + sum(state.cost(proposal.change) for proposal in batch)
+        if_one_wins = LATER_SETUPS * max(setup_time(proposal.change) for proposal in batch)
         # Even a search that is short of time tries its likeliest winner.
-        count = max(1, self.affordable())
-        self.untried += [active(change) for change, _ in candidates[count:]]
-        # No later race makes up for a wrong choice here, and unlike requests tell little each.
-        brief = self.goal.weighs_memory or not self.info.varying
-        self._round(candidates[:count], 0 if brief else self.left() / 12)
+        is_first = len(batch) == 1 and not self._runners_up and not state.rejected
+        return (is_first and not if_one_wins) or measuring + if_one_wins + reserve < state.left()
 
-    def _climb(self, changes: list[Knobs]) -> bool:
-        """One race for a slow model, in which each variant adds a change to the one before it.
-
-        Of two changes that cure the same ill, the first is thus kept. False if none could race.
-        """
-        if not self.moves.leading or any(map(setup_time, self.moves.leading)):
-            return False
-        opening = self.moves.leading[0]
-        steps: list[Knobs] = self.moves.one_each(changes, self.best.knobs)
-        steps = steps[: int(self.left() / self.cost()) - 4]
-        heaps = list(accumulate(steps, or_))
-        top = moved(self.best, opening)
-        top = self._with_best_kernels(top) if opening["prepack"] == "on" else top
-        self.prepare(heaps)
-        if not (admitted := self.admit(opening, top.plus(heaps[-1] if heaps else {}))):
-            return False
-        steps.insert(0, {"winograd": "on"})
-        steps = [step for step in steps if step.items() <= admitted.knobs.items()]
-        kernels = admitted.without(*self.best.knobs, *(name for step in steps for name in step))
-        steps = [kernels.knobs, *steps] if kernels.knobs else steps
-        bare = Variant(self.best.knobs, admitted.layers)
-        self.session.progress.stage(f"trying {', then '.join(map(format_knobs, steps))}")
-        outcomes = self.race([bare.plus(heap) for heap in accumulate(steps, or_)])
-        for index, (step, (start, new, _)) in enumerate(zip(steps, outcomes, strict=True)):
-            old = outcomes[index - 1][1] if index else start
-            if not (timing := steering(self.info, old, new)):
-                self.reject(step, new.reason or f"the best so far {old.reason}")
-                continue
-            # The kernels mostly win, so a race too noisy to tell leaves them to the confirmation.
-            undecided = not index and (timing.high or 0) > 1.15
-            gain = self.gain(old, new, hopeful(timing, 0.95 if index else 0), self.speedup)
-            if gain <= 0 and not undecided:
-                self.reject(step, self.why_not(new, timing))
-                continue
-            self.earlier.insert(0, self.best)
-            self.best, self.speedup = (
-                bare.plus(self.best.knobs | step),
-                self.speedup * timing.speedup,
-            )
-            for name in step if len(step) == 1 else ():
-                self.credit(name, old, new, timing)
-        return True
-
-    def _try_all(self, changes: list[Knobs]) -> None:
-        pending = [change for i, change in enumerate(changes) if change not in changes[:i]]
-        while pending := [c for c in pending if active(c) and moved(self.best, c) != self.best]:
-            count = self.affordable(pruning_time(self))
-            if count < 1:
-                break
-            pending[:count] = self._round([(c, moved(self.best, c)) for c in pending[:count]])
-        self.untried += map(active, pending)
-
-    def _round(self, candidates: list[_Candidate], least: float = 0) -> list[Knobs]:
-        """Adopt the best candidate that passes the gate. Returns the winners that may add to it."""
-        if not candidates:
-            return []
-        names = ", ".join(format_knobs(active(change)) for change, _ in candidates)
-        self.session.progress.stage(f"trying {names}")
-        winners, retry, again = [], [], []
-        outcomes = self.race([variant for _, variant in candidates], least=least)
-        for (change, variant), (old, new, timing) in zip(candidates, outcomes, strict=True):
-            if timing is None:
-                raised = new.status != "ok" and active(change, process=False)
-                repaired = self.admit(change, variant) if raised else None
-                if repaired and repaired != variant and repaired.knobs != self.best.knobs:
-                    retry.append((change, repaired))
-                else:
-                    self.reject(change, new.reason or f"the best so far {old.reason}")
-            elif (gain := self.gain(old, new, hopeful(timing, 0.95), self.speedup)) > 0:
-                winners.append(_Winner(gain, timing, change, variant))
+    def _measure(self, batch: list[Proposal]) -> tuple[list[_Candidate], list[Proposal]]:
+        """The candidates that beat the best so far, and repaired ones to be measured again."""
+        state = self.state
+        state.session.progress.stage(f"trying {', '.join(map(str, batch))}")
+        variants = [proposal.on_top_of(state.best) for proposal in batch]
+        best, results = state.measure(variants)
+        winners, repaired = [], []
+        for proposal, variant, result in zip(batch, variants, results, strict=True):
+            step = state.step(best, result)
+            if step is None:
+                repaired += self._repair(proposal, best, result)
+            elif state.improves(step, noise.likely_faster, state.speedup):
+                logger.info("%s beats the best so far: %s", proposal, step.timing)
+                winners.append(_Candidate(proposal, variant, step))
             else:
-                self.reject(change, self.why_not(new, timing))
-        adopted: Knobs = {}
-        for _, timing, change, variant in _ranked(winners):
-            if change.keys() & adopted.keys():
-                self.reject(change, f"{format_knobs(active(adopted))} gave more")
-            elif adopted:
-                again.append(change)
-            elif (admitted := self.admit(change, variant)) == variant:
-                self.earlier.insert(0, self.best)
-                self.best, self.speedup, adopted = variant, self.speedup * timing.speedup, change
-            elif admitted:
-                retry.append((change, admitted))
-        if retry and self.affordable() >= 1:
-            # A repaired variant keeps what was adopted meanwhile, unless it is a rival to that.
-            return again + self._round(
-                [(c, v if c.keys() & adopted.keys() else moved(v, adopted)) for c, v in retry]
-            )
-        self.untried += [active(change) for change, _ in retry]
+                self._reject_loser(_Candidate(proposal, variant, step))
+        return winners, repaired
+
+    def _repair(self, proposal: Proposal, best: Result, result: Result) -> list[Proposal]:
+        """A rewrite that failed may run with the layer at fault left alone."""
+        state = self.state
+        if "out-of-budget" in (best.reason_code, result.reason_code):
+            self.untried.append(active(proposal.change))
+            return []
+        if result.status == "ok" or proposal.checked or not active(proposal.change, process=False):
+            reason = result.reason or f"the best so far {best.reason}"
+            state.reject(proposal.change, "failed", reason)
+            return []
+        passed = proposals.check(state, self.accuracy, proposal)
+        if passed and passed.on_top_of(state.best) == proposal.on_top_of(state.best):
+            state.reject(proposal.change, "failed", result.reason or "")
+            return []
+        return [passed] if passed else []
+
+    def _reject_loser(self, loser: _Candidate) -> None:
+        state, change, timing = self.state, loser.proposal.change, loser.step.timing
+        if not state.goal.fits(loser.step.new):
+            state.reject(change, "over-limit", state.goal.breach(loser.step.new), timing)
+        elif noise.likely_faster(timing):
+            state.reject(change, "more-memory", "needs more memory", timing)
+        elif noise.may_be_faster(timing):
+            state.reject(change, "inconclusive", "its gain could not be told from noise", timing)
+            self._open.append(loser)
+        elif timing.verdict == "slower" or timing.speedup < 1 / noise.BEYOND_LUCK:
+            state.reject(change, "slower", f"slower ({timing.speedup:.2f}x)", timing)
+        else:
+            state.reject(change, "no-gain", "no measurable gain", timing)
+
+    def _preferred(self, winners: list[_Candidate]) -> _Candidate:
+        """The simplest, unless another is likely better. Of equally simple ones, the first."""
+        state = self.state
+        preferred, *others = sorted(winners, key=lambda w: self.space.complexity(w.variant))
+        for other in others:
+            step = state.step(preferred.step.new, other.step.new)
+            headroom = state.speedup * preferred.step.timing.speedup
+            if step and state.improves(step, noise.likely_faster, headroom):
+                preferred = other
+        return preferred
+
+    def _accept_best(self, winners: list[_Candidate], again: list[Proposal]) -> list[Proposal]:
+        """Accept the best winner that passes the accuracy check. Returns what to measure again."""
+        state = self.state
+        while winners:
+            winner = self._preferred(winners)
+            winners.remove(winner)
+            passed = proposals.check(state, self.accuracy, winner.proposal)
+            if passed and passed.on_top_of(state.best) == winner.variant:
+                return again + self._accept(winner, winners)
+            if passed:
+                logger.info("%s passes only with exceptions, so it is measured again", passed)
+                again.append(passed)
         return again
 
-    def _price(self) -> None:
-        """Time what the user has not allowed, so that the report can say what it would give."""
-        cheap = [change for change in self.moves.forbidden if 5 * setup_time(change) < self.left()]
-        if changes := cheap[: max(0, self.affordable(self.left() / 2))]:
-            self.session.progress.stage("timing what is not allowed")
-            outcomes = self.race([moved(self.best, change) for change in changes])
-            for change, (old, new, timing) in zip(changes, outcomes, strict=True):
-                if timing and self.goal.gain(old, new, timing, self.speedup) > 0:
-                    entry = {"knobs": active(change), "allow": sorted(self.moves.needs(change))}
-                    self.forbidden_gains.append(entry | {"saved": saving(old, new)} | vars(timing))
+    def _accept(self, winner: _Candidate, others: list[_Candidate]) -> list[Proposal]:
+        """Returns the other winners that may add to this one."""
+        logger.info("accepted %s", winner.proposal)
+        taken = winner.proposal.change
+        rivals = [
+            other
+            for other in others
+            if other.proposal.change.keys() & taken.keys()
+            or compatible(taken, other.proposal.change) != taken
+        ]
+        rivals.sort(key=lambda rival: -rival.step.timing.speedup)
+        for rival in rivals:
+            reason = f"{winner.proposal} gave as much or more"
+            self.state.reject(rival.proposal.change, "outdone", reason, rival.step.timing)
+        self._runners_up[:0] = [*(rival.variant for rival in rivals), self.state.best]
+        self.state.move_to(winner.variant, winner.step.timing.speedup)
+        return [other.proposal for other in others if other not in rivals]
+
+    def finalists(self) -> Iterator[AccuracyReport]:
+        """The best variant and then the next best, as each passes on every probe.
+
+        Where nothing won, the likeliest of the open candidates is left to the confirmation.
+        """
+        state = self.state
+        redundant = [
+            name
+            for entry in state.rejected
+            if entry["reason_code"] == "redundant"
+            for name in entry["knobs"]
+        ]
+        variants = [state.best]
+        for variant in self._runners_up:
+            if (lean := variant.without(*redundant)) not in variants:
+                variants.append(lean)
+        if not state.chosen() and self._open:
+            variants.insert(0, max(self._open, key=lambda c: c.step.timing.speedup).variant)
+        for variant in variants:
+            if variant.knobs == state.session.settings.fixed_knobs:
+                continue
+            state.session.progress.stage("verifying the best variant on every probe")
+            report = self.accuracy.admit(variant)
+            if report.passed:
+                yield report
+            else:
+                proposals.reject_unsound(state, variant.without(*state.start.knobs).knobs, report)
+
+    def price_forbidden(self, recipe: Variant, seconds: float) -> list[dict[str, Any]]:
+        """Time what the user has not allowed on top of `recipe`, to say what it would give."""
+        state = self.state
+        state.best, state.deadline = recipe, state.session.clock() + seconds
+        changes: list[Knobs] = []
+        for change in self.space.forbidden()[:_BATCH]:
+            if sum(map(state.cost, [{}, *changes, change])) < seconds:
+                changes.append(change)
+        if not changes:
+            return []
+        state.session.progress.stage("timing what is not allowed")
+        best, results = state.measure([changed(recipe, change) for change in changes])
+        gains = []
+        for change, result in zip(changes, results, strict=True):
+            step = state.step(best, result)
+            if step and state.improves(step, lambda t: t.verdict == "faster", state.speedup):
+                needed = sorted(self.space.permissions(change) - self.space.allow)
+                gains.append({"knobs": change, "allow": needed} | step.figures())
+        return gains

@@ -1,20 +1,25 @@
 """The doctor for a service: which split of the cores into workers and threads serves best."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs, Result, Variant
+from torchmedic.core.records import Knobs, Variant
 from torchmedic.core.units import format_size
 from torchmedic.core.workload import Workload
-from torchmedic.engine.measure.interleave import MIN_ROUNDS, Schedule, race
-from torchmedic.engine.measure.load_test import LoadTest, Setup
-from torchmedic.engine.search.goal import Goal
-from torchmedic.engine.session import Session
+from torchmedic.engine.measure.contenders import WorkerGroup
+from torchmedic.engine.measure.interleave import interleave
+from torchmedic.engine.measure.schedule import MIN_ROUNDS, Schedule
+from torchmedic.engine.search.budget import Costs
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 
 _MOST_SPLITS = 5
+
+
+@dataclass(frozen=True)
+class Setup:
+    variant: Variant
+    workers: int
 
 
 def splits(cores: int) -> list[tuple[int, int]]:
@@ -28,16 +33,15 @@ def splits(cores: int) -> list[tuple[int, int]]:
 class Service:
     """`workers` is the user's set-up. Only the goal `throughput` may change it."""
 
-    def __init__(
-        self, session: Session, workload: Workload, info: ModelInfo, goal: Goal, workers: int
-    ) -> None:
+    def __init__(self, costs: Costs, workload: Workload, workers: int) -> None:
+        session, info, goal = costs.session, costs.info, costs.goal
         self.session, self.workload, self.info = session, workload, info
-        self.goal, self.workers = goal, workers
+        self.costs, self.goal, self.workers = costs, goal, workers
         machine, fixed = session.run.machine, session.settings.threads
         self.cores = max(1, int(min(machine["affinity"], machine["cpu_quota"] or math.inf)))
         self.fair = max(1, self.cores // workers)
         # The workers that fit in memory side by side.
-        limit = session.settings.kill_memory or 2**62
+        limit = session.settings.kill_memory
         self.room = limit // max(1, info.rss)
         if 2 * workers > self.room:
             raise TorchmedicError(
@@ -48,27 +52,26 @@ class Service:
         self.splits = [(workers, fixed or self.fair)]
         if goal.name == "throughput":
             self.splits = [(max(1, self.cores // fixed), fixed)] if fixed else splits(self.cores)
-            if goal.max_memory or goal.max_latency:
-                self.splits += [] if (1, fixed or self.cores) in self.splits else [(1, fixed or 1)]
+            limited = goal.max_memory or goal.max_latency
+            if limited and (1, fixed or self.cores) not in self.splits:
+                self.splits.append((1, fixed or 1))
         self.chosen = workers
         session.run.summary["workers"] = workers
-        budget, most = session.settings.budget or 0, max(count for count, _ in self.splits)
-        window = 2 * MIN_ROUNDS * max(0.3, 6 * info.latency)
-        self._seconds = max(budget / 40, window)
-        swept = 2 * workers + sum(count for count, _ in self.splits)
-        sweep = self._loading(swept) + self._seconds * (len(self.splits) + 1) / 2
-        launch = self._loading(workers + most) + self._seconds
-        self._launches = min(5, max(2, int(0.25 * budget / launch)))
-        # The seconds to keep for `choose` and `confirm`, apart from the memory replay.
-        self.reserve = sweep + self._launches * launch + session.launch_time
-        if session.elapsed + sweep + launch > budget:
-            raise TorchmedicError(
-                f"--budget {budget:g}s is too small to start and compare {swept} workers",
-                f"give at least --budget {math.ceil((session.elapsed + self.reserve) / 5) * 10}s",
-            )
+        # For each set-up: the fewest windows, each with a few requests for every worker.
+        self._seconds = max(2.0, MIN_ROUNDS * 6 * info.latency)
+        # The seconds to keep for `choose`.
+        self._started = 2 * workers + sum(count for count, _ in self.splits)
+        self.reserve = costs.starting(self._started) + self._seconds * (len(self.splits) + 1)
 
-    def _loading(self, processes: int) -> float:
-        return self.session.launch_time * max(1.0, processes / self.cores)
+    def check_budget(self) -> None:
+        budget, most = self.session.settings.budget or 0, max(count for count, _ in self.splits)
+        launch = self.costs.starting(self.workers + most) + 2 * self._seconds
+        needed = self.session.elapsed + self.reserve + launch
+        if needed > budget:
+            raise TorchmedicError(
+                f"--budget {budget:g}s is too small to start and compare {self._started} workers",
+                f"give at least --budget {math.ceil((needed + 4 * launch) / 5) * 10}s",
+            )
 
     @property
     def search_knobs(self) -> Knobs:
@@ -92,8 +95,15 @@ class Service:
             elif setup not in setups:
                 setups.append(setup)
         session.progress.stage("running workers side by side")
-        schedule = Schedule("serve", self._seconds * len(setups) / 2)
-        results = LoadTest(session, self.workload, self.info, schedule).run(setups)
+        schedule = Schedule("serve", self._seconds * len(setups), fresh=True)
+        results = interleave(
+            [
+                WorkerGroup(
+                    session, self.workload, self.info, setup.variant, schedule, setup.workers
+                )
+                for setup in setups
+            ]
+        )
         session.run.summary["splits"] = [result.id for result in results]
         ranked = [
             (self.goal.excess(result), -(result.value("throughput") or 0), number)
@@ -116,20 +126,3 @@ class Service:
         usual = threads == self.info.threads and not self.session.settings.threads
         bare = variant.without("threads")
         return bare if usual and not bare.knobs else bare.plus({"threads": threads})
-
-    def confirm(self, memory: Schedule, variants: list[Variant]) -> list[Result]:
-        """Fresh figures for the user's set-up and the chosen one, and one worker's memory."""
-        session = self.session
-        session.progress.stage("measuring memory in fresh processes")
-        seconds = max(0.0, min(memory.seconds, session.left / 5))
-        replays = race(
-            session, self.workload, self.info, variants, replace(memory, seconds=seconds)
-        )
-        session.progress.stage("confirming with fresh workers side by side")
-        setups = list(map(Setup, variants, (self.workers, self.chosen)))
-        schedule = Schedule("confirm", self._seconds, self._launches if setups[1:] else 1)
-        results = LoadTest(session, self.workload, self.info, schedule).run(setups)
-        for result, replay in zip(results, replays, strict=True):
-            result.metrics |= {name: m for name, m in replay.metrics.items() if m.unit == "B"}
-            result.details["memory_result"] = replay.id
-        return results

@@ -1,88 +1,129 @@
-"""The changes that the doctor's search may make, in the order of their promise."""
+"""The search space: the changes that the doctor may try, in the order of their promise."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
-from torchmedic.catalog.knobs import active, all_knobs, get_knob
+from torchmedic.catalog.knobs import Group, active, all_knobs, get_knob
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs, Variant
+from torchmedic.core.records import Knobs, Value, Variant
 
-# These choose the kernels, and pay mostly together, so they are tried as whole combinations.
-_KERNEL_KNOBS = ("layout", "prepack", "fuse", "winograd", "onednn", "runtime")
-# Only for varying shapes, where weights that are packed for one size may lose at another.
-_UNPACKED: Knobs = {"layout": "channels_last", "fuse": "on"}
-_LEADING: list[Knobs] = [
-    {"layout": "channels_last", "prepack": "on", "fuse": "on"},
-    _UNPACKED,
-    {"layout": "channels_last"},
-]
-_OTHERS: list[Knobs] = [
-    {"prepack": "on", "fuse": "on"},
-    {"layout": "blocked", "fuse": "on"},
-    {"onednn": "off"},
-]
+# A knob's later values, such as a third allocator, seldom beat its first two.
+_LIKELY_VALUES = 2
 
 
-def instead(combination: Knobs) -> Knobs:
-    """The change that sets `combination` and clears every other choice of kernels."""
-    cleared = {name: get_knob(name).default or "" for name in _KERNEL_KNOBS}
-    if "runtime" in combination:  # It manages its own memory, and OpenVINO aborts under tcmalloc.
-        cleared |= {"tile": "off", "allocator": "system"}
-    return cleared | combination
+def _conflict(one: tuple[str, Value], other: tuple[str, Value]) -> bool:
+    """Whether either knob's value names the other knob, or its group."""
+    for (name, value), (rival, _) in ((one, other), (other, one)):
+        if name != rival and {rival, get_knob(rival).group} & set(get_knob(name).conflicts(value)):
+            return True
+    return False
 
 
-def moved(variant: Variant, change: Knobs) -> Variant:
-    defaults = [name for name, value in change.items() if value == get_knob(name).default]
-    return variant.plus(change).without(*defaults)
+def compatible(knobs: Knobs, change: Knobs) -> Knobs:
+    """Those of `knobs` that can stay beside `change`."""
+    return {
+        name: value
+        for name, value in knobs.items()
+        if not any(_conflict((name, value), new) for new in active(change).items())
+    }
+
+
+def changed(variant: Variant, change: Knobs) -> Variant:
+    """`variant` with `change`. A default value in `change` takes that knob out."""
+    return Variant(active(compatible(variant.knobs, change) | change), variant.layers)
+
+
+def undoing(names: Iterable[str]) -> Knobs:
+    """The change that takes these knobs out."""
+    defaults = {name: get_knob(name).default for name in names}
+    return {name: value for name, value in defaults.items() if value is not None}
+
+
+def groups(change: Knobs) -> set[Group]:
+    return {get_knob(name).group for name in active(change)}
 
 
 def setup_time(knobs: Knobs) -> float:
     return sum(get_knob(name).setup_time(value) for name, value in knobs.items())
 
 
-class Moves:
-    """`first` decides which kernels exist; then come `leading`, `likely` and `unlikely`."""
+def _distinct(changes: Iterable[Knobs]) -> list[Knobs]:
+    return list({tuple(sorted(change.items())): change for change in changes}.values())
+
+
+class SearchSpace:
+    """`fixed` are the knob values that every variant keeps. `allow` are the user's permissions."""
 
     def __init__(self, info: ModelInfo, fixed: Knobs, allow: Collection[str]) -> None:
-        self.info, self.allow = info, allow
+        self.info, self.fixed, self.allow = info, fixed, set(allow)
         knobs = sorted(all_knobs().values(), key=lambda knob: -knob.promise)
-        free = [knob for knob in knobs if knob.in_recipes and knob.name not in fixed]
-        proposed = [{knob.name: value} for knob in free for value in knob.propose(info)]
+        self._likely: list[Knobs] = []
+        self._unlikely: list[Knobs] = []
+        for knob in (knob for knob in knobs if knob.in_recipes):
+            for place, value in enumerate(knob.propose(info)):
+                likely = knob.promise > 0 and place < _LIKELY_VALUES
+                (self._likely if likely else self._unlikely).append({knob.name: value})
+        self._hinted: list[Knobs] = []
+        self._urgent: list[Knobs] = []
 
-        def suited(combinations: list[Knobs]) -> list[Knobs]:
-            parts = [{k: v for k, v in c.items() if {k: v} in proposed} for c in combinations]
-            return [instead(part) for part in parts if part]
+    def add_hints(self, hints: Sequence[Knobs], urgent: Sequence[Knobs]) -> None:
+        """The changes that a diagnosis proposes. `urgent` ones would cure most of the time."""
+        self._hinted, self._urgent = list(hints), list(urgent)
 
-        singles = [instead(change) if "runtime" in change else change for change in proposed]
-        self.forbidden = [change for change in singles if self.needs(change)]
-        allowed = [change for change in singles if not self.needs(change)]
-        self.first = [c for c in allowed if "dtype" in c and not _permissions(c, info)]
-        self.leading = suited([c for c in _LEADING if info.varying or c != _UNPACKED])
-        self.leading += [change for change in allowed if "runtime" in change]
-        rest = [c for c in allowed if c not in self.first and not c.keys() & set(_KERNEL_KNOBS)]
-        # A knob's later values, such as a third allocator, seldom beat its first two.
-        self.likely = [
+    def permissions(self, change: Knobs) -> set[str]:
+        needed = (get_knob(name).permission(value, self.info) for name, value in change.items())
+        return {permission for permission in needed if permission}
+
+    def _changes(self) -> list[Knobs]:
+        return [
             change
-            for i, change in enumerate(rest)
-            if get_knob(next(iter(change))).promise > 0
-            and sum(earlier.keys() == change.keys() for earlier in rest[:i]) < 2
+            for change in _distinct([*self._hinted, *self._likely, *self._unlikely])
+            if not change.keys() & self.fixed.keys()
+            and compatible(self.fixed, change) == self.fixed
         ]
-        others = [change for change in suited(_OTHERS) if change not in self.leading]
-        self.unlikely = [change for change in rest if change not in self.likely] + others
 
-    def one_each(self, changes: list[Knobs], taken: Collection[str]) -> list[Knobs]:
-        """The first of `changes` for each knob, except what is lossy or moves the threads."""
-        steps, seen = [], {"threads", *taken}
-        for change in map(active, changes):
-            if change and not change.keys() & seen and not _permissions(change, self.info):
-                steps.append(change)
-                seen.update(change)
-        return steps
+    def likely_stages(self, memory_first: bool) -> list[list[Knobs]]:
+        """The promising changes that need no permission. Each stage builds on the one before."""
+        layers = [change for change in self.exact() if groups(change) == {"layers"}]
+        others = [change for change in self.exact() if change not in layers]
+        early: set[Group] = {"storage", "memory"} if memory_first else {"storage"}
+        first = [change for change in others if groups(change) & early or change in self._urgent]
+        promising = [change for change in others if change in (*self._hinted, *self._likely)]
+        later = [change for change in promising if change not in first]
+        return [first, self._combination(layers), later]
 
-    def needs(self, change: Knobs) -> set[str]:
-        """The permissions that `change` needs and the user has not given."""
-        return _permissions(change, self.info) - set(self.allow)
+    def exact(self) -> list[Knobs]:
+        """Every change that needs no permission.
 
+        A knob that rewrites layers is here by itself, for where the combination loses.
+        """
+        return [change for change in self._changes() if not self.permissions(change)]
 
-def _permissions(change: Knobs, info: ModelInfo) -> set[str]:
-    needs = (get_knob(name).permission(value, info) for name, value in change.items())
-    return set(filter(None, needs))
+    def _combination(self, layers: list[Knobs]) -> list[Knobs]:
+        """The likeliest value of every knob that rewrites layers, as one change."""
+        combination: Knobs = {}
+        proposed = [change for change in (*self._likely, *self._unlikely) if change in layers]
+        for change in (*proposed, *layers):
+            if compatible(combination, change) == combination:
+                combination = change | combination
+        return [active(combination)] if combination else []
+
+    def _needing_permission(self) -> list[Knobs]:
+        """What needs no set-up comes first, so a runtime never leaves it without time."""
+        changes = [change for change in self._changes() if self.permissions(change)]
+        return sorted(changes, key=setup_time)
+
+    def permitted(self) -> list[Knobs]:
+        """A change that loses precision is tried on torch's layers, and again on each runtime."""
+        allowed = [c for c in self._needing_permission() if self.permissions(c) <= self.allow]
+        runtimes = [change for change in allowed if "runtime" in groups(change)]
+        lossy = [change for change in allowed if "storage" in groups(change)]
+        exact_again = undoing(name for change in lossy for name in change)
+        singles = [exact_again | change if change in runtimes else change for change in allowed]
+        return singles + [runtime | change for runtime in runtimes for change in lossy]
+
+    def forbidden(self) -> list[Knobs]:
+        return [c for c in self._needing_permission() if not self.permissions(c) <= self.allow]
+
+    def complexity(self, variant: Variant) -> tuple[int, int]:
+        """Of two variants that tie, the one that is lower in this wins."""
+        return len(self.permissions(variant.knobs)), len(variant.knobs)

@@ -1,132 +1,135 @@
-"""Where the doctor's search stands: the best variant so far, and the time left to beat it."""
+"""The search's state: the best variant so far, the time left, and what was decided."""
 
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torchmedic.catalog.knobs import active
+from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.core import noise, stats
+from torchmedic.core.goal import saving
 from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_knobs
-from torchmedic.core.units import MIB
-from torchmedic.engine.measure.interleave import PATIENCE, Schedule, least_seconds, race, steering
-from torchmedic.engine.search.goal import Goal, costs_time, saving
+from torchmedic.core.rejections import RejectionCode, rejection
+from torchmedic.core.workload import Workload
+from torchmedic.engine.measure.early_stopping import PATIENCE
+from torchmedic.engine.measure.interleave import benchmark
+from torchmedic.engine.measure.schedule import Schedule
+from torchmedic.engine.search.budget import LATER_SETUPS, Costs
 from torchmedic.engine.search.space import setup_time
-from torchmedic.engine.verify.accuracy import AccuracyCheck
 
-BATCH = 5
-# After the search, a winner is set up for the last gate, the memory pass and five launch pairs.
-LATER_SETUPS = 7
+logger = logging.getLogger(__name__)
 
-
-def hopeful(timing: Comparison, least: float) -> Comparison:
-    """`timing`, called faster on weaker evidence. It only steers: the confirmation decides."""
-    # With a few requests of very different sizes, even a large gain has a wide interval.
-    likely = timing.speedup > 1.15 or (timing.speedup > 1.03 and (timing.low or 0) > least)
-    return replace(timing, verdict="faster") if likely else timing
+# The most of the search's remaining time that one benchmark may take.
+_SHARE_OF_A_BENCHMARK = 0.4
+# Time to spare buys each worker more timing, and so tells smaller gains from noise.
+_SHARE_OF_A_WORKER = 0.015
 
 
-def _uncached(old: Result, new: Result) -> float:
-    """The bytes of kernels that a smaller cache no longer keeps, where that is most of them.
+@dataclass(frozen=True)
+class Step:
+    """From one result of a benchmark to another."""
 
-    They fragment the heap only over more requests than a slow model's race has time for, but are
-    counted exactly after a few.
-    """
-    before, after = old.value("live_growth"), new.value("live_growth")
-    if before is None or after is None or old.knobs.get("cache") == new.knobs.get("cache"):
-        return 0
-    return before - after if before - after > max(2 * MIB, before / 2) else 0
+    old: Result
+    new: Result
+    timing: Comparison
+
+    def reversed(self) -> "Step":
+        return Step(self.new, self.old, self.timing.reversed())
+
+    @property
+    def uncached(self) -> float:
+        """The bytes that a memory setting keeps from piling up in the heap, if it is most.
+
+        Cached kernels fragment the heap only over more requests than a slow model's benchmark has
+        time for, but they are counted exactly after a few.
+        """
+        before, after = self.old.value("live_growth"), self.new.value("live_growth")
+        differing = {name for name, _ in self.old.knobs.items() ^ self.new.knobs.items()}
+        knobs = [get_knob(name) for name in differing]
+        if any(knob.changes_numbers or knob.group != "memory" for knob in knobs):
+            return 0
+        if before is None or after is None or before - after <= max(noise.HEAP_NOISE, before / 2):
+            return 0
+        return before - after
+
+    def figures(self) -> dict[str, Any]:
+        return vars(self.timing) | {"saved": saving(self.old, self.new), "uncached": self.uncached}
 
 
-class Standing:
-    def __init__(
-        self, accuracy: AccuracyCheck, goal: Goal, start: Variant, deadline: float
-    ) -> None:
-        self.accuracy, self.session, self.info = accuracy, accuracy.session, accuracy.info
-        self.goal, self.deadline = goal, deadline
+class SearchState:
+    def __init__(self, costs: Costs, workload: Workload, start: Variant, deadline: float) -> None:
+        self.session, self.info, self.goal = costs.session, costs.info, costs.goal
+        self.costs, self.workload, self.deadline = costs, workload, deadline
         self.start = self.best = start
         # The speed-up of `best` so far: only an estimate, and never reported.
         self.speedup = 1.0
         self.rejected: list[dict[str, Any]] = []
-        self.gains: dict[str, dict[str, Any]] = {}
-        # Each variant that was once the best, latest first: fall-backs for the last gate.
-        self.earlier: list[Variant] = []
-        self._admitted = [start]
-        # The seconds that one more worker adds to a race, apart from its blocks.
-        self._overhead = min(self.session.launch_time / 2, self.info.build_time + 1)
+        # What each knob of `best` adds to the others.
+        self.contributions: list[dict[str, Any]] = []
 
     def left(self) -> float:
         return self.deadline - self.session.clock() - LATER_SETUPS * setup_time(self.best.knobs)
 
-    def cost(self) -> float:
-        """The least time that one worker in a race takes."""
-        timing = max(0.5, 1.25 * least_seconds(self.info) / self.speedup)
-        return self._overhead + setup_time(self.best.knobs) + timing
-
-    def affordable(self, reserve: float = 0) -> int:
-        """How many candidates one more race has the time and the memory for."""
-        room = (self.session.settings.kill_memory or 2**62) // max(1, self.info.rss)
-        return min(BATCH, max(1, room - 1), int((self.left() - reserve) / self.cost()) - 1)
+    def cost(self, change: Knobs) -> float:
+        """Of timing `change` on top of the best so far."""
+        return self.costs.trial(change, self.speedup) + setup_time(self.best.knobs)
 
     def chosen(self) -> Knobs:
         return self.best.without(*self.start.knobs).knobs
 
-    def race(
-        self, variants: list[Variant], share: float = 0.3, least: float = 0
-    ) -> list[tuple[Result, Result, Comparison | None]]:
-        """Each of `variants` against the best so far, in at most `share` of the time left."""
-        session, count = self.session, len(variants) + 1
-        seconds = min((session.settings.budget or 0) / 180 * count, share * self.left() / PATIENCE)
-        seconds = max(seconds, least)
-        schedule = Schedule("search", seconds, screen=True)
+    def move_to(self, variant: Variant, speedup: float) -> None:
+        self.best, self.speedup = variant, self.speedup * speedup
+        self.contributions = []
+
+    def measure(
+        self, variants: Sequence[Variant], effort: float = 1
+    ) -> tuple[Result, list[Result]]:
+        """Interleave the best so far with `variants`, for `effort` times the usual time."""
+        session, workers = self.session, len(variants) + 1
+        each = effort * max(self.costs.timing, _SHARE_OF_A_WORKER * self.left())
+        seconds = min(each * workers, _SHARE_OF_A_BENCHMARK * self.left() / PATIENCE)
+        schedule = Schedule("search", seconds, early_stopping=True)
         if self.goal.weighs_memory:
             # A fork's resident memory is not a real process's, and growth needs many requests.
-            requests, capped = session.settings.requests, self.goal.max_memory is not None
-            schedule = Schedule("search", PATIENCE * seconds, 1, True, requests, True, capped)
-        start = session.clock()
-        old, *new = race(
-            session, self.accuracy.workload, self.info, [self.best, *variants], schedule
+            schedule = Schedule(
+                "search",
+                PATIENCE * seconds,
+                fresh=True,
+                requests=session.settings.requests,
+                early_stopping=True,
+                largest=self.goal.max_memory is not None,
+            )
+        began = session.clock()
+        best, *others = benchmark(
+            session, self.workload, self.info, [self.best, *variants], schedule
         )
-        if schedule.fresh:
-            timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (old, *new))
-            self._overhead = (session.clock() - start - timed) / count
-        return [(old, result, steering(self.info, old, result)) for result in new]
+        timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (best, *others))
+        self.costs.fork = min(self.costs.fork, (session.clock() - began - timed) / workers)
+        return best, others
 
-    def gain(self, old: Result, new: Result, timing: Comparison, headroom: float) -> float:
-        """As `Goal.gain`, but a cache that stops growing for free counts a little too."""
-        free = _uncached(old, new) and self.goal.fits(new) and not costs_time(timing)
-        return self.goal.gain(old, new, timing, headroom) or (0.01 if free else 0)
-
-    def credit(self, name: str, old: Result, new: Result, timing: Comparison) -> None:
-        memory = {"saved": saving(old, new), "uncached": _uncached(old, new)}
-        self.gains[name] = {"knob": name} | memory | vars(timing)
-
-    def prepare(self, changes: list[Knobs]) -> None:
-        """Start the imports that these will need, on a spare core while the gate runs."""
-        self.session.launcher.prepare([self.best.plus(change).knobs for change in changes])
-
-    def reject(self, change: Knobs, reason: str) -> None:
-        if all(active(change) != entry["knobs"] for entry in self.rejected):
-            self.rejected.append({"knobs": active(change), "reason": reason})
-
-    def admit(self, change: Knobs, variant: Variant) -> Variant | None:
-        """`variant` as the gate lets it pass on the first probes, or None."""
-        rewrites = active(variant.knobs, process=False), variant.layers
-        if any(rewrites == (active(v.knobs, process=False), v.layers) for v in self._admitted):
-            return variant
-        self.session.progress.stage(f"checking {format_knobs(active(change))}")
-        checked = self.accuracy.admit(variant, self.accuracy.probes[:2])
-        if not checked.passed:
-            self.reject(change, checked.reason)
+    def step(self, old: Result, new: Result) -> Step | None:
+        """None if either failed."""
+        if old.status != "ok" or new.status != "ok":
             return None
-        self._admitted.append(checked.variant)
-        return checked.variant
+        blocks = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
+        return Step(old, new, stats.estimate(old.id, new.id, blocks, self.info.varying))
 
-    def why_not(self, result: Result, timing: Comparison) -> str:
-        if not self.goal.fits(result):
-            return self.goal.breach(result)
-        if timing.verdict == "faster":
-            return "needs more memory"
-        slower = timing.verdict == "slower" or timing.speedup < 0.5
-        return f"slower ({timing.speedup:.2f}x)" if slower else "no measurable gain"
+    def improves(self, step: Step, faster: Callable[[Comparison], bool], headroom: float) -> bool:
+        """As `Goal.prefers`, but a heap that stops growing for free counts too."""
+        if self.goal.prefers(step.old, step.new, step.timing, faster(step.timing), headroom):
+            return True
+        return step.uncached > 0 and self.goal.fits(step.new) and not noise.costs_time(step.timing)
 
-    @property
-    def contributions(self) -> list[dict[str, Any]]:
-        return [entry for name, entry in self.gains.items() if name in self.best.knobs]
+    def reject(
+        self, change: Knobs, code: RejectionCode, reason: str, timing: Comparison | None = None
+    ) -> None:
+        """The latest reason for a change is the one that stands."""
+        knobs = active(change)
+        logger.info(
+            "rejected %s: %s%s", format_knobs(knobs), reason, f"; {timing}" if timing else ""
+        )
+        self.rejected[:] = [entry for entry in self.rejected if entry["knobs"] != knobs]
+        self.rejected.append(rejection(knobs, code, reason, timing))
+
+    def was_rejected(self, change: Knobs) -> bool:
+        return any(entry["knobs"] == active(change) for entry in self.rejected)

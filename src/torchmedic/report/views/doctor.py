@@ -3,15 +3,19 @@
 import shlex
 from typing import Any
 
+from torchmedic.core import noise
+from torchmedic.core.goal import Goal, saving
 from torchmedic.core.records import Comparison, Result, Run, format_knobs
-from torchmedic.core.units import MIB, digits, format_size, format_time
-from torchmedic.engine.search.goal import Goal, saving
+from torchmedic.core.units import digits, format_size, format_time
 from torchmedic.report import phrases
 from torchmedic.report.causes import causes, trades
+from torchmedic.report.coverage import describe_coverage
 from torchmedic.report.kinds import side_by_side
 from torchmedic.report.view import Block, Table, Text, View
 
-_NO_GAIN = "no measurable gain"
+# The changes that lost for one of these reasons share a line.
+_LINES = dict.fromkeys(("slower", "no-gain", "outdone", "redundant"), "no better")
+_LINES["inconclusive"] = "inconclusive"
 
 
 def view(run: Run) -> View:
@@ -30,39 +34,71 @@ def view(run: Run) -> View:
     timing = run.comparison(after.id) if after is not before else None
     figures = _serving(run, before, after) if "workers" in summary else _figures(run, before, after)
     blocks: list[Block] = [figures, phrases.findings(run.findings, most=4), *causes(run)]
+    blocks.append(Text("Checked", describe_coverage(run)))
     blocks += [_recipe(run, run.recipe, timing), _rejected(run), _usage(run, run.recipe), notes]
     return View(title, _conclusion(run, before, after, timing), blocks)
 
 
 def _conclusion(run: Run, before: Result, after: Result, timing: Comparison | None) -> str:
     summary = run.summary
-    goal = Goal(summary["goal"], summary.get("max_memory"), summary.get("max_latency"))
     if timing is None:
-        if summary["outcome"] == "unverifiable":
-            return "No change could be verified on this model, so the recipe is empty."
-        if not goal.fits(before):
-            limits = [f"--max-memory {format_size(goal.max_memory)}"] if goal.max_memory else []
-            limits += [f"--max-latency {format_time(goal.max_latency)}"] if goal.max_latency else []
-            return f"Nothing fits in {' and '.join(limits)}, so the recipe is empty."
-        return "Nothing was measurably better than the model as it is, so the recipe is empty."
-    launches = "one launch pair" if timing.launches == 1 else f"{timing.launches} launch pairs"
-    what = "the requests a second" if "workers" in summary else "as fast"
-    speed = f"{phrases.speedup(vars(timing))} {what}, at 95% over {launches}"
-    if summary["outcome"] == "cured":
-        speed = f"serves {speed}" if "workers" in summary else speed
-        return f"The model as it is gives wrong results. The recipe is right, and {speed}."
-    if "workers" in summary:
-        return f"With {_setup(run, after)}, the recipe serves {speed}."
-    saved = saving(before, after)
-    memory = f", and needs {format_size(saved)} less memory" if saved > 6 * MIB else ""
-    if -saved > max(6 * MIB, 0.02 * (before.value("rss_peak") or 0)):
-        memory = f", but needs {format_size(-saved)} more memory"
-    return f"The recipe is {speed}{memory}."
+        return _why_empty(run, before)
+    cured = "The model as it is gives wrong results, so the recipe changes its answers."
+    opening = f"{cured} " if summary["outcome"] == "cured" else ""
+    serves = "workers" in summary
+    subject = f"With {_setup(run, after)}, the recipe" if serves else "The recipe"
+    saved = 0 if serves else saving(before, after)
+    memory = f"needs {format_size(abs(saved))} {'less' if saved > 0 else 'more'} memory"
+    noticeable = abs(saved) > max(
+        noise.MEMORY_NOISE, noise.MARGIN * (before.value("rss_peak") or 0)
+    )
+    if timing.verdict == "inconclusive":
+        effect = f"effect on speed is inconclusive: {_open_figure(vars(timing))}."
+        if noticeable:
+            return f"{opening}{subject} {memory}. Its {effect}"
+        return f"{opening}{subject}'s {effect}"
+    speed = phrases.speedup(vars(timing))
+    speed = f"serves {speed} the requests a second" if serves else f"is {speed} as fast"
+    memory = f", {'and' if saved > 0 else 'but'} {memory}" if noticeable else ""
+    return f"{opening}{subject} {speed}, {_confidence(timing.launches)}{memory}."
+
+
+def _confidence(launches: int) -> str:
+    return f"at 95% over {phrases.count(launches, 'launch pair')}"
+
+
+def _open_figure(timing: dict[str, Any]) -> str:
+    measured = f"it measured {timing['speedup']:.2f}x"
+    if timing["low"] is None:
+        return f"{measured}, from too few requests for an interval"
+    interval, confidence = phrases.interval(timing), _confidence(timing["launches"])
+    return f"{measured}, but the truth may be anywhere from {interval}, {confidence}"
+
+
+def _why_empty(run: Run, before: Result) -> str:
+    summary = run.summary
+    goal = Goal(summary["goal"], summary.get("max_memory"), summary.get("max_latency"))
+    if summary["outcome"] == "unverifiable":
+        return (
+            "This model is not verified: no change could be checked on it, so the recipe is empty."
+        )
+    if open_answer := summary.get("inconclusive"):
+        return (
+            f"The gain of {format_knobs(open_answer['knobs'])} is inconclusive: "
+            f"{_open_figure(open_answer)}. The recipe stays empty. "
+            f"--budget {open_answer['budget'] // 60}m would probably settle it."
+        )
+    if not goal.fits(before):
+        limits = [f"--max-memory {format_size(goal.max_memory)}"] if goal.max_memory else []
+        limits += [f"--max-latency {format_time(goal.max_latency)}"] if goal.max_latency else []
+        return f"Nothing fits in {' and '.join(limits)}, so the recipe is empty."
+    nothing = "Nothing that the budget had room for" if summary.get("untried") else "Nothing"
+    return f"{nothing} was measurably better than the model as it is, so the recipe is empty."
 
 
 def _figures(run: Run, before: Result, after: Result) -> Table:
     sides = [before] if after is before else [before, after]
-    gates = [run.summary.get("baseline_gate"), run.summary.get("gate")][: len(sides)]
+    checks = [run.summary.get("baseline_gate"), run.summary.get("gate")][: len(sides)]
     served = run.result(before.details["memory_result"]).value("requests") or 0
     names = {"latency_mean": "mean latency", "latency_p50": "p50", "latency_p95": "p95"}
     names |= {
@@ -72,7 +108,7 @@ def _figures(run: Run, before: Result, after: Result) -> Table:
     names = {name: label for name, label in names.items() if name in before.metrics}
     rows = [
         [label, *(phrases.metric(result, name) for name in names), phrases.error(error)]
-        for label, result, accuracy in zip(("before", "after"), sides, gates, strict=False)
+        for label, result, accuracy in zip(("before", "after"), sides, checks, strict=False)
         for error in [run.result(accuracy).value("error") if accuracy else None]
     ]
     return Table("", ["", *names.values(), "error"], rows)
@@ -105,10 +141,11 @@ def _serving(run: Run, before: Result, after: Result) -> Table:
 
 
 def _gain(entry: dict[str, Any]) -> str:
-    memory = f", saves {format_size(entry['saved'])}" if entry["saved"] > 6 * MIB else ""
+    memory = f", saves {format_size(entry['saved'])}" if entry["saved"] > noise.MEMORY_NOISE else ""
     if entry.get("uncached"):
-        memory += f", keeps {format_size(entry['uncached'])} less of kernels"
-    return phrases.speedup(entry) + memory
+        memory += f", caches {format_size(entry['uncached'])} less"
+    doubt = ", inconclusive" if entry["verdict"] == "inconclusive" else ""
+    return phrases.speedup(entry) + doubt + memory
 
 
 def _recipe(run: Run, recipe: dict[str, Any], timing: Comparison | None) -> Table:
@@ -130,23 +167,19 @@ def _recipe(run: Run, recipe: dict[str, Any], timing: Comparison | None) -> Tabl
 
 
 def _rejected(run: Run) -> Text:
-    """What only lost a race shares one line, and what the trade shows is not repeated."""
+    """What the table of trades shows is not repeated."""
     summary, traded = run.summary, [trial.change for trial in trades(run)]
     by_reason: dict[str, list[str]] = {}
     for entry in summary.get("rejected", []):
-        reason, name = entry["reason"], format_knobs(entry["knobs"])
-        if reason.startswith("slower ("):
-            reason, name = _NO_GAIN, name + reason.removeprefix("slower")
-        elif reason.endswith((" gave more", _NO_GAIN, "to the rest")):
-            reason = _NO_GAIN
-        elif reason.startswith(idle := f"{name} has no effect: "):
-            reason = reason.removeprefix(idle)
-        if reason != _NO_GAIN or entry["knobs"] not in traded:
-            by_reason.setdefault(reason, []).append(name)
+        # A run of the first release has no codes, and is shown by its reasons alone.
+        code, name = entry.get("reason_code"), format_knobs(entry["knobs"])
+        if code in _LINES and entry["knobs"] in traded:
+            continue
+        if code in ("slower", "inconclusive"):
+            name += f" ({entry['speedup']:.2f}x)"
+        by_reason.setdefault(_LINES.get(code, entry["reason"]), []).append(name)
     if untried := summary.get("untried"):
         by_reason["not tried within the budget"] = [format_knobs(knobs) for knobs in untried]
-    if _NO_GAIN in by_reason:
-        by_reason["no better"] = by_reason.pop(_NO_GAIN)
     lines = [f"{reason}: {'; '.join(names)}" for reason, names in by_reason.items()]
     lines += [
         f"{format_knobs(entry['knobs'])} needs --allow {','.join(entry['allow'])}: "

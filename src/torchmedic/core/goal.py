@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
+from torchmedic.core import noise
 from torchmedic.core.records import Comparison, Result
-from torchmedic.core.units import MIB
-
-# The price in latency that a saving of memory may have under the goal `memory`.
-MEMORY_SLOWDOWN = 1.1
 
 
 def peak(result: Result) -> float:
@@ -24,13 +21,14 @@ def tail(result: Result) -> float:
 
 
 def saving(old: Result, new: Result) -> float:
-    return (old.value("rss_peak") or 0) - (new.value("rss_peak") or 0)
-
-
-def costs_time(timing: Comparison) -> bool:
-    """A loss of under a tenth counts only where it is told from noise."""
-    least = 0.9 if (timing.high or 0) > 1 else 0.97
-    return timing.verdict == "slower" or timing.speedup < least
+    """The bytes of peak memory that `new` saves. Peaks compare only after the same requests."""
+    before, after = old.value("rss_peak"), new.value("rss_peak")
+    if before is None or after is None:
+        return 0
+    rounds = [list(map(len, result.samples.get("blocks", []))) for result in (old, new)]
+    if rounds[0] != rounds[1]:  # One was stopped early.
+        return 0
+    return before - after
 
 
 @dataclass(frozen=True)
@@ -63,24 +61,24 @@ class Goal:
             flag for flag, used in self._usage(result).items() if used > 1
         )
 
-    def gain(self, old: Result, new: Result, timing: Comparison, headroom: float = 1.0) -> float:
-        """Above 0 if `new` is measurably better than `old`, and the higher the better.
+    def prefers(
+        self, old: Result, new: Result, timing: Comparison, faster: bool, headroom: float = 1.0
+    ) -> bool:
+        """Whether `new` is better than `old`.
 
+        `faster` says whether `timing` shows a gain on the evidence that the caller asks for.
         `headroom` is the speed-up that `old` already has over the baseline.
         """
         if not self.fits(old):
-            lower = 1 - self.excess(new) / self.excess(old)
-            return 1 + timing.speedup if self.fits(new) else lower * (lower > 0.02)
+            return self.fits(new) or self.excess(new) < self.excess(old) * (1 - noise.MARGIN)
         if not self.fits(new):
-            return 0
-        saved, growth = saving(old, new), old.value("rss_growth") or 0
-        # Resident memory differs by a few MiB from launch to launch.
-        noise = max(6 * MIB, 0.1 * growth)
-        faster = timing.speedup if timing.verdict == "faster" else 0
+            return False
+        saved = saving(old, new)
+        by_chance = noise.memory_noise(old.value("rss_growth") or 0)
         if self.name == "memory":
-            if saved > noise and timing.speedup * headroom * MEMORY_SLOWDOWN >= 1:
-                return 1000 + saved / MIB
-            return faster if saved > -noise / 2 else 0
+            if saved > by_chance:
+                return timing.speedup * headroom * noise.TOLERATED_SLOWDOWN >= 1
+            return faster and saved > -by_chance / 2
         # Memory that costs no time is worth having under any goal.
-        free = saved > max(20 * MIB, noise) and not costs_time(timing)
-        return faster or (saved / (saved + growth) if free else 0)
+        worthwhile = saved > max(noise.WORTHWHILE_SAVING, by_chance)
+        return faster or (worthwhile and not noise.costs_time(timing))

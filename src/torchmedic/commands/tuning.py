@@ -1,0 +1,178 @@
+"""What the doctor does on one machine: check, diagnose, search, confirm, and write the recipe."""
+
+import logging
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchmedic.catalog.recipe import save_recipe
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.goal import Goal
+from torchmedic.core.records import Variant, format_knobs
+from torchmedic.core.workload import Workload
+from torchmedic.engine.diagnosis import Diagnosis
+from torchmedic.engine.search import conclusion
+from torchmedic.engine.search.budget import Costs, check_budget, settle_budget
+from torchmedic.engine.search.confirmation import Confirmation, confirm
+from torchmedic.engine.search.search import Search
+from torchmedic.engine.search.serving import Service
+from torchmedic.engine.search.space import SearchSpace
+from torchmedic.engine.search.state import SearchState
+from torchmedic.engine.session import Session
+from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
+from torchmedic.engine.verify.bypass import check_baseline
+from torchmedic.engine.verify.probes import make_probes
+
+logger = logging.getLogger(__name__)
+
+# Shares of the budget: for the reference outputs, and for timing what the user has not allowed.
+_REFERENCE_SHARE = 1 / 12
+_PRICING_SHARE = 0.15
+# The most of the remaining time that is kept from the search for a full confirmation.
+_CONFIRMATION_SHARE = 0.55
+
+
+@dataclass(frozen=True)
+class DoctorOptions:
+    goal: Goal
+    allow: Collection[str]
+    tolerance: float
+    recipe: Path
+    # Set where workers are to be run side by side.
+    workers: int | None = None
+    trace: Path | None = None
+
+
+def tune(session: Session, workload: Workload, options: DoctorOptions) -> None:
+    goal, summary = options.goal, session.run.summary
+    summary |= {"target": workload.name, "recipe": str(options.recipe)}
+    summary |= {"goal": goal.name, "allow": sorted(options.allow)}
+    summary |= {"max_memory": goal.max_memory, "max_latency": goal.max_latency}
+    check_budget(session.settings.budget)
+    _Tuning(session, workload, options).run()
+
+
+class _Tuning:
+    def __init__(self, session: Session, workload: Workload, options: DoctorOptions) -> None:
+        self.session, self.workload, self.options = session, workload, options
+        self.summary = session.run.summary
+        info = session.describe(workload)
+        self.summary |= {"inputs": info.inputs, "threads": info.threads}
+        self.baseline = Variant(session.settings.fixed_knobs, info.layers)
+        self.costs = Costs(session, info, options.goal)
+        self.service = Service(self.costs, workload, options.workers) if options.workers else None
+        space = SearchSpace(info, self.baseline.knobs, options.allow)
+        self.budget = settle_budget(self.costs, space, self.service.reserve if self.service else 0)
+        if self.service:
+            self.service.check_budget()
+        probes = make_probes(session, workload, info, _REFERENCE_SHARE * self.budget)
+        self.accuracy = AccuracyCheck(session, workload, info, probes, options.tolerance)
+        self.diagnosis = Diagnosis(session, workload, info)
+        # Whether the model as it is gives wrong results, and the search starts from a cure.
+        self.cured = False
+
+    def run(self) -> None:
+        self.diagnosis.observe("before", self.baseline)
+        search = self._search() if self.accuracy.probes else None
+        self.summary["outcome"] = "nothing" if search else "unverifiable"
+        confirmed, winner = self._confirm(search)
+        if winner:
+            cures = self.cured or winner.changes_answers
+            self.summary["outcome"] = "cured" if cures else "improved"
+        recipe = conclusion.make_recipe(self.costs, confirmed, winner)
+        logger.info("outcome: %s, %s", self.summary["outcome"], format_knobs(recipe.variant.knobs))
+        held = winner.variant if winner else self.baseline
+        if search:
+            self._summarise(search, held)
+        save_recipe(recipe, self.options.recipe)
+        if winner:
+            self.diagnosis.observe("after", winner.variant)
+        if search:
+            seconds = min(self.session.left, _PRICING_SHARE * self.budget)
+            self.summary["also"] = search.price_forbidden(held, seconds)
+        self.diagnosis.conclude()
+        if self.options.trace:
+            self.diagnosis.write_trace(self.options.trace)
+
+    def _search(self) -> Search:
+        session, costs = self.session, self.costs
+        start = check_baseline(self.accuracy, self.baseline)
+        self.cured = start != self.baseline
+        reserve = self.accuracy.cost() + costs.fork + self.diagnosis.reserve
+        if self.service:
+            start = start.plus(self.service.search_knobs)
+            reserve += self.service.reserve
+        in_full = min(costs.confirmation(in_full=True), _CONFIRMATION_SHARE * session.left)
+        reserve += max(in_full, costs.confirmation(in_full=False))
+        logger.info("the search has %.0f s; %.0f s are kept", session.left - reserve, reserve)
+        state = SearchState(costs, self.workload, start, session.clock() + session.left - reserve)
+        self.summary["rejected"] = state.rejected
+        space = SearchSpace(costs.info, start.knobs, self.options.allow)
+        space.add_hints(self.diagnosis.hints(start.knobs, costs.goal), self.diagnosis.urgent)
+        search = Search(state, space, self.accuracy)
+        search.run()
+        return search
+
+    def _finalists(self, search: Search | None) -> Iterator[AccuracyReport]:
+        if search is None:
+            return
+        if self.service is None:
+            yield from search.finalists()
+        elif best := self.service.choose(
+            self.accuracy, self.baseline, next(search.finalists(), None)
+        ):
+            yield best
+
+    def _confirm(self, search: Search | None) -> tuple[Confirmation, AccuracyReport | None]:
+        """The first finalist that fresh processes bear out, if any, and the figures to report."""
+        confirmed = None
+        for finalist in self._finalists(search):
+            cures = self.cured or finalist.changes_answers
+            confirmed = self._measure([self.baseline, finalist.variant], cures)
+            knobs = finalist.variant.without(*self.baseline.knobs).knobs
+            objection = conclusion.objection(self.options.goal, knobs, confirmed, cures)
+            if objection is None:
+                return confirmed, finalist
+            logger.info("rejected %s: %s", format_knobs(knobs), objection["reason"])
+            rejected = self.summary["rejected"]
+            rejected[:] = [objection, *(entry for entry in rejected if entry["knobs"] != knobs)]
+            if objection["reason_code"] == "inconclusive":
+                conclusion.record_inconclusive(self.costs, knobs, confirmed)
+            # What the search put below a variant that gains nothing will gain nothing either.
+            no_gain = objection["reason_code"] in ("inconclusive", "not-confirmed")
+            slower = confirmed.timing is not None and confirmed.timing.verdict == "slower"
+            if no_gain and not slower:
+                break
+            if self.session.left < self.costs.confirmation(in_full=False):
+                break
+        if confirmed is None or confirmed.before.stage != "confirm":
+            confirmed = self._measure([self.baseline])
+        return confirmed, None
+
+    def _measure(self, variants: list[Variant], decided: bool = False) -> Confirmation:
+        workers = (self.service.workers, self.service.chosen) if self.service else ()
+        reserve = self.diagnosis.reserve
+        confirmed = confirm(self.costs, self.workload, variants, reserve, workers, decided)
+        before = confirmed.before
+        if before.status != "ok":
+            hints = {"out-of-budget": "give a larger --budget"}
+            hints["out-of-memory"] = "give a larger --kill-memory, or fewer --requests"
+            raise TorchmedicError(
+                f"{self.workload.name} could not be measured as it is: {before.reason}",
+                hints.get(before.reason_code or ""),
+                before.details.get("trace"),
+            )
+        return confirmed
+
+    def _summarise(self, search: Search, held: Variant) -> None:
+        """Only what is true of the variant that the recipe holds."""
+        state = search.state
+        state.rejected[:] = [
+            entry for entry in state.rejected if not entry["knobs"].items() <= held.knobs.items()
+        ]
+        self.summary["contributions"] = state.contributions if held == state.best else []
+        self.summary["untried"] = [
+            change
+            for change in search.untried
+            if not state.was_rejected(change) and not change.items() <= held.knobs.items()
+        ]

@@ -1,0 +1,230 @@
+"""What an interleaved benchmark times: one worker, a group of workers, or a sparse product."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from torchmedic.core import stats
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol import Reply, Request, measure, sparse
+from torchmedic.core.protocol.load import Load
+from torchmedic.core.records import Metric, Variant
+from torchmedic.core.workload import Workload
+from torchmedic.engine.measure.schedule import LONG_CALL, Schedule
+from torchmedic.engine.processes.process import Pending, Process
+from torchmedic.engine.session import Session
+
+# Per-call samples of one fixed shape are thinned to this many in the run file.
+KEPT_SAMPLES = 2000
+
+
+class Block(NamedTuple):
+    seconds: float
+    requests: int
+
+
+@dataclass
+class Launch:
+    """What one set of a contender's workers measured, from their start to their end."""
+
+    blocks: list[Block] = field(default_factory=list)
+    samples: list[measure.Samples] = field(default_factory=list)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+
+    @property
+    def total(self) -> Block:
+        seconds = math.fsum(block.seconds for block in self.blocks)
+        return Block(seconds, sum(block.requests for block in self.blocks))
+
+
+class Contender:
+    """A variant of a model in one worker. Each method may raise a `Failure`."""
+
+    # Short enough that both sides of a round meet the same noise, and long enough to dwarf the
+    # switch between them.
+    block_seconds = 0.015
+    workers = 1
+
+    def __init__(
+        self,
+        session: Session,
+        workload: Workload,
+        info: ModelInfo,
+        variant: Variant,
+        schedule: Schedule,
+    ) -> None:
+        self.session, self.workload, self.info = session, workload, info
+        self.variant, self.schedule = variant, schedule
+        self.result = session.add_result(workload, variant.knobs, schedule.stage)
+        self.launches: list[Launch] = []
+        self.processes: list[Process] = []
+        self._loading: list[Pending[Any]] = []
+        # Whether each block begins with an untimed call.
+        self._lead = not schedule.replay and info.latency < LONG_CALL
+
+    @property
+    def least_requests(self) -> int:
+        """In a block. Its untimed call costs as much as a timed one, unless sizes vary."""
+        return 2 if self._lead and not self.info.varying else 1
+
+    def start(self) -> None:
+        """Start the workers, without waiting for them to load."""
+        self.launches.append(Launch())
+        for _ in range(self.workers):
+            self.processes.append(self.session.start(self.variant.knobs, self.schedule.fresh))
+        self._loading = [process.send(self._load_request()) for process in self.processes]
+
+    def _load_request(self) -> Request[Any]:
+        return Load(self.workload, self.variant)
+
+    def wait_until_loaded(self) -> None:
+        seconds = [self.session.receive(reply) for reply in self._loading]
+        if seconds[0] is not None:
+            self.launches[-1].metrics["setup_time"] = Metric(seconds[0], "s")
+
+    def _ask(self, request: Request[Reply]) -> list[Reply]:
+        replies = [process.send(request) for process in self.processes]
+        return [self.session.receive(reply) for reply in replies]
+
+    def _warm_up_request(self) -> Request[float]:
+        return measure.WarmUp()
+
+    def warm_up(self) -> None:
+        seconds = max(self._ask(self._warm_up_request()))
+        self.launches[-1].metrics["warmup_time"] = Metric(seconds, "s")
+
+    def _block_request(self, start: int, count: int) -> Request[measure.Samples]:
+        return measure.TimeBlock(start, count, self.schedule.replay, self._lead)
+
+    def run_block(self, start: int, count: int) -> None:
+        """Serve `count` requests from number `start`."""
+        [samples] = self._ask(self._block_request(start, count))
+        self.launches[-1].samples.append(samples)
+        self.launches[-1].blocks.append(Block(sum(samples["latency"]), count))
+
+    def read_memory(self) -> dict[str, int]:
+        if self.schedule.largest and self.info.varying:
+            self._ask(measure.ServeLargest())
+        return self._ask(measure.ReadMemory())[0]
+
+    def retire(self) -> None:
+        sizes = self.read_memory()
+        self.launches[-1].metrics |= {name: Metric(size, "B") for name, size in sizes.items()}
+        self.close()
+
+    def close(self) -> None:
+        while self.processes:
+            self.processes.pop().close()
+
+    def _all_samples(self) -> dict[str, list[Any]]:
+        merged: dict[str, list[Any]] = {}
+        for launch in self.launches:
+            for samples in launch.samples:
+                series: dict[str, Any] = dict(samples)
+                for name, values in series.items():
+                    merged.setdefault(name, []).extend(values)
+        return merged
+
+    def record(self) -> None:
+        """Write the launches so far into the result."""
+        result, samples = self.result, self._all_samples()
+        times = samples["latency"]
+        result.metrics = stats.latency_metrics(times) | {"requests": Metric(len(times), "")}
+        for name, metric in self.launches[-1].metrics.items():
+            values = [launch.metrics[name].value for launch in self.launches]
+            result.metrics[name] = Metric(statistics.median_high(values), metric.unit)
+        step = 1 if self._keeps_every_sample() else math.ceil(len(times) / KEPT_SAMPLES)
+        result.samples = {name: values[::step] for name, values in samples.items()}
+        self._record_blocks()
+
+    def _keeps_every_sample(self) -> bool:
+        return self.schedule.replay or self.info.varying
+
+    def _record_blocks(self) -> None:
+        self.result.samples["blocks"] = [
+            [block.seconds for block in launch.blocks] for launch in self.launches
+        ]
+
+
+class SparseProduct(Contender):
+    """A product of the sparse study, in a worker that need not have torch."""
+
+    def _load_request(self) -> Request[Any]:
+        return sparse.LoadProduct(self.workload.params, self.variant.knobs)
+
+    def _warm_up_request(self) -> Request[float]:
+        return sparse.WarmUpProduct()
+
+    def _block_request(self, start: int, count: int) -> Request[measure.Samples]:
+        return sparse.TimeProducts(count)
+
+    def read_memory(self) -> dict[str, int]:
+        """A fork's resident memory says little, and the study counts the exact bytes itself."""
+        return {}
+
+
+class WorkerGroup(Contender):
+    """A load test: several workers that really serve at once. Its block is a window of time."""
+
+    # Several of the scheduler's slices and of a cgroup quota's periods.
+    block_seconds = 0.25
+    # For each worker in a window, so that the window's ragged end counts for little.
+    _LEAST_REQUESTS_EACH = 4
+    # Every worker has its orders by then.
+    _NOTICE_SECONDS = 0.02
+
+    def __init__(
+        self,
+        session: Session,
+        workload: Workload,
+        info: ModelInfo,
+        variant: Variant,
+        schedule: Schedule,
+        workers: int,
+    ) -> None:
+        named = replace(workload, params=workload.params | {"workers": workers})
+        super().__init__(session, named, info, variant, schedule)
+        self.workload, self.workers = workload, workers
+
+    @property
+    def least_requests(self) -> int:
+        return self._LEAST_REQUESTS_EACH * self.workers
+
+    def run_block(self, start: int, count: int) -> None:
+        """Where requests differ, every group gets the same ones. Else each gets the same time."""
+        restarts = sum(process.restarted for process in self.processes)
+        request = measure.ServeWindow(
+            begin=time.monotonic() + self._NOTICE_SECONDS,
+            seconds=max(self.block_seconds, self._LEAST_REQUESTS_EACH * self.info.latency),
+            queue=str(self.session.folder / f"queue-{self.result.id}-{start}-{restarts}"),
+            start=start,
+            count=count if self.info.varying else None,
+        )
+        windows = self._ask(request)
+        if sum(process.restarted for process in self.processes) > restarts:
+            self.run_block(start, count)  # That window held the restart, and so says nothing.
+            return
+        served = [latency for window in windows for latency in window.latency]
+        # The mean, since a server's queue does not run dry while the last request finishes.
+        seconds = statistics.fmean(window.elapsed for window in windows)
+        self.launches[-1].samples.append({"latency": served})
+        self.launches[-1].blocks.append(Block(seconds, len(served)))
+
+    def read_memory(self) -> dict[str, int]:
+        """Mapped files count once, however many other processes happen to share them."""
+        sizes = self._ask(measure.ReadFootprint())
+        return {"pss_total": sum(size.own for size in sizes) + max(size.files for size in sizes)}
+
+    def _keeps_every_sample(self) -> bool:
+        return False
+
+    def _record_blocks(self) -> None:
+        windows = [block for launch in self.launches for block in launch.blocks]
+        seconds, requests = Launch(windows).total
+        self.result.samples["windows"] = [list(window) for window in windows]
+        self.result.metrics |= {
+            "latency_max": Metric(max(self._all_samples()["latency"]), "s"),
+            "throughput": Metric(requests / seconds, "requests/s"),
+        }

@@ -1,0 +1,68 @@
+"""From a confirmation to the doctor's outcome and its recipe."""
+
+from typing import Any
+
+from torchmedic.catalog.knobs import active, environment
+from torchmedic.catalog.recipe import Recipe
+from torchmedic.core import noise
+from torchmedic.core.goal import Goal
+from torchmedic.core.records import Knobs, Variant
+from torchmedic.core.rejections import rejection
+from torchmedic.engine.search.budget import Costs, budget_to_settle
+from torchmedic.engine.search.confirmation import Confirmation
+from torchmedic.engine.verify.accuracy import AccuracyReport
+
+
+def objection(
+    goal: Goal, knobs: Knobs, confirmed: Confirmation, cures: bool
+) -> dict[str, Any] | None:
+    """Why the winner with these `knobs` may not be the recipe; None if it may."""
+    before, after, timing = confirmed.before, confirmed.after, confirmed.timing
+    if after.status != "ok" or timing is None:
+        return rejection(knobs, "failed", f"in a fresh process, it {after.reason}")
+    if cures:
+        return None
+    if not goal.fits(after):
+        return rejection(knobs, "over-limit", goal.breach(after), timing)
+    if goal.prefers(before, after, timing, faster=timing.verdict == "faster"):
+        return None
+    if timing.verdict == "faster":
+        return rejection(knobs, "more-memory", "needs more memory", timing)
+    if timing.high is None or timing.high > 1 + noise.MARGIN:
+        return rejection(knobs, "inconclusive", "its gain could not be told from noise", timing)
+    return rejection(knobs, "not-confirmed", "the gain did not hold in fresh processes", timing)
+
+
+def record_inconclusive(costs: Costs, knobs: Knobs, confirmed: Confirmation) -> None:
+    assert confirmed.timing
+    budget = budget_to_settle(costs, noise.launches_to_settle(confirmed.timing))
+    summary = costs.session.run.summary
+    summary["outcome"] = "inconclusive"
+    summary["inconclusive"] = {"knobs": knobs, "budget": budget} | vars(confirmed.timing)
+
+
+def make_recipe(costs: Costs, confirmed: Confirmation, winner: AccuracyReport | None) -> Recipe:
+    """Also records it in the run. With no `winner`, it is empty."""
+    session, info, run = costs.session, costs.info, costs.session.run
+    verified: dict[str, Any] = {"cpu": run.machine["cpu"], "torch": info.torch}
+    verified |= {"structure": info.structure, "inputs": info.inputs}
+    if tied := run.summary.get("coverage", {}).get("tied"):
+        verified["tied"] = tied
+    variant, after = Variant(), confirmed.before
+    if winner and (timing := confirmed.timing):
+        figures = {"speedup": timing.speedup, "low": timing.low, "high": timing.high}
+        figures["error"] = winner.result.value("error")
+        verified |= {key: float(f"{x:.4g}") for key, x in figures.items() if x is not None}
+        variant, after = _tidy(winner.variant), confirmed.after
+        if "workers" in after.params:
+            verified["workers"] = after.params["workers"]
+        run.summary["gate"] = winner.result.id
+    run.summary["environment"] = environment(variant.knobs, session.launcher.base_environment)
+    run.recipe = vars(variant) | {"baseline": confirmed.before.id, "candidate": after.id}
+    return Recipe(variant, verified)
+
+
+def _tidy(variant: Variant) -> Variant:
+    """Knobs in catalogue order, and no hints where nothing is rewritten."""
+    rewritten = active(variant.knobs, process=False)
+    return Variant(active(variant.knobs), variant.layers if rewritten else {})

@@ -1,6 +1,5 @@
 import json
 import math
-from dataclasses import fields
 from pathlib import Path
 
 import jsonschema
@@ -8,8 +7,9 @@ import pytest
 from runs import run_of, timed
 
 from torchmedic import TorchmedicError
-from torchmedic.core.records import Comparison, Finding, Metric, Result, Run
-from torchmedic.core.runfile import load_run, save_run, schema, to_data
+from torchmedic.core.records import Finding, Metric
+from torchmedic.core.runfile import load_run, save_run, to_data
+from torchmedic.core.runschema import SCHEMA_FILE, schema
 
 PATH = Path("run.json")
 
@@ -18,11 +18,16 @@ def sample():
     return run_of(timed("r0", [[0.2]]), timed("r1", [[0.1]], {"threads": 1}))
 
 
-def test_the_schema_is_valid_and_describes_every_field():
+def keys_of(document):
+    """How the types are spelled differs between versions of pydantic."""
+    parts = document["$defs"] | {"run": document}
+    return {name: (set(part["properties"]), part.get("required")) for name, part in parts.items()}
+
+
+def test_the_installed_schema_is_that_of_the_records():
+    """After a change to the records, run: make schema."""
     jsonschema.Draft202012Validator.check_schema(schema())
-    parts = schema()["$defs"] | {"run": schema()}
-    for kind in (Run, Result, Comparison, Finding):
-        assert {f.name for f in fields(kind)} <= parts[kind.__name__.lower()]["properties"].keys()
+    assert keys_of(json.loads(SCHEMA_FILE.read_text())) == keys_of(schema())
 
 
 def test_infinity_and_nan_come_back_as_numbers_and_names_like_them_as_text():
@@ -32,9 +37,17 @@ def test_infinity_and_nan_come_back_as_numbers_and_names_like_them_as_text():
     run.summary = {"worst": math.nan}
     save_run(run, PATH)
     json.loads(PATH.read_text(), parse_constant=pytest.fail)
+    jsonschema.validate(json.loads(PATH.read_text()), schema())
     loaded = load_run(PATH)
     assert (loaded.results, loaded.findings) == (run.results, run.findings)
     assert math.isnan(loaded.summary["worst"])
+
+
+def test_a_file_name_that_is_not_unicode_comes_back():
+    run = sample()
+    run.results[0].workload = run.summary["target"] = "caf\udce9.py:build"
+    save_run(run, PATH)
+    assert load_run(PATH) == run
 
 
 def test_keys_that_a_later_version_adds_are_ignored():
@@ -48,9 +61,11 @@ def test_keys_that_a_later_version_adds_are_ignored():
     ("old", "new", "cause"),
     [
         ('"format": 1', '"format": 2', "has format 2, and this version reads 1"),
-        ('"format": 1,', "", "'format' is a required property"),
-        ('"status": "ok"', '"status": "fine"', r"at results\[0\].status, 'fine' is not one of"),
-        ('"value": 0.2', '"value": "fast"', r"results\[0\].metrics.latency_mean.value"),
+        ('"format": 1,', "", "at format, Field required"),
+        ('"status": "ok"', '"status": "fine"', "at results.0.status, Input should be 'ok'"),
+        ('"status": "ok",', "", "at results.0, .*'status' is missing"),
+        ('"speedup": 2.0', '"speedup": 0', "at comparisons.0.speedup, .*greater than 0"),
+        ('"value": 0.2', '"value": "fast"', "at results.0.metrics.latency_mean.value"),
         ('"candidate": "r1"', '"candidate": "r9"', "a result 'r9' that it lacks"),
         ('"notes": []}', '"notes": [', "it is not JSON"),
     ],

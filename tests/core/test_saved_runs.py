@@ -8,7 +8,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from torchmedic.core.runfile import load_run, schema, to_data
+from torchmedic.core.runfile import load_run, to_data
+from torchmedic.core.runschema import schema
 from torchmedic.report import exports, html, markdown, terminal
 from torchmedic.report.compare import Limits, compare
 from torchmedic.report.view import view_of
@@ -25,7 +26,7 @@ SAVED = {
         [f"Sparse break-even in {c}" for c in ("time", "bytes")],
     ),
     "format1-doctor-memory": ("denormal-weights", ["Memory against latency, in the search"]),
-    "format1-doctor": ("The recipe is", ["Speed-up", "Time per layer", *PER_REQUEST]),
+    "format1-doctor": ("The recipe needs", ["Speed-up", "Time per layer", *PER_REQUEST]),
 }
 
 

@@ -3,7 +3,7 @@ EXTRAS = vision,hf,onnx,openvino,cluster,dev
 # The versions that the project is developed against. The package itself takes a range.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: setup mxnet demo test lint
+.PHONY: setup mxnet demo test test-oldest lint schema
 
 setup: .venv/.ready
 
@@ -27,7 +27,19 @@ demo: setup
 test: setup
 	.venv/bin/pytest
 
+# The tests, under the oldest versions that pyproject.toml allows together. TESTS picks a part.
+test-oldest: setup
+	.venv/bin/uv venv --quiet --clear --python .venv/bin/python .venv-oldest
+	.venv/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--editable ".[vision,hf,onnx,openvino,cluster]" "pytest>=8" "hypothesis>=6.100" "jsonschema>=4.18"
+	.venv-oldest/bin/pytest $(TESTS)
+
 lint: setup
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# After a change to the records of a run.
+schema: setup
+	.venv/bin/python -m torchmedic.core.runschema

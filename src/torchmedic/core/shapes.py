@@ -82,6 +82,11 @@ def _format_sizes(sizes: range) -> str:
     return f"{low}..{high}" if sizes.step == 1 else f"{low}..{high}/{sizes.step}"
 
 
+def is_companion(name: str) -> bool:
+    """Whether an input of this name describes another input, and so has that one's sizes."""
+    return any(word in name.lower() for word in ("mask", "type", "segment", "position"))
+
+
 def envelope(shapes: Sequence[Sequence[int]]) -> tuple[Range, ...]:
     """The smallest ranges that hold all of `shapes`, which have one rank."""
     return tuple((min(sizes), max(sizes)) for sizes in zip(*shapes, strict=True))

@@ -4,6 +4,7 @@ from dataclasses import fields
 
 from torchmedic.core.coverage import Coverage
 from torchmedic.core.records import Result, Run
+from torchmedic.core.shapes import is_companion
 from torchmedic.report.phrases import count
 
 
@@ -56,8 +57,11 @@ def _ranges(covered: Coverage, inputs: list[str], timed: bool) -> list[str]:
         return f"{keyword if equals else f'input {number}'}.shape[{dim}]"
 
     lines = []
-    if covered.tied:
-        groups = "; ".join(" = ".join(name(*place) for place in group) for group in covered.tied)
+    named = [[name(*place) for place in group] for group in covered.tied]
+    # That a mask has the size of its input goes without saying.
+    named = [group for group in named if sum(not is_companion(each) for each in group) > 1]
+    if named:
+        groups = "; ".join(" = ".join(group) for group in named)
         why = "the model refuses other sizes" if covered.refused_unequal else "no input has others"
         lines.append(f"Verified only where {groups}: {why}.")
     if timed and covered.timed_tied:

@@ -9,7 +9,7 @@ import math
 import uuid
 from dataclasses import asdict, dataclass, field, replace
 
-from torchmedic.core.coverage import Coverage, Unverified
+from torchmedic.core.coverage import Coverage
 from torchmedic.core.faults import Fault
 from torchmedic.core.machine import usable_cores
 from torchmedic.core.model_info import ModelInfo
@@ -41,9 +41,12 @@ logger = logging.getLogger(__name__)
 _FLOAT64_COST, _PLAIN_COST, _LAYERS_COST = 6, 2, 4
 # A reference is not timed, so for a model this slow it is worth a launch to use every core.
 _SLOW = 0.5
-# The share of the time that may go to the user's ordinary requests, of which there may be many,
-# and the share after which no more of them are confirmed in float64.
-_ORDINARY_SHARE, _ORDINARY_FLOAT64_SHARE = 2 / 3, 1 / 2
+# The user's ordinary requests may be many, so they leave a third of the time to float64.
+_ORDINARY_SHARE = 2 / 3
+# After this share of the time, only the first probes still get a second reference.
+_CONFIRMING_SHARE = 1 / 2
+# Layers are checked again for every variant, so they get only this share of the time.
+_LAYERS_SHARE = 1 / 3
 # A language model's logits take tens of megabytes a request.
 _MOST_SAVED = 2 * GIB
 # With fewer, nothing shows that the output follows the input, or that it outlives a later call.
@@ -143,12 +146,11 @@ class _Collector:
         self._look_for_dropout()
         for reference in sorted(self.references, key=lambda each: each.planned.ordinary):
             self._confirm(reference)
-        unverified = coverage.why_unverified([reference.run for reference in self.references])
         self._drop_sensitive_probes()
         self._add_notes()
         probes = self._as_probes()
         logger.info("checking %d of %d planned inputs", len(probes), len(plan.probes))
-        return probes, self._coverage(plan, probes, unverified)
+        return probes, self._coverage(plan, probes)
 
     def close(self) -> None:
         if self.process:
@@ -195,6 +197,8 @@ class _Collector:
                 self._run_original(planned, plain=True)
             elif raised and planned.input.size == "unequal":
                 self.refused_unequal = True
+            elif self.session.patience <= 0:
+                self._leave_out(planned, "for lack of time")
             else:
                 self._leave_out(planned, f"where the model fails ({failure.reason})")
             return
@@ -226,7 +230,8 @@ class _Collector:
 
     def _confirm(self, reference: _Reference) -> None:
         planned = reference.planned
-        left = self._left(_ORDINARY_FLOAT64_SHARE if planned.ordinary else 1.0)
+        is_first = reference in self.references[:_FEWEST_PROBES]
+        left = self._left(1.0 if is_first else _CONFIRMING_SHARE)
         call_time = self._call_time(planned)
         float64 = _FLOAT64_COST * call_time <= left and self._float64_fits_in_memory(planned)
         # The plain path says less, so it stands in only where the time is ample.
@@ -258,6 +263,8 @@ class _Collector:
         """Values that the model was not made for may amplify rounding, and then test nothing."""
         usual_values = ("data", "padded", *(r.planned.input.kind for r in self.references[:1]))
         for reference in list(self.references):
+            if len(self.references) <= _FEWEST_PROBES:
+                return
             found, planned = reference.confirmation, reference.planned
             if found and found.agreement == "sensitive" and planned.input.kind not in usual_values:
                 self.references.remove(reference)
@@ -290,7 +297,7 @@ class _Collector:
     def _as_probes(self) -> list[Probe]:
         """Every input's whole output is checked. Layers are too, for as long as the time lasts."""
         times = [self._call_time(reference.planned) for reference in self.references]
-        left = self.seconds - sum(times)
+        left = min(self.seconds - sum(times), _LAYERS_SHARE * self.seconds)
         probes = []
         for reference, call_time in zip(self.references, times, strict=True):
             planned, found = reference.planned, reference.confirmation
@@ -310,9 +317,7 @@ class _Collector:
             )
         return probes
 
-    def _coverage(
-        self, plan: ProbePlan, probes: list[Probe], unverified: Unverified | None
-    ) -> Coverage:
+    def _coverage(self, plan: ProbePlan, probes: list[Probe]) -> Coverage:
         runs = [reference.run for reference in self.references]
         confirmed = [each.confirmation for each in self.references if each.confirmation]
         specs = [parse_input(text) for text in self.info.inputs]
@@ -330,7 +335,7 @@ class _Collector:
             tied=coverage.tied_dimensions(specs, runs),
             refused_unequal=self.refused_unequal,
             timed_tied=from_ranges and bool(coverage.equal_ranges(specs)),
-            unverified=unverified,
+            unverified=coverage.why_unverified(runs),
         )
 
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchmedic.core.shapes import is_companion
 from torchmedic.rewrite.nested import leaves, tensors
 from torchmedic.worker.load.requests import Call, parameters
 
 _DECLARED_AS = ("pad_token_id", "padding_idx", "pad_idx", "pad_id", "pad_index")
-# Integer inputs with one of these words in their names hold no tokens.
-_NOT_TOKENS = ("mask", "type", "segment", "position", "length")
 # These masks say which position may attend to which, and nothing about padding.
 _NOT_PADDING = ("attn_mask", "src_mask", "tgt_mask", "memory_mask", "causal", "head_mask")
 
@@ -43,7 +42,7 @@ def _token_ids(model: nn.Module, call: Call) -> list[Tensor]:
         tensor
         for name, tensor in _named_tensors(model, call)
         if tensor.dtype in (torch.int64, torch.int32)
-        and not any(word in name for word in _NOT_TOKENS)
+        and not is_companion(name)
     ]
 
 

@@ -7,10 +7,8 @@ bound by that, and may send a portrait page, or a query that is longer than its 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from torchmedic.core.shapes import is_companion
 from torchmedic.worker.load.requests import Drawn
-
-# Inputs with one of these words in their names describe another input, and so have its sizes.
-_COMPANIONS = ("mask", "type", "segment", "position")
 
 # An input's number, and one of its dimensions.
 Place = tuple[int, int]
@@ -29,7 +27,7 @@ class _Axis:
 
 def _axes(requests: Drawn) -> list[_Axis]:
     axes: list[_Axis] = []
-    companion = [any(word in name for word in _COMPANIONS) for name in requests.names]
+    companion = [is_companion(name) for name in requests.names]
     for number in sorted(range(len(requests.specs)), key=lambda number: companion[number]):
         dims = requests.specs[number].sizes
         for dim, sizes in enumerate(dims):

@@ -41,8 +41,7 @@ def _token_ids(model: nn.Module, call: Call) -> list[Tensor]:
     return [
         tensor
         for name, tensor in _named_tensors(model, call)
-        if tensor.dtype in (torch.int64, torch.int32)
-        and not is_companion(name)
+        if tensor.dtype in (torch.int64, torch.int32) and not is_companion(name)
     ]
 
 
@@ -97,25 +96,39 @@ def _padding_of_mask(name: str, mask: Tensor) -> Tensor | None:
     return ~marked if all_marked else marked
 
 
+def _paddings(model: nn.Module, call: Call, padding_id: int | None) -> list[Tensor]:
+    """For each input that can hold padding, a tensor that is True there."""
+    if masks := _masks(model, call):
+        found = [_padding_of_mask(name, mask) for name, mask in masks]
+        return [padding for padding in found if padding is not None]
+    if padding_id is None:
+        return []
+    # Only a run at the end is padding, since the id may also be that of the end token.
+    return [
+        (ids == padding_id).flip(-1).cummin(-1).values.flip(-1) for ids in _token_ids(model, call)
+    ]
+
+
+def padded_share(model: nn.Module, call: Call, padding_id: int | None) -> float:
+    """How much of its most padded input is padding."""
+    paddings = _paddings(model, call, padding_id)
+    return max((float(padding.float().mean()) for padding in paddings), default=0.0)
+
+
 def padded_positions(model: nn.Module, call: Call, padding_id: int | None) -> list[Tensor]:
     """For each padded input, a tensor that is True at its padding.
 
-    An input is left out if another has its shape and other padding, as a decoder's input may:
-    an output of that shape could follow either.
+    An input is left out if another has its shape, as a decoder's input may: an output of that
+    shape could follow either.
     """
-    ids = _token_ids(model, call)
-    if masks := _masks(model, call):
-        found = [_padding_of_mask(name, mask) for name, mask in masks]
-        paddings = [padding for padding in found if padding is not None]
-        return [
-            padding
-            for padding in paddings
-            if sum(tensor.shape == padding.shape for tensor in ids) < 2
-            and sum(other.shape == padding.shape for other in paddings) < 2
-        ]
-    if padding_id is None or len({tensor.shape for tensor in ids}) < len(ids):
-        return []
-    return [(tensor == padding_id).flip(-1).cummin(-1).values.flip(-1) for tensor in ids]
+    paddings, ids = _paddings(model, call, padding_id), _token_ids(model, call)
+    return [
+        padding
+        for padding in paddings
+        if padding.any()
+        and sum(tensor.shape == padding.shape for tensor in ids) < 2
+        and sum(other.shape == padding.shape for other in paddings) < 2
+    ]
 
 
 def _real_lengths(samples: int, length: int) -> list[int]:
@@ -133,7 +146,7 @@ def pad(model: nn.Module, call: Call, padding_id: int | None) -> Call | None:
     masks = [mask for _, mask in _masks(model, padded)]
     if any(mask.bool().any() != mask.bool().all() for mask in masks):
         return None
-    if any(padding.any() for padding in padded_positions(model, padded, padding_id)):
+    if padded_share(model, padded, padding_id):
         return None
     for mask in masks:
         for sample, length in zip(mask, _real_lengths(len(mask), mask.shape[-1]), strict=True):

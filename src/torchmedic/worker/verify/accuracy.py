@@ -25,7 +25,7 @@ from torchmedic.core.protocol.verify import (
 )
 from torchmedic.rewrite.plan import Origin
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.load.padding import padded_positions
+from torchmedic.worker.load.padding import padded_share
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.confirm import confirm
@@ -72,7 +72,7 @@ def run_original(state: State, probe: ProbeInput, path: str, plain: bool = False
     expected.save(path)
     return OriginalRun(
         expected.random,
-        padded=any(p.any() for p in padded_positions(state.original, call, probe.padding_id)),
+        padded=probe.kind == "padded" or padded_share(state.original, call, probe.padding_id) > 0,
         shapes=state.requests.shapes_of(call),
         outputs=summarise_outputs(expected),
         file_size=Path(path).stat().st_size,

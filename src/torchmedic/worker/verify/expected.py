@@ -61,7 +61,7 @@ def output_masks(
     output: Flat, model: nn.Module, call: Call, padding_id: int | None
 ) -> dict[str, Tensor]:
     """An output follows a padded input if its shape starts with that of the input's mask."""
-    paddings = [mask for mask in padded_positions(model, call, padding_id) if mask.any()]
+    paddings = padded_positions(model, call, padding_id)
     if not paddings:
         return {}
     # [batch, classes] may have the shape of [batch, tokens] by chance. In doubt, all is real.

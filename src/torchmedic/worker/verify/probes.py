@@ -10,7 +10,7 @@ from torch import nn
 from torchmedic.core.protocol.verify import PlannedProbe, ProbeInput, ProbePlan
 from torchmedic.core.replay import pick
 from torchmedic.rewrite.nested import tensors
-from torchmedic.worker.load.padding import find_padding_id, pad, padded_positions
+from torchmedic.worker.load.padding import find_padding_id, pad, padded_share
 from torchmedic.worker.load.requests import Call, Drawn, Given, Requests, count_elements
 from torchmedic.worker.verify.difference import dense, largest
 from torchmedic.worker.verify.unequal import unequal_shapes
@@ -93,8 +93,7 @@ def _extremes(
         yield by_size[pick(counts, size)], size
 
     def padding(call: Call) -> float:
-        masks = padded_positions(model, call, padding_id)
-        return max((float(mask.float().mean()) for mask in masks), default=0.0)
+        return padded_share(model, call, padding_id)
 
     def magnitude(call: Call) -> float:
         floats = [dense(tensor) for tensor in tensors(call) if tensor.is_floating_point()]

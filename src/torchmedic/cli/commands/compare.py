@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from torchmedic.cli.options import flag
+from torchmedic.cli.saved_runs import blaming_damage
 
 
 def command(
@@ -31,6 +32,7 @@ def command(
     format = parse_format(format, ("terminal", "markdown", "html"))
     slower = parse_limit(fail_slower, "--fail-slower")
     limits = Limits(slower, parse_limit(fail_memory, "--fail-memory"))
-    outcome = compare(load_run(old), load_run(new), limits)
-    write(view(str(old), str(new), outcome), format)
+    with blaming_damage(old, new):
+        outcome = compare(load_run(old), load_run(new), limits)
+        write(view(str(old), str(new), outcome), format)
     raise typer.Exit(int(outcome.fails))

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from torchmedic.cli.options import flag
+from torchmedic.cli.saved_runs import blaming_damage
 
 
 def command(
@@ -21,4 +22,5 @@ def command(
     from torchmedic.report.view import view_of
 
     format = parse_format(format)
-    write(view_of(load_run(run)), format)
+    with blaming_damage(run):
+        write(view_of(load_run(run)), format)

@@ -7,10 +7,25 @@ import pytest
 from torchmedic.catalog.knobs import parse_knobs
 from torchmedic.catalog.rules import Rule, all_rules, diagnose, get_rule
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.evidence import Evidence, Memory, Trial, levels_off, split_memory, trials
-from torchmedic.core.observation import LayerProfile, Observation
+from torchmedic.core.evidence import Evidence, Memory, Trial, split_memory, trials
+from torchmedic.core.noise import levels_off, verdict
+from torchmedic.core.observation import (
+    Attention,
+    Cure,
+    KernelBuilds,
+    LayerProfile,
+    Leak,
+    Observation,
+    OperatorProfile,
+    Padding,
+    PinnedOutput,
+    Promotion,
+    RecomputedWeights,
+    SparseWeight,
+    TinyOperators,
+    TrainingMode,
+)
 from torchmedic.core.records import Comparison, Metric, Result, Run
-from torchmedic.core.stats import verdict
 from torchmedic.core.units import MIB
 
 CHECKED = [name for name, rule in all_rules().items() if rule.check is not Rule.check]
@@ -19,14 +34,28 @@ CONV = LayerProfile(
 )
 RELU = LayerProfile("relu", "ReLU", 0.002, 0.2, "torch relu", outputs=9000)
 SEEN = Observation(
-    [CONV, RELU], 0.01, threads=2, peak_gflops=80.0, seconds_per_fault=1e-6, reorder_share=0.05
+    [CONV, RELU],
+    0.01,
+    threads=2,
+    peak_gflops=80.0,
+    bandwidth=8e9,
+    seconds_per_fault=1e-6,
+    reorder_share=0.05,
 )
 MEMORY = Memory(300, 12 * MIB, 400 * MIB, activations=5 * MIB, caches=MIB, free=10 * MIB)
 SOUND = Evidence(SEEN, memory=MEMORY, machine={"cores": 2, "affinity": 2, "cpu_quota": None})
-CHURN = {"kernels": 10, "seconds": 2e-4, "share": 0.02}
+CHURN = KernelBuilds(10, 2e-4, 0.02)
 GROWN = replace(MEMORY, growth=355 * MIB, caches=36 * MIB, free=310 * MIB, sizes=286)
-KEPT = {"module": "head", "attribute": "history", "per_request": MIB, "calls": 40}
-TRAINING = {"changed": ["drop"], "saved_bytes": 8 * MIB, "grad_ratio": 1.25}
+KEPT = Leak("head", "history", MIB, 40)
+TRAINING = TrainingMode(["drop"], 8 * MIB, 1.25)
+CURE = Cure("do it another way", speedup=4.0, error=1e-7, seconds=0.006)
+ATTENTION = Attention("block", "net.py:20", 0.006, cure=CURE)
+NORMED = RecomputedWeights("conv", "net.py:9", 0.002, method="weight norm")
+CAT = OperatorProfile("cat", "net.py:26", "block", "copy", calls=64, seconds=0.005, bytes=64 * MIB)
+ARGMAX = OperatorProfile("argmax", "net.py:24", "head", seconds=0.006, bytes=8e6, cure=CURE)
+LOOP = TinyOperators("", "net.py:12", 0.008, operators=900, repeats=300, independent=True)
+PADDING = Padding("attention_mask", 40, 200, 10_000, 5000, 40, 500, replace(CURE, speedup=1.35))
+PINNED = PinnedOutput("", "net.py:15", "", 1536, 393_216)
 
 
 def seen(conv=None, **changes):
@@ -34,7 +63,7 @@ def seen(conv=None, **changes):
     return replace(SOUND, before=replace(SEEN, layers=layers, **changes))
 
 
-def raced(evidence, change, speedup, **params):
+def tried(evidence, change, speedup, **params):
     low, high = speedup * 0.99, speedup * 1.01
     timing = Comparison("r0", "r1", speedup, low, high, verdict(low, high))
     sides = Result("r0", "w", params), Result("r1", "w", params, change)
@@ -43,8 +72,7 @@ def raced(evidence, change, speedup, **params):
 
 def weight(form, density, **seconds):
     sizes = {"asis": 40, "dense": 16, "csr": 16}
-    entry = {"module": "conv", "name": "weight", "format": form, "density": density}
-    return [entry | {"seconds": seconds, "bytes": sizes, "break_even": 0.2}]
+    return [SparseWeight("conv", "weight", form, density, seconds, sizes, break_even=0.2)]
 
 
 FIRES = {
@@ -63,21 +91,33 @@ FIRES = {
     "oversubscription": (replace(SOUND, workers=2), None),
     "sparse-format": (seen(sparse=weight("coo", 0.5, asis=89, dense=4.5, csr=10.6)), "conv"),
     "training-mode": (seen(training=TRAINING), "drop"),
+    "unfused-attention": (seen(attention=[ATTENTION]), "block"),
+    "recomputed-weights": (seen(recomputed=[NORMED]), "conv"),
+    "copy-heavy": (seen(operators=[CAT]), "block"),
+    "python-bound": (seen(tiny=LOOP), ""),
+    "padding-waste": (seen(padding=PADDING), None),
+    "output-pins-memory": (seen(pinned=PINNED), ""),
 }
 # Each is a near miss.
 QUIET = {
     "denormal-weights": seen({"subnormal_weights": 2}),
-    "denormal-activations": raced(seen({"subnormal_outputs": 2}), {"denormals": "flush"}, 1.0),
-    "shape-churn": replace(seen(churn=CHURN | {"share": 0.5}), memory=replace(MEMORY, sizes=4)),
+    "denormal-activations": tried(seen({"subnormal_outputs": 2}), {"denormals": "flush"}, 1.0),
+    "shape-churn": replace(seen(churn=replace(CHURN, share=0.5)), memory=replace(MEMORY, sizes=4)),
     "heap-fragmentation": replace(SOUND, memory=replace(GROWN, activations=200 * MIB)),
     "memory-leak": replace(seen(kept=KEPT), memory=replace(MEMORY, kept=50 * MIB)),
     "layout-thrash": seen(drops={"shuffle": 0.0001}, reorder_share=0.1),
-    "slow-dtype": raced(seen(dtype="bfloat16"), {"dtype": "float32"}, 0.5),
+    "slow-dtype": tried(seen(dtype="bfloat16"), {"dtype": "float32"}, 0.5),
     "slow-kernel": seen({"fallback": True, "gflops": 40.0}),
     "page-faults": seen({"faults": 1500}),
     "oversubscription": replace(seen(threads=1), workers=2),
     "sparse-format": seen(sparse=weight("csr", 0.01, asis=0.5, dense=4.5, csr=0.24)),
     "training-mode": SOUND,
+    "unfused-attention": seen(attention=[replace(ATTENTION, cure=replace(CURE, speedup=1.1))]),
+    "recomputed-weights": seen(recomputed=[replace(NORMED, seconds=1e-4)]),
+    "copy-heavy": seen(operators=[replace(CAT, seconds=0.0015)]),
+    "python-bound": seen(tiny=replace(LOOP, repeats=1, operators=250)),
+    "padding-waste": seen(padding=replace(PADDING, cure=replace(CURE, speedup=1.02))),
+    "output-pins-memory": seen(pinned=replace(PINNED, size=200_000)),
 }
 
 
@@ -96,23 +136,75 @@ def test_each_rule_stays_quiet_on_a_near_miss(name):
     assert diagnose(QUIET[name]) == []
 
 
-def test_a_model_that_could_not_be_watched_gets_no_finding():
+def test_a_finding_gives_the_line_the_cost_and_the_cure_with_its_gain():
+    (finding,) = diagnose(seen(operators=[ARGMAX]))
+    assert finding.rule == "slow-kernel"
+    assert finding.message == (
+        "argmax at net.py:24 (module head) reaches 1.33 of 8.00 GB/s, and takes 6.00 ms, 60% of "
+        "the time.\nFix: do it another way. On the recorded tensors that is 4.0x as fast and equal "
+        "to 1e-07; an estimated 1.8x for the request."
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "fires"),
+    [
+        ({"cure": None}, False),
+        ({"cure": None, "bytes": 1e6}, True),
+        ({"cure": replace(CURE, equal=False)}, False),
+        ({"bytes": 30e6}, False),
+        ({"faults": 999, "seconds": 0.0019}, False),
+        ({"cure": None, "bytes": 1e6, "kind": "unknown"}, False),
+        ({"calls": 100}, False),
+    ],
+)
+def test_an_operator_is_slow_only_against_a_known_limit_or_a_faster_way(changes, fires):
+    assert len(diagnose(seen(operators=[replace(ARGMAX, **changes)]))) == fires
+
+
+def test_a_cure_that_gives_another_result_is_never_offered_as_faster():
+    wrong = replace(CURE, equal=False, error=0.3)
+    assert diagnose(seen(attention=[replace(ATTENTION, cure=wrong)])) == []
+    (finding,) = diagnose(seen(padding=replace(PADDING, cure=wrong)))
+    assert "changes a sample's outputs by 3e-01" in finding.message
+    assert "as fast" not in finding.message
+
+
+def test_float64_is_reported_once_with_the_tensor_that_brings_it_in():
+    promotion = Promotion("", "net.py:7", 0.006, "add", "table")
+    (finding,) = diagnose(seen(promotion=promotion, operators=[replace(CAT, operator="to")]))
+    assert finding.rule == "copy-heavy"
+    assert "add at net.py:7, through table" in finding.message
+    assert finding.message.endswith("Fix: make table float32.")
+
+
+def test_a_knob_that_would_do_nothing_is_neither_advised_nor_proposed():
+    idle = {"hugepages=on": "the kernel lacks them"}
+    (finding,) = diagnose(replace(FIRES["page-faults"][0], idle=idle))
+    assert finding.message.endswith("Try allocator=glibc-tuned.")
+    idle |= dict.fromkeys(["allocator=glibc-tuned", "allocator=tcmalloc"], "not installed")
+    (finding,) = diagnose(replace(FIRES["page-faults"][0], idle=idle))
+    assert finding.message.endswith("hugepages=on cannot help: the kernel lacks them.")
+    assert (finding.knobs, finding.evidence["proposed"]) == ({}, [])
+
+
+def test_a_model_that_could_not_be_profiled_gets_no_finding():
     assert diagnose(Evidence()) == []
 
 
 def test_subnormals_that_cost_nothing_here_are_still_reported_for_other_cpus():
-    (finding,) = diagnose(raced(FIRES["denormal-weights"][0], {"denormals": "flush"}, 1.0))
+    (finding,) = diagnose(tried(FIRES["denormal-weights"][0], {"denormals": "flush"}, 1.0))
     assert finding.evidence["cost"]["seconds"] == 0
     assert "8,000 of 9,000" in finding.message and "other CPUs pay" in finding.message
 
 
 def test_a_few_subnormals_count_where_flushing_is_faster():
-    (finding,) = diagnose(raced(seen({"subnormal_weights": 2}), {"denormals": "flush"}, 4.0))
+    (finding,) = diagnose(tried(seen({"subnormal_weights": 2}), {"denormals": "flush"}, 4.0))
     assert finding.evidence["cost"]["seconds"] == pytest.approx(0.0075)
 
 
-def test_a_lucky_race_of_the_search_is_no_cost_unless_the_recipe_bears_it_out():
-    evidence = raced(FIRES["denormal-weights"][0], {"denormals": "flush"}, 1.25)
+def test_a_lucky_trial_of_the_search_is_no_cost_unless_the_recipe_bears_it_out():
+    evidence = tried(FIRES["denormal-weights"][0], {"denormals": "flush"}, 1.25)
     (trial,) = evidence.trials
     trial.new.stage = "search"
     assert diagnose(evidence)[0].evidence["cost"]["share"] == 0
@@ -123,12 +215,12 @@ def test_a_lucky_race_of_the_search_is_no_cost_unless_the_recipe_bears_it_out():
 def test_findings_are_ranked_by_measured_cost():
     evidence = seen({"subnormal_weights": 8000, "faults": 5000})
     for speedup, first in [(1.2, "page-faults"), (5.0, "denormal-weights")]:
-        findings = diagnose(raced(evidence, {"denormals": "flush"}, speedup))
+        findings = diagnose(tried(evidence, {"denormals": "flush"}, speedup))
         assert len(findings) == 2 and findings[0].rule == first
 
 
 def test_only_what_the_recipe_holds_is_called_a_fix():
-    evidence = raced(FIRES["page-faults"][0], {"allocator": "glibc-tuned"}, 2.0)
+    evidence = tried(FIRES["page-faults"][0], {"allocator": "glibc-tuned"}, 2.0)
     assert "helps, but is not in the recipe" in diagnose(evidence)[0].message
     (finding,) = diagnose(replace(evidence, recipe={"allocator": "glibc-tuned", "fuse": "on"}))
     assert finding.knobs == {"allocator": "glibc-tuned"}
@@ -155,10 +247,10 @@ def test_oversubscription_names_the_tightest_limit(machine, words):
     assert words in finding.message and finding.knobs == {"threads": 2}
 
 
-def test_a_lone_workers_race_does_not_price_several_workers():
-    lone = raced(replace(SOUND, workers=2), {"threads": 1}, 0.6)
+def test_a_lone_workers_trial_does_not_price_several_workers():
+    lone = tried(replace(SOUND, workers=2), {"threads": 1}, 0.6)
     assert diagnose(lone)[0].evidence["fair"] is None
-    both = raced(lone, {"threads": 1}, 30.0, workers=2)
+    both = tried(lone, {"threads": 1}, 30.0, workers=2)
     assert "30.0x as fast" in diagnose(both)[0].message
 
 
@@ -167,7 +259,7 @@ def test_a_heavily_pruned_dense_weight_is_sent_to_csr_with_the_break_even_densit
     assert finding.knobs == {"weights": "csr"} and "breaks even at 20%" in finding.message
 
 
-def test_a_race_that_took_a_knob_out_counts_as_a_trial_of_that_knob():
+def test_a_trial_that_took_a_knob_out_counts_as_a_trial_of_that_knob():
     full, rest = Result("r0", "w", knobs={"cache": 16, "fuse": "on"}), Result("r1", "w")
     rest.knobs = {"fuse": "on"}
     timing = Comparison("r0", "r1", 0.5, 0.4, 0.6, "slower")

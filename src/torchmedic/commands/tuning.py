@@ -108,7 +108,7 @@ class _Tuning:
         state = SearchState(costs, self.workload, start, session.clock() + session.left - reserve)
         self.summary["rejected"] = state.rejected
         space = SearchSpace(costs.info, start.knobs, self.options.allow)
-        space.add_hints(self.diagnosis.hints(start.knobs, costs.goal), self.diagnosis.urgent)
+        space.add_hints(self.diagnosis.hints(), self.diagnosis.urgent)
         search = Search(state, space, self.accuracy)
         search.run()
         return search

@@ -1,22 +1,18 @@
 """What the rules judge. All of it is read from a run, so a saved run gives the same findings."""
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from torchmedic.core.noise import BEYOND_LUCK, levels_off
 from torchmedic.core.observation import Observation
 from torchmedic.core.records import Comparison, Knobs, Result, Run
-from torchmedic.core.units import MIB
-
-# A shorter curve has no last quarter to speak of.
-_LEAST_CURVE = 20
-# A search looks so often that a smaller gain may be luck, unless the recipe bears it out.
-_BEYOND_LUCK = 1.3
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Two results of one race, of which `new` has `change` on top of `old`."""
+    """Two results of one benchmark, of which `new` has `change` on top of `old`."""
 
     change: Knobs
     old: Result
@@ -28,7 +24,7 @@ class Trial:
     def lost_share(self) -> float:
         """The part of the time that the change measurably takes away."""
         timing = self.timing
-        sure = self.new.stage != "search" or self.in_recipe or (timing.low or 0) > _BEYOND_LUCK
+        sure = self.new.stage != "search" or self.in_recipe or (timing.low or 0) > BEYOND_LUCK
         return 1 - 1 / timing.speedup if sure and timing.verdict == "faster" else 0.0
 
     @property
@@ -73,25 +69,14 @@ class Memory:
     largest: float = 1.0
 
 
-def levels_off(curve: list[int], initial: float) -> bool | None:
-    """Whether the last quarter of the requests adds next to nothing to the highest mark."""
-    if len(curve) < _LEAST_CURVE:
-        return None
-    marks = list(itertools.accumulate(curve, max))
-    late = marks[-1] - marks[len(marks) * 3 // 4]
-    return late <= max(2 * MIB, 0.05 * (marks[-1] - initial))
-
-
 def split_memory(replay: Result, seen: Observation) -> Memory:
-    """Totals come from the replay, which nothing watched; `seen` only names their parts."""
+    """Totals come from the replay, which was not profiled; `seen` only names their parts."""
     initial, requests = replay.value("rss_initial") or 0, int(replay.value("requests") or 0)
     held = max(0.0, (replay.value("rss_end") or 0) - initial)
     live = replay.value("live_growth")
     # The heap counts bytes that were never touched, and so are not resident.
     live = None if live is None else min(max(live, 0.0), held)
-    kept = (
-        min(seen.kept["per_request"] * requests, held if live is None else live) if seen.kept else 0
-    )
+    kept = min(seen.kept.per_request * requests, held if live is None else live) if seen.kept else 0
     sizes = replay.samples.get("elements") or [seen.elements]
     return Memory(
         requests=requests,
@@ -109,6 +94,15 @@ def split_memory(replay: Result, seen: Observation) -> Memory:
     )
 
 
+def observations(run: Run) -> dict[str, Observation]:
+    """Each side that was profiled. A run keeps the layers apart from the rest."""
+    reader, summary = TypeAdapter(Observation), run.summary
+    return {
+        side: reader.validate_python(data | {"layers": summary["layers"][side]})
+        for side, data in summary.get("observed", {}).items()
+    }
+
+
 @dataclass(frozen=True)
 class Evidence:
     """Before the search it has neither `after`, `memory`, `trials` nor a `recipe`."""
@@ -120,14 +114,13 @@ class Evidence:
     recipe: Knobs = field(default_factory=dict)
     machine: dict[str, Any] = field(default_factory=dict)
     workers: int = 1
+    # For each knob value that would do nothing to this model here, such as `fuse=on`, the reason.
+    idle: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run) -> "Evidence":
         summary = run.summary
-        sides = {
-            side: Observation.from_data(data | {"layers": summary["layers"][side]})
-            for side, data in summary.get("observed", {}).items()
-        }
+        sides = observations(run)
         memory = summary.get("memory", {}).get("before")
         return cls(
             sides.get("before") or Observation(threads=summary["threads"]),
@@ -137,12 +130,13 @@ class Evidence:
             run.recipe["knobs"] if run.recipe else {},
             run.machine,
             summary.get("workers") or 1,
+            summary.get("idle", {}),
         )
 
     def trial(self, change: Knobs) -> Trial | None:
-        """The race of just this change that says most.
+        """The trial of just this change that says most.
 
-        That is its confirmation; else its first race, nearest the baseline, if the recipe has it;
+        That is its confirmation; else its first trial, nearest the baseline, if the recipe has it;
         else its last, which decided against it. A combination of knobs also matches one that the
         search has added to.
         """

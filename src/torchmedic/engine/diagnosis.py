@@ -1,14 +1,14 @@
-"""Why the model is slow or fat: watch it before and after, and apply the rules."""
+"""Why the model is slow or fat: profile it before and after, and apply the rules."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.rules import diagnose
-from torchmedic.core.evidence import Evidence, split_memory
+from torchmedic.core.evidence import Evidence, observations, split_memory
 from torchmedic.core.files import write_text
-from torchmedic.core.goal import Goal
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol.profile import Observe
 from torchmedic.core.records import Finding, Knobs, Variant
@@ -18,8 +18,10 @@ from torchmedic.engine.session import Session
 
 # The share of the budget that each side may take, and the most seconds that are of any use.
 _ALLOWANCE = {"before": (0.04, 8.0), "after": (0.02, 3.0)}
-# The search opens with these, in combinations of its own.
-_OPENING_KNOBS = {"layout", "prepack", "fuse", "onednn"}
+# A slow model is called twice whatever the allowance, and the first call is the slower.
+_LEAST_CALLS = 2.5
+# No kernel can gain more than the cure of a finding that takes this much of the time.
+_URGENT_SHARE = 0.5
 
 
 class Diagnosis:
@@ -27,9 +29,15 @@ class Diagnosis:
 
     def __init__(self, session: Session, workload: Workload, info: ModelInfo) -> None:
         self.session, self.workload, self.info = session, workload, info
-        self.spans: dict[str, list[Any]] = {}
+        self.spans: dict[str, list[tuple[str, float, float]]] = {}
         self.summary = session.run.summary
         self.summary |= {"observed": {}, "layers": {"before": [], "after": []}}
+        self.summary["needs_permission"] = [
+            {"knob": name, "value": value, "allow": word}
+            for name, knob in all_knobs().items()
+            for value in knob.propose(info)
+            if (word := knob.permission(value, info))
+        ]
         self._findings: list[Finding] = []
 
     def _seconds(self, side: str) -> float:
@@ -38,23 +46,22 @@ class Diagnosis:
 
     @property
     def reserve(self) -> float:
-        """The seconds to keep for watching the winner."""
-        return self.info.build_time + max(self._seconds("after"), 4 * self.info.latency)
+        """The seconds to keep for profiling the winner."""
+        return self.info.build_time + max(self._seconds("after"), _LEAST_CALLS * self.info.latency)
 
     def observe(self, side: str, variant: Variant) -> None:
         """In a worker that is never timed. If that fails, the doctor goes on without it."""
-        session = self.session
-        what = "the model as it is" if side == "before" else "the best variant"
-        session.progress.stage(f"watching {what}")
+        session, baseline = self.session, side == "before"
+        what = "the model as it is" if baseline else "the best variant"
+        session.progress.stage(f"profiling {what}")
+        request = Observe(self._seconds(side), baseline, self.info.latency, self._builds_its_own())
         try:
             with session.worker_with(self.workload, variant) as process:
-                profile = session.call(process, Observe(self._seconds(side), side == "before"))
+                profile = session.call(process, request)
         except Failure as failure:
-            session.run.notes.append(f"Watching {what} failed, layer by layer: {failure.reason}.")
+            session.run.notes.append(f"Profiling {what} failed: {failure.reason}.")
             return
         seen = asdict(profile.observation)
-        if not self._builds_its_own():
-            seen["training"] = None
         self.spans[side], self.summary["layers"][side] = profile.spans, seen.pop("layers")
         self.summary["observed"][side] = seen
 
@@ -63,23 +70,16 @@ class Diagnosis:
         source, _, _ = self.workload.target.rpartition(":")
         return bool(source) and source.partition(":")[0] not in ("torchvision", "timm", "hf")
 
-    def hints(self, fixed: Knobs, goal: Goal) -> list[Knobs]:
+    def hints(self) -> list[Knobs]:
         """The findings' proposals, costliest first. A run that is cut short keeps the findings."""
         self._judge()
-        proposed = [fix for finding in self._findings for fix in finding.evidence["proposed"]]
-        if goal.name == "memory":  # Growth is not yet measured, so it has no part in the ranking.
-            proposed.sort(key=lambda fix: not fix.keys() & {"cache", "bucket"})
-        return [
-            fix
-            for fix in proposed
-            if not (fix.keys() <= _OPENING_KNOBS or fix.keys() & fixed.keys())
-        ]
+        return [fix for finding in self._findings for fix in finding.evidence["proposed"]]
 
     @property
     def urgent(self) -> list[Knobs]:
-        """The likeliest cure of each finding that takes most of the time. No kernel gives more."""
-        found = (finding.evidence for finding in self._findings)
-        return [fix for e in found if e["cost"]["share"] > 0.5 for fix in e["proposed"][:1]]
+        """The likeliest cure of each finding that takes most of the time."""
+        costly = [f for f in self._findings if f.evidence["cost"]["share"] > _URGENT_SHARE]
+        return [fix for finding in costly for fix in finding.evidence["proposed"][:1]]
 
     def conclude(self) -> None:
         """Judge again, now that memory and the costs have been measured."""
@@ -90,16 +90,15 @@ class Diagnosis:
             self.summary["observed"].pop("after", None)
             self.summary["layers"]["after"] = []
             self.spans.pop("after", None)
-        evidence, self.summary["memory"] = Evidence.of(run), {}
-        for side in self.summary["observed"]:
+        self.summary["memory"] = {}
+        for side, seen in observations(run).items():
             replay = run.result(run.result(results[side]).details["memory_result"])
             if replay.status == "ok":
-                memory = split_memory(replay, getattr(evidence, side))
-                self.summary["memory"][side] = asdict(memory)
+                self.summary["memory"][side] = asdict(split_memory(replay, seen))
         self._judge()
 
     def _judge(self) -> None:
-        """Wrong results and crashes, which the gate found, stay ahead of any cost."""
+        """Wrong results and crashes, which the accuracy check found, stay ahead of any cost."""
         run = self.session.run
         others = [finding for finding in run.findings if finding not in self._findings]
         self._findings = diagnose(Evidence.of(run))

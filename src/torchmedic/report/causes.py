@@ -1,21 +1,33 @@
 """The part of the doctor's report that says where the time and the memory go."""
 
+from collections import defaultdict
 from typing import Any
 
-from torchmedic.core.evidence import Memory, Trial, trials
+from torchmedic.catalog.knobs import all_knobs
+from torchmedic.core.evidence import Memory, Trial, observations, trials
+from torchmedic.core.observation import LayerProfile, Observation
 from torchmedic.core.records import Run, format_knobs
 from torchmedic.core.units import digits, format_size, format_time
 from torchmedic.report import phrases
+from torchmedic.report.prospects import prospects
 from torchmedic.report.view import Block, Table, Text
 
-_TOP_LAYERS = 3
-_TRADED_KNOBS = {"cache", "allocator", "bucket"}
+# Few enough to leave the report on one screen. The run file has them all.
+_TOP_LAYERS, _TOP_OPERATORS, _TOP_KINDS = 3, 3, 5
+# A row with less of the time than this is not worth its line.
+_LEAST_SHARE = 0.02
 
 
 def causes(run: Run) -> list[Block]:
-    """One table, to fit the screen: the trade under the goal `memory`, and else the layers."""
-    traded = trades(run)
-    return [_trade(traded) if traded else _layers(run.summary), _memory(run.summary)]
+    """Under the goal `memory`, what each knob trades takes the place of the tables of time."""
+    sides, memory = observations(run), _memory(run.summary)
+    if traded := trades(run):
+        return [_trade(traded), Text("", memory)]
+    if "before" not in sides or not sides["before"].layers:
+        return [Text("", memory)]
+    before = sides["before"]
+    lines = [_kinds(before), *memory, *prospects(run, sides)]
+    return [_layers(before, sides.get("after")), _operators(before), Text("", lines)]
 
 
 def _short(kernel: str | None) -> str:
@@ -23,35 +35,62 @@ def _short(kernel: str | None) -> str:
     return (kernel or "-").removeprefix("oneDNN ").removeprefix("torch ")
 
 
-def _cells(row: dict[str, Any] | None) -> list[str]:
+def _time(seconds: float, seen: Observation) -> str:
+    return f"{format_time(seconds)} {seconds / seen.seconds:.0%}"
+
+
+def _cells(row: LayerProfile | None) -> list[str]:
     if row is None:
         return ["-", "-", "-"]
-    rate = digits(row["gflops"]) if row["gflops"] else "-"
-    return [f"{format_time(row['seconds'])} {row['share']:.0%}", _short(row["kernel"]), rate]
+    rate = digits(row.gflops) if row.gflops else "-"
+    return [f"{format_time(row.seconds)} {row.share:.0%}", _short(row.kernel), rate]
 
 
-def _layers(summary: dict[str, Any]) -> Table:
-    layers = summary.get("layers", {})
-    top = sorted(layers.get("before", []), key=lambda row: -row["seconds"])[:_TOP_LAYERS]
-    if not top:
-        return Table("", [], [])
-    after = {row["module"]: row for row in layers["after"]}
-    peaks = dict.fromkeys(digits(seen["peak_gflops"]) for seen in summary["observed"].values())
-    threads = {seen["threads"] for seen in summary["observed"].values()}
-    peak = " then ".join(peaks) if len(threads) > 1 else max(peaks, key=float)
+def _layers(before: Observation, after: Observation | None) -> Table:
+    top = sorted(before.layers, key=lambda row: -row.seconds)[:_TOP_LAYERS]
+    top = top[:1] + [row for row in top[1:] if row.share >= min(_LEAST_SHARE, top[0].share / 10)]
+    peaks = [side.peak_gflops or 0 for side in (before, after) if side]
+    if after and after.threads != before.threads:
+        peak = " then ".join(map(digits, peaks))
+    else:
+        peak = digits(max(peaks))
     columns = [f"Time; peak {peak} GFLOP/s", "before", "kernel", "GFLOP/s"]
-    rows = [[f"{row['module']} ({row['type']})".lstrip(), *_cells(row)] for row in top]
-    if any(row["module"] in after for row in top):  # Another runtime shows no layers.
+    rows = [[f"{row.module} ({row.type})".lstrip(), *_cells(row)] for row in top]
+    later = {row.module: row for row in after.layers} if after else {}
+    if any(row.module in later for row in top):  # Another runtime shows no layers.
         columns += ["after", "kernel", "GFLOP/s"]
         for cells, row in zip(rows, top, strict=True):
-            cells += _cells(after.get(row["module"]))
+            cells += _cells(later.get(row.module))
     return Table("", columns, rows)
 
 
-def _memory(summary: dict[str, Any]) -> Text:
+def _operators(seen: Observation) -> Table:
+    rows = [
+        [
+            row.operator,
+            _time(row.seconds, seen),
+            str(row.calls or "-"),
+            row.line or "-",
+        ]
+        for row in seen.operators[:_TOP_OPERATORS]
+        if row.seconds >= _LEAST_SHARE * seen.seconds
+    ]
+    return Table("", ["Operator", "before", "calls", "line"], rows)
+
+
+def _kinds(seen: Observation) -> str:
+    shares: defaultdict[str, float] = defaultdict(float)
+    for row in seen.layers:
+        shares[row.type] += row.share
+    top = sorted(shares.items(), key=lambda pair: -pair[1])[:_TOP_KINDS]
+    top = top[:1] + [pair for pair in top[1:] if pair[1] >= _LEAST_SHARE]
+    return "Time by kind of layer: " + ", ".join(f"{kind} {share:.0%}" for kind, share in top)
+
+
+def _memory(summary: dict[str, Any]) -> list[str]:
     sides = {side: Memory(**data) for side, data in summary.get("memory", {}).items()}
     if "before" not in sides:
-        return Text("", [])
+        return []
     memory = sides["before"]
     at = f" at {memory.activation_module}" if memory.activation_module else ""
     parts = [f"weights {format_size(memory.weights)}"]
@@ -65,15 +104,16 @@ def _memory(summary: dict[str, Any]) -> Text:
     trend = "" if before is None else f"; {trends[before]}"
     if after is not None and after != before:
         trend += f"; after: {trends[after]}"
-    return Text("", [f"Memory: {', '.join(parts)}{trend}"])
+    return [f"Memory: {', '.join(parts)}{trend}"]
 
 
 def trades(run: Run) -> list[Trial]:
-    """The first replay of each cache, allocator and bucket in a search for memory."""
+    """The first replay of each value of a memory knob, in a search for memory."""
+    traded = {name for name, knob in all_knobs().items() if knob.group == "memory"}
     found: dict[str, Trial] = {}
     for trial in trials(run) if run.summary.get("goal") == "memory" else []:
         replayed = "rss" in trial.new.samples and trial.new.stage == "search"
-        if replayed and len(trial.change) == 1 and trial.change.keys() <= _TRADED_KNOBS:
+        if replayed and len(trial.change) == 1 and trial.change.keys() <= traded:
             found.setdefault(format_knobs(trial.change), trial)
     return list(found.values())
 

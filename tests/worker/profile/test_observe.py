@@ -1,51 +1,28 @@
-"""Watching real models, in this process."""
+"""Profiling real models, in this process."""
 
 import copy
 import pickle
 import time
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from profiled import Calls, hold, line_of, profile
 from torch import nn
 from torch.nn.utils import prune
 
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Variant
-from torchmedic.core.workload import Workload
-from torchmedic.rewrite import private
+from torchmedic.kernels.onednn.operators import supports
 from torchmedic.rewrite.denormals import flush_denormals
 from torchmedic.rewrite.tuned import Tuned, make_plan
-from torchmedic.worker.load import variant
-from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.measure import serving
-from torchmedic.worker.profile import observe, onednn_log, operators
+from torchmedic.worker.profile import onednn_log, rates, subnormals, timer
 from torchmedic.worker.sparse import weights as sparsity
-from torchmedic.worker.state import State
 
-needs_onednn = pytest.mark.skipif(not private.supports(torch.float32), reason="no oneDNN")
-
-
-@pytest.fixture
-def hold(monkeypatch):
-    def build(model, inputs=None, shapes=(), knobs=None):
-        monkeypatch.setattr(variant, "load_target", lambda workload: Target(model, inputs))
-        state = State(None)
-        variant.build(state, Workload("net.py:build", shapes))
-        variant.rewrite(state, Variant(knobs or {}))
-        return state
-
-    return build
-
-
-@pytest.fixture
-def watch(hold):
-    def run(*args, **options):
-        profile = observe.watch(hold(*args, **options), 0.2, baseline="knobs" not in options)
-        return profile.observation
-
-    return run
+needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
 
 
 def by_name(seen):
@@ -54,15 +31,6 @@ def by_name(seen):
 
 def work(layer):
     return round(layer.gflops * layer.seconds * 1e9)
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.mark.parametrize(
@@ -74,11 +42,15 @@ class Calls(nn.Module):
         (nn.ConvTranspose2d(4, 8, 2, 2), (1, 4, 5, 5), 2 * 25 * 4 * 32),
         (nn.Linear(16, 4), (2, 3, 16), 2 * 6 * 64),
         (nn.LSTM(8, 4), (5, 1, 8), 2 * 5 * 16 * 12),
+        (nn.LSTM(8, 4).requires_grad_(False), (5, 1, 8), 2 * 5 * 16 * 12),
+        (nn.GRUCell(8, 4), (3, 8), 2 * 3 * 12 * 12),
+        (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (1, 5, 8), 2 * 5 * 512 + 4 * 200),
+        (Calls(lambda x: torch.einsum("...id,...jd->...ij", x, x)), (2, 6, 8), 2 * 72 * 8),
         (Calls(lambda x: F.scaled_dot_product_attention(x, x, x)), (1, 2, 6, 8), 4 * 2 * 36 * 8),
     ],
 )
-def test_a_layers_arithmetic_is_counted_and_its_kernel_named(watch, layer, shape, flops):
-    seen = watch(nn.Sequential(layer).eval(), torch.randn(shape))
+def test_a_layers_arithmetic_is_counted_and_its_kernel_named(layer, shape, flops):
+    seen = profile(nn.Sequential(layer).eval(), torch.randn(shape))
     assert work(by_name(seen)["0"]) == flops
     assert by_name(seen)["0"].kernel.startswith(("oneDNN ", "torch "))
     assert sum(row.share for row in seen.layers) == pytest.approx(1)
@@ -86,23 +58,91 @@ def test_a_layers_arithmetic_is_counted_and_its_kernel_named(watch, layer, shape
 
 @needs_onednn
 @pytest.mark.parametrize("layout", ["channels_last", "blocked"])
-def test_fused_layers_keep_their_names_and_their_arithmetic(watch, layout):
+def test_fused_layers_keep_their_names_and_their_arithmetic(layout):
     model = nn.Sequential(nn.Conv2d(16, 16, 3, groups=2), nn.BatchNorm2d(16), nn.ReLU()).eval()
     knobs = {"layout": layout, "fuse": "on", "prepack": "on"}
-    layers = by_name(watch(model, torch.randn(1, 16, 10, 10), knobs=knobs))
+    layers = by_name(profile(model, torch.randn(1, 16, 10, 10), knobs=knobs))
     assert "1" not in layers and layers["0"].type == "Conv2d"
     assert work(layers["0"]) == 2 * 64 * 16 * 72 and layers["0"].kernel.startswith("oneDNN")
 
 
-def test_a_conv_without_onednn_is_seen_to_fall_back(watch):
+class Clock:
+    """Time that passes only where a model says so."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        self.now += 1e-9
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(timer, "rates", SimpleNamespace(faults=lambda: 0, once=once_by(clock)))
+    return clock
+
+
+def once_by(clock):
+    return lambda work: rates.once(work, clock)
+
+
+@pytest.mark.parametrize("latency", [0.0, 0.5], ids=["quick", "slow"])
+def test_times_add_up_to_the_request_however_often_it_was_called(clock, latency):
+    def wait(seconds):
+        return Calls(lambda x: setattr(clock, "now", clock.now + seconds) or x + 1)
+
+    seen = profile(nn.Sequential(wait(0.1), wait(0.4)).eval(), torch.ones(2), latency=latency)
+    assert seen.seconds == pytest.approx(0.5, rel=1e-3)
+    assert by_name(seen)["1"].seconds == pytest.approx(0.4, rel=1e-3)
+    assert sum(row.seconds for row in seen.operators) == pytest.approx(seen.seconds)
+    assert seen.operators[0].operator == "python"
+
+
+def test_a_slow_model_is_called_twice(clock):
+    calls = []
+
+    def slow(x):
+        calls.append(x.shape)
+        clock.now += 5
+        return x + 1
+
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), Calls(slow))
+    assert profile(model, shapes=["2x4x20..30"], latency=5, seconds=3).training
+    assert len(calls) == 2
+
+
+def test_each_operator_has_its_own_row_with_its_line():
+    def head(x):
+        scores = F.interpolate(x, scale_factor=2.0)
+        return scores.argmax(1) + scores.argmax(1)
+
+    seen = profile(nn.Sequential(nn.Conv2d(2, 3, 1), Calls(head)).eval(), torch.randn(1, 2, 4, 4))
+    rows = {row.operator: row for row in seen.operators}
+    assert rows["upsample_nearest2d"].line.endswith(line_of(head, 1))
+    assert rows["argmax"].line.endswith(line_of(head, 2))
+    assert (rows["argmax"].calls, rows["argmax"].module) == (2, "1")
+    assert rows["argmax"].bytes == 2 * (4 * 3 * 64 + 8 * 64)
+    assert (rows["conv2d"].line, rows["conv2d"].kind) == ("", "product")
+
+
+def test_the_machines_rates_are_in_their_units():
+    assert 0.01 < rates.peak_gflops(0.01) < 1e6
+    assert 1e7 < rates.bandwidth() < 1e13
+    assert 0 <= rates.seconds_per_fault() < 1e-2
+
+
+def test_a_conv_without_onednn_is_seen_to_fall_back():
     model = nn.Sequential(nn.Conv2d(4, 4, 3)).double().eval()
-    assert by_name(watch(model, torch.randn(1, 4, 8, 8).double()))["0"].fallback
+    assert by_name(profile(model, torch.randn(1, 4, 8, 8).double()))["0"].fallback
 
 
-def test_subnormal_weights_and_activations_are_counted_by_module(watch):
+def test_subnormal_weights_and_activations_are_counted_by_module():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Calls(lambda x: x * 0 + 1e-40)).eval()
     model[1].weight.data.fill_(1e-40)
-    layers = by_name(watch(model, torch.randn(2, 8)))
+    layers = by_name(profile(model, torch.randn(2, 8)))
     assert [layers[name].subnormal_weights for name in "012"] == [0, 64, 0]
     assert [layers[name].subnormal_outputs for name in "012"] == [0, 0, 16]
 
@@ -113,12 +153,12 @@ def test_subnormals_are_counted_even_while_they_are_flushed(dtype):
     values = torch.tensor([0.0, -0.0, tiny, tiny / 2, -tiny / 4, torch.nan], dtype=torch.float64)
     values = values.to(dtype)
     with flush_denormals():
-        assert operators.count_subnormals([values]) == (2, 6)
+        assert subnormals.count_subnormals([values]) == (2, 6)
 
 
-def test_the_peak_of_activations_is_exact_and_views_are_free(watch):
+def test_the_peak_of_activations_is_exact_and_views_are_free():
     model = nn.Sequential(nn.Linear(10, 1000), nn.Flatten(0), nn.ReLU(), nn.Linear(1000, 1)).eval()
-    seen = watch(model, torch.randn(1, 10))
+    seen = profile(model, torch.randn(1, 10))
     assert (seen.activation_bytes, seen.activation_module) == (4 * 2010, "2")
     assert seen.weight_bytes == 4 * (11_000 + 1001)
     assert (seen.kept, seen.training, seen.churn, seen.sparse) == (None, None, None, [])
@@ -134,30 +174,30 @@ class Keeper(nn.Module):
         return x + 1
 
 
-def test_a_growing_attribute_is_a_leak_and_a_bounded_one_is_not(watch):
-    kept = watch(nn.Sequential(Keeper([])).eval(), torch.randn(256)).kept
-    assert (kept["module"], kept["attribute"], kept["per_request"]) == ("0", "history", 1024)
-    assert watch(nn.Sequential(Keeper(deque(maxlen=2))).eval(), torch.randn(256)).kept is None
+def test_a_growing_attribute_is_a_leak_and_a_bounded_one_is_not():
+    kept = profile(nn.Sequential(Keeper([])).eval(), torch.randn(256)).kept
+    assert (kept.module, kept.attribute, kept.per_request) == ("0", "history", 1024)
+    assert profile(nn.Sequential(Keeper(deque(maxlen=2))).eval(), torch.randn(256)).kept is None
 
 
-def test_a_buffer_that_is_concatenated_is_named(watch):
+def test_a_buffer_that_is_concatenated_is_named():
     model = Calls(lambda x: setattr(model, "state", torch.cat([model.state, x])) or x + 1).eval()
     model.register_buffer("state", torch.zeros(0))
-    kept = watch(model, torch.randn(64)).kept
-    assert (kept["attribute"], kept["per_request"]) == ("state", 256)
+    kept = profile(model, torch.randn(64)).kept
+    assert (kept.attribute, kept.per_request) == ("state", 256)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_scripted_model_is_watched_as_one_module(watch):
-    seen = watch(torch.jit.script(nn.Sequential(nn.Linear(8, 4)).eval()), torch.randn(2, 8))
+def test_a_scripted_model_is_profiled_as_one_module():
+    seen = profile(torch.jit.script(nn.Sequential(nn.Linear(8, 4)).eval()), torch.randn(2, 8))
     assert (seen.weight_bytes, [work(layer) for layer in seen.layers]) == (4 * 36, [2 * 2 * 32])
 
 
-def test_a_leak_through_a_hook_is_laid_to_the_module_that_made_the_tensor(watch):
+def test_a_leak_through_a_hook_is_laid_to_the_module_that_made_the_tensor():
     model, outputs = nn.Sequential(nn.Linear(4, 64), nn.ReLU()).eval(), []
     model[0].register_forward_hook(lambda module, args, output: outputs.append(output))
-    kept = watch(model, torch.randn(1, 4)).kept
-    assert (kept["module"], kept["attribute"], kept["per_request"]) == ("0", "", 256)
+    kept = profile(model, torch.randn(1, 4)).kept
+    assert (kept.module, kept.attribute, kept.per_request) == ("0", "", 256)
 
 
 @pytest.mark.parametrize(
@@ -169,23 +209,23 @@ def test_a_leak_through_a_hook_is_laid_to_the_module_that_made_the_tensor(watch)
         (lambda x: x.permute(0, 2, 3, 1).softmax(-1).permute(0, 3, 1, 2), []),
     ],
 )
-def test_the_module_that_drops_channels_last_is_named(watch, between, drops):
+def test_the_module_that_drops_channels_last_is_named(between, drops):
     model = nn.Sequential(nn.Conv2d(8, 8, 3), Calls(between), nn.ReLU(), nn.Conv2d(8, 8, 3))
     model = model.eval().to(memory_format=torch.channels_last)
-    assert list(watch(model, torch.randn(1, 8, 12, 12)).drops) == drops
+    assert list(profile(model, torch.randn(1, 8, 12, 12)).drops) == drops
 
 
 @needs_onednn
-def test_new_shapes_are_seen_to_build_kernels(watch):
+def test_new_shapes_are_seen_to_build_kernels():
     model = nn.Sequential(nn.Conv1d(13, 16, 3)).eval()
-    assert watch(model, shapes=["2x13x2000..3000"]).churn["kernels"] >= 1
-    assert watch(nn.Sequential(nn.ReLU()).eval(), shapes=["2x20..30"]).churn["kernels"] == 0
+    assert profile(model, shapes=["2x13x2000..3000"]).churn.kernels >= 1
+    assert profile(nn.Sequential(nn.ReLU()).eval(), shapes=["2x20..30"]).churn.kernels == 0
 
 
-def test_training_mode_names_what_it_changes_and_what_autograd_would_save(watch):
+def test_training_mode_names_what_it_changes_and_what_autograd_would_save():
     model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.0), nn.Dropout(), nn.Tanh())
-    training = watch(model, torch.randn(4, 8)).training
-    assert (training["changed"], training["saved_bytes"]) == (["2"], 4 * 4 * (8 + 32))
+    training = profile(model, torch.randn(4, 8)).training
+    assert (training.changed, training.saved_bytes) == (["2"], 4 * 4 * (8 + 32))
 
 
 def test_onednns_log_is_read_in_its_old_and_new_forms():
@@ -218,13 +258,13 @@ def pruned_linear():
     return nn.Sequential(prune.l1_unstructured(nn.Linear(32, 16), "weight", 0.75)).eval()
 
 
-def test_sparse_and_pruned_weights_are_timed_in_each_format(watch, monkeypatch):
+def test_sparse_and_pruned_weights_are_timed_in_each_format(monkeypatch):
     monkeypatch.setattr(sparsity, "_MOST_ELEMENTS", 8 * 32)
-    (coo,) = watch(Product(half_zeros(16, 32).to_sparse()).eval(), torch.randn(32, 5)).sparse
-    assert (coo["format"], coo["density"], coo["rows"], coo["columns"]) == ("coo", 0.5, 8, 5)
-    assert coo["bytes"] == {"asis": 20 * 128, "dense": 4 * 256, "csr": 8 * 128 + 4 * 9}
-    (dense,) = watch(pruned_linear(), torch.randn(3, 32)).sparse
-    assert (dense["module"], dense["density"], dense["columns"]) == ("0", 0.25, 3)
+    (coo,) = profile(Product(half_zeros(16, 32).to_sparse()).eval(), torch.randn(32, 5)).sparse
+    assert (coo.format, coo.density, coo.rows, coo.columns) == ("coo", 0.5, 8, 5)
+    assert coo.bytes == {"asis": 20 * 128, "dense": 4 * 256, "csr": 8 * 128 + 4 * 9}
+    (dense,) = profile(pruned_linear(), torch.randn(3, 32)).sparse
+    assert (dense.module, dense.density, dense.columns) == ("0", 0.25, 3)
 
 
 def test_the_break_even_density_is_where_csr_meets_dense():
@@ -261,7 +301,7 @@ def test_the_weights_knob_says_so_where_it_has_nothing_to_convert():
         make_plan(nn.Linear(4, 4), Variant({"weights": "csr"}))
 
 
-def test_workers_that_share_a_queue_serve_each_request_once(hold):
+def test_workers_that_share_a_queue_serve_each_request_once():
     first, second = serving._tickets("queue", 10, 3), serving._tickets("queue", 10, 3)
     assert [next(first), next(second), *first, *second] == [10, 11, 12]
     state = hold(nn.ReLU(), shapes=["1..9"])

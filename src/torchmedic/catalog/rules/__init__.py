@@ -22,14 +22,17 @@ class Symptom:
     evidence: dict[str, Any]
     share: float = 0.0
     size: float = 0.0
-    # Knob values that may cure it, likeliest first; and the cure, if it is in the user's code.
+    # Knob values that may cure it, likeliest first.
     fixes: list[Knobs] = field(default_factory=list)
+    # A short sentence to follow the message.
     advice: str = ""
+    # The change to make in the user's code, which gets a line of its own.
+    edit: str = ""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`check` is a pure function. The gate and `scan` raise the rules that have none."""
+    """`check` is a pure function. The accuracy check and `scan` raise the rules that have none."""
 
     name: str
     page: str
@@ -65,20 +68,40 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
     peak = evidence.memory.peak if evidence.memory else 0
     for rule in all_rules().values():
         for symptom in rule.check(evidence):
-            fixes = [fix for fix in symptom.fixes if fix.keys() <= all_knobs().keys()]
+            fixes, refusal = _usable(evidence, symptom.fixes)
             knobs, remedy = _remedy(evidence, fixes, for_memory=symptom.size > 0)
             cost = {
                 "seconds": symptom.share * evidence.before.seconds,
                 "bytes": symptom.size,
                 "share": max(symptom.share, symptom.size / peak if peak else 0),
             }
-            message = " ".join(filter(None, [f"{symptom.message}.", symptom.advice, remedy]))
+            message = " ".join(
+                filter(None, [f"{symptom.message}.", symptom.advice, remedy or refusal])
+            )
+            message += f"\n{symptom.edit}" if symptom.edit else ""
             details = symptom.evidence | {"cost": cost, "proposed": fixes}
             yield Finding(rule.name, symptom.module, knobs, message, details)
 
 
+def _usable(evidence: Evidence, fixes: list[Knobs]) -> tuple[list[Knobs], str]:
+    """The fixes without the values that would do nothing here, and why the first of those would."""
+    usable: list[Knobs] = []
+    refusals = []
+    for fix in fixes:
+        kept = {}
+        for name, value in fix.items():
+            setting = format_knobs({name: value})
+            if setting in evidence.idle:
+                refusals.append(f"{setting} cannot help: {evidence.idle[setting]}.")
+            elif name in all_knobs():
+                kept[name] = value
+        if kept and kept not in usable:
+            usable.append(kept)
+    return usable, refusals[0] if refusals else ""
+
+
 def _remedy(evidence: Evidence, fixes: list[Knobs], for_memory: bool) -> tuple[Knobs, str]:
-    """Only what the recipe holds is called a fix, for nothing else has passed the gate."""
+    """Only what the recipe holds is called a fix, for nothing else was checked for accuracy."""
     if not fixes:
         return {}, ""
     names = {name for fix in fixes for name in fix if for_memory}

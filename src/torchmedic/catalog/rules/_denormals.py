@@ -31,7 +31,7 @@ def symptoms(
         message += f"; subnormal numbers take {share:.0%} of the time here"
     else:
         message += (
-            f"; no cost was confirmed here (flushed: {trial.timing.speedup:.2f}x in one race), "
+            f"; no cost was confirmed here (flushed: {trial.timing.speedup:.2f}x in one trial), "
             "but other CPUs pay heavily"
         )
     details = {

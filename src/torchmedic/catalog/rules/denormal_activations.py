@@ -6,7 +6,7 @@ depend on the input, so give real data with --data.
 Evidence: the count among the results of each module's operators, on one request. It fires where
 a thousandth of a module's values are subnormal, or where any are and flushing is faster.
 
-Cost: a race with and without flushing. Some CPUs have no penalty; others pay.
+Cost: a benchmark with and without flushing. Some CPUs have no penalty; others pay.
 
 Fix: denormals=flush, or `with torchmedic.flush_denormals():`. torch.set_flush_denormal(True)
 reaches only the calling thread.

@@ -6,7 +6,7 @@ retrained model can be many times slower than its twin for no visible reason.
 Evidence: the count in each module, from the bit patterns. It fires where a thousandth of a
 module's weights are subnormal, or where any are and flushing is faster.
 
-Cost: a race with and without flushing. Some CPUs have no penalty. The finding stays, since the
+Cost: a benchmark with and without flushing. Some CPUs have no penalty. The finding stays, since the
 same checkpoint will be slow on others.
 
 Fix: denormals=flush, or zero them once with `torchmedic scan FILE --flush OUT`.

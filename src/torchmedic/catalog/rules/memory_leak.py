@@ -14,6 +14,7 @@ Fix: no knob helps. Clear or bound the holder, which is named if it is a module'
 """
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, place
 from torchmedic.core.evidence import Evidence
@@ -27,18 +28,18 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     if not (kept := evidence.before.kept):
         return
     memory = evidence.memory
-    expected = kept["per_request"] * memory.requests if memory else 0
+    expected = kept.per_request * memory.requests if memory else 0
     if memory and expected > _CLEAR_BYTES and memory.kept < expected / 4:
         return  # It stopped, later than the repeats could see.
-    size, where = format_size(kept["per_request"]), place(kept["module"])
-    if kept["attribute"]:
-        message = f"{where} keeps {size} more in .{kept['attribute']} with each request"
+    size, where = format_size(kept.per_request), place(kept.module)
+    if kept.attribute:
+        message = f"{where} keeps {size} more in .{kept.attribute} with each request"
     else:
         message = f"{size} made in {where} stays alive after each request"
-    message += f", and still did after {kept['calls']}"
-    total = memory.kept if memory else kept["per_request"] * kept["calls"]
+    message += f", and still did after {kept.calls}"
+    total = memory.kept if memory else kept.per_request * kept.calls
     advice = "Clear or bound what holds it."
-    yield Symptom(kept["module"], message, kept, size=total, advice=advice)
+    yield Symptom(kept.module, message, asdict(kept), size=total, advice=advice)
 
 
 RULE = Rule("memory-leak", __doc__, check)

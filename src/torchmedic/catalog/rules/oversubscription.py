@@ -37,7 +37,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     message = f"{workers} workers of {message}" if workers > 1 else message
     message += f" compete, and {_LIMITS[tightest]} {limits[tightest]:g} "
     message += "core" if limits[tightest] == 1 else "cores"
-    # A lone worker's races say nothing of several.
+    # A lone worker's trials say nothing of several.
     alike = [t for t in evidence.trials if t.new.params.get("workers", 1) == workers]
     trial = replace(evidence, trials=alike).trial(fair)
     if trial:

@@ -15,6 +15,7 @@ needs --allow pad. `--goal memory` shows what each costs in latency.
 """
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._heap import LEAST_BYTES, unexplained
@@ -28,19 +29,19 @@ _FIXES: list[Knobs] = [{"cache": 16}, {"cache": 128}, {"bucket": "pow2"}]
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
     churn, memory = evidence.before.churn, evidence.memory
-    if not churn or not churn["kernels"]:
+    if not churn or not churn.kernels:
         return
     # Only a request of a new size builds anything.
     sizes, requests = (memory.sizes, memory.requests) if memory else (1, 1)
-    share = churn["share"] * sizes / max(1, requests)
+    share = churn.share * sizes / max(1, requests)
     grows = memory is not None and sizes > 8 and unexplained(memory) >= LEAST_BYTES
     if memory and not grows and share < _LEAST_SHARE:
         return
     message = (
-        f"each new shape builds {churn['kernels']:.0f} kernels in {format_time(churn['seconds'])}"
+        f"each new shape builds {churn.kernels:.0f} kernels in {format_time(churn.seconds)}"
         f" ({share:.0%} of the time)"
     )
-    details = churn | {"sizes": sizes, "requests": requests}
+    details = asdict(churn) | {"sizes": sizes, "requests": requests}
     if memory and grows:
         message += f"; {requests} requests of {sizes} sizes grow memory by "
         message += format_size(memory.growth)

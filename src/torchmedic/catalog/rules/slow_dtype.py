@@ -4,10 +4,10 @@ float16 and bfloat16 are fast only with hardware support. Elsewhere torch conver
 inside a plain loop, so a model that was halved for a GPU can be many times slower than in float32.
 
 Evidence: whether oneDNN supports the type here, and the kernel of the slowest layer. It fires
-where float32 is measurably faster, or where a 16-bit type lacks support and no race says that
+where float32 is measurably faster, or where a 16-bit type lacks support and no benchmark says that
 float32 is slower.
 
-Cost: a race against the same model in float32.
+Cost: a benchmark against the same model in float32.
 
 Fix: dtype=float32, which keeps the types of the inputs and the outputs and doubles the weights'
 memory. From float64 it loses precision, and needs --allow lossy.

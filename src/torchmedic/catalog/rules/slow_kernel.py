@@ -1,27 +1,42 @@
-"""A layer runs on a reference or fallback kernel, far below what the machine can do.
+"""An operator runs far below what this CPU can do.
 
-oneDNN falls back to its `ref` kernels for shapes that it has no tuned code for. torch passes
-oneDNN over for some convs, and then unfolds the input into a matrix (its `slow` kernels).
+torch has fast kernels for common cases and plain loops for the rest, such as argmax over channels
+or an LSTM that gets a PackedSequence. oneDNN falls back to its `ref` kernels for shapes that it has
+no tuned code for. torch passes oneDNN over for some convs, and unfolds their input into a matrix
+(its `slow` kernels).
 
-Evidence: each layer's kernel, from oneDNN's log or torch's own choice, and its GFLOP/s against the
-measured peak. It fires where such kernels reach under 15% of the peak and take a tenth of the
-time, and at least half a millisecond. Page faults are not counted against a kernel, and where the
-float type is the cause, slow-dtype is reported in its place.
+Evidence: each operator's time against the least that its arithmetic and its bytes need, at the
+measured peak GFLOP/s and speed of copying. Page faults are not counted against it. It fires
+- where an operator with a tenth of the time takes 3 times that least, and another way to write it
+  is 1.5 times as fast on the recorded tensors, with the same result;
+- where an operator with a quarter of the time takes 25 times that least;
+- where reference or fallback conv kernels take a tenth of the time, at under 15% of the peak.
+Where the float type is the cause, slow-dtype is reported in its place.
 
-Cost: the time in those layers.
+Cost: the time in that operator, or in those layers.
 
-Fix: prepack=on or layout=channels_last, which choose other kernels; onednn=off for a `ref` one.
+Fix: the change that the finding gives. For a conv or a pool, prepack=on or layout=channels_last,
+which choose other kernels; onednn=off for a `ref` one.
 """
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, place, slow_dtype
+from torchmedic.catalog.rules._code import cost, costs_enough, timed_fix, where
 from torchmedic.core.evidence import Evidence
-from torchmedic.core.observation import LayerProfile, Observation
+from torchmedic.core.observation import LayerProfile, Observation, OperatorProfile
 from torchmedic.core.records import Knobs
 from torchmedic.core.units import digits
 
-_MOST_OF_PEAK, _LEAST_SHARE, _LEAST_SECONDS = 0.15, 0.1, 5e-4
+_MOST_OF_PEAK, _LEAST_SHARE = 0.15, 0.1
+# How many times its least possible time an operator must take, with a faster way and without one.
+_SLOW_WITH_CURE, _SLOW_WITHOUT_CURE = 3, 25
+_LEAST_GAIN, _LEAST_SHARE_WITHOUT_CURE = 1.5, 0.25
+# A shorter call is mostly set-up, which says nothing of its kernel.
+_LEAST_CALL_SECONDS = 3e-4
+# The layout decides which kernel these take.
+_SPATIAL_WORDS = ("conv", "pool", "upsample")
 _FIXES: list[Knobs] = [
     {"layout": "channels_last", "prepack": "on", "fuse": "on"},
     {"prepack": "on", "fuse": "on"},
@@ -38,13 +53,10 @@ def _is_slow(layer: LayerProfile, seen: Observation) -> bool:
     return layer.gflops * layer.seconds < _MOST_OF_PEAK * seen.peak_gflops * computing
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
-    seen = evidence.before
+def _fallbacks(seen: Observation) -> Iterator[Symptom]:
     slow = [layer for layer in seen.layers if _is_slow(layer, seen)]
     share = sum(layer.share for layer in slow)
-    if share < _LEAST_SHARE or share * seen.seconds < _LEAST_SECONDS:
-        return
-    if any(slow_dtype.check(evidence)):
+    if not costs_enough(share * seen.seconds, seen, _LEAST_SHARE):
         return
     worst = max(slow, key=lambda layer: layer.seconds)
     more = f"with {len(slow) - 1} more like it, " if slow[1:] else ""
@@ -54,6 +66,55 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     )
     details = {"kernels": {layer.module: layer.kernel for layer in slow}}
     yield Symptom(worst.module, message, details, share, fixes=_FIXES)
+
+
+def _rate(row: OperatorProfile, seen: Observation) -> str:
+    """Whichever of its two rates is nearer to the machine's."""
+    assert seen.peak_gflops and seen.bandwidth
+    billions = 1e9 * seen.computing_seconds(row)
+    if row.flops / seen.peak_gflops / 1e9 > row.bytes / seen.bandwidth:
+        return f"{digits(row.flops / billions)} of {digits(seen.peak_gflops)} GFLOP/s"
+    return f"{digits(row.bytes / billions)} of {digits(seen.bandwidth / 1e9)} GB/s"
+
+
+def _operators(seen: Observation) -> Iterator[Symptom]:
+    for row in seen.operators:
+        if row.kind not in ("product", "other") or row.seconds < _LEAST_CALL_SECONDS * row.calls:
+            continue
+        cure = row.cure if row.cure and row.cure.equal and row.cure.speedup >= _LEAST_GAIN else None
+        least = _LEAST_SHARE if cure else _LEAST_SHARE_WITHOUT_CURE
+        if not costs_enough(row.seconds, seen, least):
+            continue
+        if seen.slowness(row) < (_SLOW_WITH_CURE if cure else _SLOW_WITHOUT_CURE):
+            continue
+        packed = " on a PackedSequence" if row.kernel.endswith("PackedSequence") else ""
+        message = (
+            f"{row.operator}{packed} {where(row.module, row.line)} reaches {_rate(row, seen)}, "
+            f"and takes {cost(row.seconds, seen)}"
+        )
+        share = row.seconds / seen.seconds
+        if cure:
+            fix = timed_fix(cure, row.seconds, seen)
+            yield Symptom(row.module, message, asdict(row), share, edit=fix)
+        elif any(word in row.operator for word in _SPATIAL_WORDS):
+            yield Symptom(row.module, message, asdict(row), share, fixes=_FIXES)
+        else:
+            fix = "No faster way to write it was found. Give it less data, or try --allow runtime."
+            yield Symptom(row.module, message, asdict(row), share, edit=fix)
+
+
+def check(evidence: Evidence) -> Iterator[Symptom]:
+    if any(slow_dtype.check(evidence)):
+        return
+    reported: set[str] = set()
+    for symptom in _fallbacks(evidence.before):
+        reported |= symptom.evidence["kernels"].keys()
+        yield symptom
+    for symptom in _operators(evidence.before):
+        # A sparse product has a rule of its own, which knows the better format.
+        sparse = any(weight.module == symptom.module for weight in evidence.before.sparse)
+        if symptom.module not in reported and not sparse:
+            yield symptom
 
 
 RULE = Rule("slow-kernel", __doc__, check)

@@ -8,51 +8,52 @@ Evidence: the weight's density, and its product timed in each format with as man
 model gives it. The break-even density is where CSR meets dense, interpolated between timed
 densities. It fires where another format is 1.5 times as fast and would spare 5% of the time.
 
-Cost: a race against the better format or, short of one, the products' own times.
+Cost: a benchmark against the better format or, short of one, the products' own times.
 
 Fix: weights=dense or weights=csr.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, place
 from torchmedic.core.evidence import Evidence
+from torchmedic.core.observation import SparseWeight
 from torchmedic.core.records import Knobs
 
 _LEAST_GAIN, _LEAST_SHARE = 1.5, 0.05
 
 
-def _best(weight: dict[str, Any]) -> str:
-    return min(("dense", "csr"), key=lambda name: weight["seconds"][name])
+def _best(weight: SparseWeight) -> str:
+    return min(("dense", "csr"), key=lambda name: weight.seconds[name])
 
 
-def _gain(weight: dict[str, Any]) -> float:
-    return float(weight["seconds"]["asis"] / weight["seconds"][_best(weight)])
+def _gain(weight: SparseWeight) -> float:
+    return weight.seconds["asis"] / weight.seconds[_best(weight)]
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
     seen = evidence.before
-    poor = [w for w in seen.sparse if _best(w) != w["format"] and _gain(w) >= _LEAST_GAIN]
+    poor = [w for w in seen.sparse if _best(w) != w.format and _gain(w) >= _LEAST_GAIN]
     shares = {layer.module: layer.share for layer in seen.layers}
-    lost = {w["module"]: shares.get(w["module"], 0) * (1 - 1 / _gain(w)) for w in poor}
+    lost = {w.module: shares.get(w.module, 0) * (1 - 1 / _gain(w)) for w in poor}
     if sum(lost.values()) < _LEAST_SHARE:
         return
-    worst = max(poor, key=lambda weight: lost[weight["module"]])
-    best, sizes = _best(worst), worst["bytes"]
+    worst = max(poor, key=lambda weight: lost[weight.module])
+    best, sizes = _best(worst), worst.bytes
     fixes: list[Knobs] = [{"weights": name} for name in dict.fromkeys([best, *map(_best, poor)])]
-    trial, even = evidence.trial(fixes[0]), worst["break_even"]
+    trial, even = evidence.trial(fixes[0]), worst.break_even
     what, gain = ("the model", trial.timing.speedup) if trial else ("its product", _gain(worst))
     message = (
-        f"{worst['name']} of {place(worst['module'])} is {worst['format']} at "
-        f"{100 * worst['density']:.3g}% density and {sizes['asis'] / sizes[best]:.1f}x the size of "
+        f"{worst.name} of {place(worst.module)} is {worst.format} at "
+        f"{100 * worst.density:.3g}% density and {sizes['asis'] / sizes[best]:.1f}x the size of "
         f"{best}, which makes {what} {gain:.1f}x as fast; "
     )
     message += f"csr breaks even at {100 * even:.2g}% density" if even else "csr never beat dense"
     if trial and trial.timing.speedup < 1:
         return
     share = trial.lost_share if trial else sum(lost.values())
-    yield Symptom(worst["module"], message, worst | {"weights": len(poor)}, share, fixes=fixes)
+    yield Symptom(worst.module, message, asdict(worst) | {"weights": len(poor)}, share, fixes=fixes)
 
 
 RULE = Rule("sparse-format", __doc__, check)

@@ -15,6 +15,7 @@ Fix: call model.eval(), and serve under torch.inference_mode().
 """
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, place
 from torchmedic.core.evidence import Evidence
@@ -24,22 +25,22 @@ from torchmedic.core.units import format_size
 def check(evidence: Evidence) -> Iterator[Symptom]:
     if not (training := evidence.before.training):
         return
-    changed, ratio = training["changed"], training["grad_ratio"]
+    changed, ratio = training.changed, training.grad_ratio
     message = "the model came in training mode"
     if changed:
         more = f" and {len(changed) - 1} more" if changed[1:] else ""
         message += f", which changes the results of {place(changed[0])}{more}"
     if ratio:
         message += (
-            f"; a forgotten no_grad would hold {format_size(training['saved_bytes'])} a request "
+            f"; a forgotten no_grad would hold {format_size(training.saved_bytes)} a request "
             f"and take {ratio:.2f}x the time"
         )
     yield Symptom(
         changed[0] if changed else "",
         message,
-        training,
+        asdict(training),
         max(0, 1 - 1 / ratio) if ratio else 0,
-        training["saved_bytes"],
+        training.saved_bytes,
         advice="Use eval() and inference_mode(), as these figures do.",
     )
 

@@ -15,8 +15,15 @@ class Profile:
 
 @dataclass(frozen=True)
 class Observe(Request[Profile]):
-    """After `Rewrite`: profile the variant for about `seconds`."""
+    """After `Rewrite`: profile for about `seconds`, or for two calls if they take longer.
+
+    With `baseline` it is the user's own model that is profiled, and searched for causes.
+    """
 
     handled_in = "profile.observe"
     seconds: float
     baseline: bool
+    # About what one request takes, to plan with.
+    latency: float
+    # Whether the mode that the model came in is the user's own choice, and so worth a finding.
+    check_mode: bool

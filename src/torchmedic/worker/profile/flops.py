@@ -3,6 +3,7 @@
 torch's own counter lacks oneDNN's operators, sparse products and the fused transformer layers.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,31 @@ from torchmedic.rewrite.nested import tensors
 
 _PRODUCTS = {"mm", "bmm", "matmul", "mv", "_sparse_mm"}
 _PRODUCTS_WITH_SUM = {"addmm", "baddbmm", "addmv", "_sparse_addmm"}
-_ATTENTION_LAYERS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+# The arguments that hold the weights. A state or a mask, which lie outside them, is a matrix too.
+_WEIGHTS = {
+    "_native_multi_head_attention": slice(5, 9),
+    "_transformer_encoder_layer_fwd": slice(3, 18),
+}
+_RECURRENT_WEIGHTS = slice(2, None)
+_ATTENTION_LAYERS = set(_WEIGHTS)
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_RECURRENT |= {f"{name}_cell" for name in _RECURRENT}
 
 
 def is_conv(name: str) -> bool:
     return name.startswith(("conv1d", "conv2d", "conv3d", "conv_transpose")) or (
         "convolution" in name and "weight" not in name
     )
+
+
+def takes_weights(name: str) -> bool:
+    others = {"linear", "einsum", "embedding", "embedding_bag"} | _ATTENTION_LAYERS | _RECURRENT
+    return is_conv(name) or name in _PRODUCTS | _PRODUCTS_WITH_SUM | others
+
+
+def is_packed_sequence(name: str, args: Sequence[Any]) -> bool:
+    """A recurrent layer gets a PackedSequence as its data, and then its batch sizes."""
+    return name in _RECURRENT and isinstance(args[1], Tensor) and args[1].dtype == torch.int64
 
 
 def operands(name: str, args: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
@@ -55,9 +73,23 @@ def count(name: str, args: Sequence[Any], output: Tensor) -> float:
     if "scaled_dot_product" in name:
         query, key = args[:2]
         return float(2 * key.shape[-2] * (query.numel() + output.numel()))
+    if name == "einsum" and len(args[1]) == 2:
+        return _einsum(args[0], args[1], output)
     if name in _ATTENTION_LAYERS | _RECURRENT:
         x: Tensor = args[0]
-        weights = sum(t.numel() for t in tensors(args[1:]) if t.dim() == 2 and t.requires_grad)
+        matrices = tensors(args[_WEIGHTS.get(name, _RECURRENT_WEIGHTS)])
+        weights = sum(t.numel() for t in matrices if t.dim() == 2 and t.is_floating_point())
         attention = 4 * x.shape[-2] * x.numel() if name in _ATTENTION_LAYERS else 0
         return 2 * x.numel() / x.shape[-1] * weights + attention
     return 0
+
+
+def _einsum(equation: str, factors: Sequence[Tensor], output: Tensor) -> float:
+    """Each output sums over the letters that both factors have and the output lacks."""
+    terms, _, result = equation.replace(" ", "").partition("->")
+    left, right = terms.split(",")
+    head, _, tail = left.partition("...")
+    shape = factors[0].shape
+    sizes = dict(zip(head, shape, strict=False)) | dict(zip(tail[::-1], shape[::-1], strict=False))
+    summed = [size for letter, size in sizes.items() if letter in right and letter not in result]
+    return 2 * output.numel() * math.prod(summed)

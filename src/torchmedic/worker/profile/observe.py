@@ -1,191 +1,151 @@
-"""Watch a variant at work. A worker that does this is never one that is measured."""
+"""Profiles a model. It runs in a worker of its own, so it affects no reported time or memory.
 
-import statistics
-import time
-from collections import Counter
-from collections.abc import Callable
+A model that takes seconds is called twice: once to see what runs, and once to time it.
+"""
+
+import itertools
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.observation import LayerProfile, Observation
+from torchmedic.core.observation import Observation
 from torchmedic.core.protocol.profile import Observe, Profile
-from torchmedic.rewrite import layout, private
+from torchmedic.kernels.onednn import operators as onednn
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
 from torchmedic.rewrite.weights import own_tensors
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.hooks import tapped
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.profile import leak_check, onednn_log, operators, rates
-from torchmedic.worker.sparse import weights as sparsity
+from torchmedic.worker.load.requests import Given
+from torchmedic.worker.profile import onednn_costs, rates, tables, training_mode
+from torchmedic.worker.profile.causes import Causes
+from torchmedic.worker.profile.leak_check import find_leak
+from torchmedic.worker.profile.memory_tracker import size_of
+from torchmedic.worker.profile.operators import OperatorProfiler
+from torchmedic.worker.profile.padding import measure_padding
+from torchmedic.worker.profile.patterns import Finder
+from torchmedic.worker.profile.patterns.layout_drops import LayoutDrops
+from torchmedic.worker.profile.patterns.views import ViewFinder
+from torchmedic.worker.profile.timer import time_operators
+from torchmedic.worker.profile.tracing import Subject
+from torchmedic.worker.sparse.weights import time_formats
 from torchmedic.worker.state import State
 
-_MOST_CALLS = 25
-
-
-class _Timeline:
-    """Charges each stretch of a call, and its page faults, to the innermost module."""
-
-    def __init__(self, state: State) -> None:
-        self.model = state.model
-        self.names = {module: origin.name for module, origin in state.origins.items()}
-        self.stack = [""]
-        self.spans: list[tuple[str, float, float]] = []
-        self.seconds: dict[str, float] = {}
-        self.faults: Counter[str] = Counter()
-        self._mark = 0.0, 0
-
-    def running(self) -> str:
-        return self.stack[-1]
-
-    def _charge(self) -> float:
-        name, now, faults = self.stack[-1], time.perf_counter(), rates.faults()
-        self.seconds[name] = self.seconds.get(name, 0) + now - self._mark[0]
-        self.faults[name] += faults - self._mark[1]
-        self._mark = time.perf_counter(), faults
-        return now
-
-    def tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
-        start = self._charge()
-        self.stack.append(self.names[module])
-        try:
-            return call.to(forward)
-        finally:
-            end = self._charge()
-            if name := self.stack.pop():
-                self.spans.append((name, start, end))
-
-    def record(self, call: Call) -> tuple[dict[str, float], Counter[str], list[Any]]:
-        self.seconds, self.faults, self.spans = {}, Counter(), []
-        self._mark = (start := time.perf_counter()), rates.faults()
-        call.to(self.model)
-        self.spans.append(("", start, self._charge()))
-        spans = [(name, begin - start, end - begin) for name, begin, end in self.spans]
-        return self.seconds, self.faults, spans
-
-
-def _repeat(work: Callable[[], Any], seconds: float) -> list[Any]:
-    """At least once, and again while another fits."""
-    start, results = time.perf_counter(), [work()]
-    while len(results) < _MOST_CALLS:
-        if (time.perf_counter() - start) * (1 + 1 / len(results)) > seconds:
-            break
-        results.append(work())
-    return results
+# The share of the allowance that each part may take. Few models need more than the first four.
+_WARM_UP, _EXAMINING, _TIMING, _MACHINE = 0.05, 0.15, 0.3, 0.03
+_SMALL_CHECK, _LARGE_CHECK = 0.1, 0.3
+# The best of more products than fit in this time is no better.
+_MOST_MACHINE_SECONDS = 0.15
 
 
 @handles(Observe)
-def watch(state: State, seconds: float, baseline: bool) -> Profile:
-    """An `Observation`, and the spans of a middling call. It takes about `seconds`.
-
-    A slow model runs four times at the least, and a `baseline` is also searched for bad habits.
-    """
-    call = state.requests.probe("data" if state.requests.has_data else "random", "typical")
-    timeline, dtype = _Timeline(state), float_dtype(state.original) or torch.float32
-    with torch.inference_mode():
-        with tapped(timeline.names, timeline.tap):
-            _repeat(lambda: timeline.record(call.copy()), seconds / 20)
-            records = _repeat(lambda: timeline.record(call.copy()), seconds / 4)
-            with onednn_log.listening() as events:
-                given, counted = call.copy(), operators.Census(timeline.running, events)
-                with counted:
-                    given.to(state.model)
-            kept = None
-            if baseline and counted.live.total():
-                kept = leak_check.kept(state.model, call, timeline.running, seconds / 6)
-        layers = _layers(state, records, counted, baseline)
-        # On a busy machine, a plain layer may have had a better moment than the product did.
-        reached = [row.gflops or 0 for row in layers if baseline and dtype == torch.float32]
-        seen = Observation(
-            layers,
-            seconds=sum(layer.seconds for layer in layers),
-            elements=sum(tensor.numel() for tensor in tensors(call)),
-            threads=torch.get_num_threads(),
-            dtype=dtype_name(dtype),
-            native=dtype == torch.float32 or private.supports(dtype),
-            peak_gflops=max([rates.peak_gflops(min(0.3, seconds / 10)), *reached]),
-            seconds_per_fault=rates.seconds_per_fault(),
-            drops={name: sum(map(_restoring, shapes)) for name, shapes in counted.drops.items()},
-            weight_bytes=operators.size_of(_weights(state)),
-            activation_bytes=counted.peak + operators.size_of(tensors(call)),
-            activation_module=counted.peak_module,
-            kept=kept,
-        )
-        if baseline:
-            reorders, share = _reorders(state, call, seconds / 10)
-            seen = replace(
-                seen,
-                reorders=reorders,
-                reorder_share=share,
-                churn=leak_check.churn(state, call, seconds / 6)
-                if state.requests.varying
-                else None,
-                sparse=sparsity.time_formats(state.model, counted.columns, seconds / 4),
-                training=leak_check.training(state, call, seconds / 8),
-            )
-    records.sort(key=lambda record: sum(record[0].values()))
-    return Profile(seen, records[len(records) // 2][2])
-
-
-def _weights(state: State) -> list[Tensor]:
-    modules = [*state.model.modules(), *state.origins]
-    packed = [tensor for tensor in tensors(state.original.state_dict()) if tensor.is_quantized]
-    return packed + [tensor for module in modules for _, tensor in own_tensors(module)]
-
-
-def _layers(
-    state: State, records: list[Any], counted: operators.Census, scan: bool
-) -> list[LayerProfile]:
-    """In the order in which they first ran. Medians pass over a call that was interrupted."""
-    names = dict.fromkeys(name for seconds, _, _ in records for name in seconds)
-    medians = {n: statistics.median(seconds.get(n, 0) for seconds, _, _ in records) for n in names}
-    total, layers = sum(medians.values()), []
+@torch.inference_mode()
+def observe(
+    state: State, seconds: float, baseline: bool, latency: float, check_mode: bool
+) -> Profile:
+    request = state.requests.probe("data" if state.requests.has_data else "random", "typical")
     modules = dict(state.original.named_modules())
-    # A module that never ran alone, as in a fused transformer layer, leaves its weights above it.
-    weights: dict[str, list[Tensor]] = {name: [] for name in names}
-    for name, module in modules.items() if scan else ():
-        while name not in names:
-            name = name.rpartition(".")[0]
-        weights[name] += [tensor for _, tensor in own_tensors(module)]
-    for name, seconds in medians.items():
-        tally = counted.tallies[name]
-        kernel = tally.kernels.most_common(1)[0][0] if tally.kernels else ""
-        subnormal, values = operators.count_subnormals(weights[name])
-        layer = LayerProfile(
-            name,
-            type(modules.get(name)).__name__,
-            seconds,
-            seconds / total,
-            kernel,
-            tally.flops / seconds / 1e9 if tally.flops and seconds else None,
-            operators.is_fallback(kernel),
-            statistics.median(faults[name] for _, faults, _ in records),
-            values,
-            subnormal,
-            tally.outputs,
-            tally.subnormal_outputs,
-        )
-        layers.append(layer)
-    return layers
+    if baseline:
+        names = {module: name for name, module in modules.items()}
+        subject = Subject(state.original, names, request)
+    else:
+        names = {module: origin.name for module, origin in state.origins.items()}
+        subject = Subject(state.model, names, request)
+    slow = latency > _EXAMINING * seconds
+    if not slow:
+        rates.fastest(lambda: request.copy().to(subject.model), _WARM_UP * seconds)
+
+    drops, views = LayoutDrops(), ViewFinder()
+    causes = Causes(modules, _weights(subject, state.original)) if baseline else None
+    finders: list[Finder] = [drops, views, *(causes.finders if causes else ())]
+    profiler = OperatorProfiler(subject, finders, sample=slow)
+    output = profiler.profile(_EXAMINING * seconds)
+    pinned = views.pinned(output, profiler.memory)
+    if causes:
+        causes.attention.forget_returned(tensors(output))
+    del output
+    seen = Observation(
+        elements=sum(tensor.numel() for tensor in tensors(request)),
+        weight_bytes=size_of(_weights(subject, state.original)),
+        activation_bytes=profiler.memory.peak + size_of(tensors(request)),
+        activation_module=profiler.memory.peak_module,
+        pinned=pinned,
+        kept=find_leak(subject, profiler.memory, _SMALL_CHECK * seconds) if baseline else None,
+    )
+
+    timings = time_operators(subject, _TIMING * seconds, latency)
+    seen = replace(
+        seen,
+        seconds=timings.seconds,
+        layers=tables.by_layer(profiler, timings, modules, scan=baseline),
+        operators=tables.by_operator(profiler, timings),
+        drops=drops.seconds(),
+    )
+    seen = _with_machine(seen, state.original, _MACHINE * seconds, baseline)
+    if causes:
+        seen = _with_checks(seen, state, profiler, seconds, slow)
+        if check_mode:
+            limit = _LARGE_CHECK * seconds
+            mode = training_mode.check_mode(
+                subject.model, state.in_training, request, limit, latency
+            )
+            seen = replace(seen, training=mode)
+        seen = causes.add_to(seen, profiler, timings, _LARGE_CHECK * seconds)
+    return Profile(seen, timings.spans)
 
 
-def _reorders(state: State, call: Call, seconds: float) -> tuple[int, float]:
-    """How many reorders a call makes, and their share of its time."""
-    with onednn_log.listening() as events:
-
-        def once() -> tuple[float, int]:
-            given = call.copy()
-            took = rates.fastest(lambda: given.to(state.model), 0)
-            times = [e.seconds for e in events() if (e.action, e.primitive) == ("exec", "reorder")]
-            return sum(times) / took, len(times)
-
-        share, count = statistics.median_low(_repeat(once, seconds))
-    return count, share
+def _weights(subject: Subject, original: nn.Module) -> list[Tensor]:
+    modules = [*subject.model.modules(), *subject.names]
+    found = [tensor for module in modules for _, tensor in own_tensors(module)]
+    # A quantized layer shows its weights only when it is saved.
+    return found + [tensor for tensor in tensors(original.state_dict()) if tensor.is_quantized]
 
 
-def _restoring(shape: torch.Size) -> float:
-    tensor, form = torch.zeros(shape), layout.FORMATS[len(shape)]
-    return min(rates.fastest(lambda: tensor.contiguous(memory_format=form), 0) for _ in range(2))
+def _with_machine(
+    seen: Observation, model: nn.Module, seconds: float, baseline: bool
+) -> Observation:
+    dtype, seconds = float_dtype(model) or torch.float32, min(seconds, _MOST_MACHINE_SECONDS)
+    peak, narrow = rates.peak_gflops(seconds), {}
+    if baseline and dtype == torch.float32:
+        if onednn.supports(torch.bfloat16):
+            narrow["bfloat16"] = rates.peak_gflops(seconds / 2, torch.bfloat16) / peak
+        # On a busy machine, a plain layer may have had a better moment than the product did.
+        peak = max([peak, *(layer.gflops or 0 for layer in seen.layers)])
+    return replace(
+        seen,
+        threads=torch.get_num_threads(),
+        dtype=dtype_name(dtype),
+        native=dtype == torch.float32 or onednn.supports(dtype),
+        peak_gflops=peak,
+        bandwidth=rates.bandwidth(),
+        narrow_speedups=narrow,
+        seconds_per_fault=rates.seconds_per_fault(),
+    )
+
+
+def _with_checks(
+    seen: Observation, state: State, profiler: OperatorProfiler, seconds: float, slow: bool
+) -> Observation:
+    """A slow model's first call stands for the further calls that a quick one gets."""
+    model, _, request = profiler.subject
+    short, long = _SMALL_CHECK * seconds, _LARGE_CHECK * seconds
+    repeated = fresh = [(profiler.events, seen.seconds)]
+    if profiler.events and not slow:
+        repeated = onednn_costs.log_calls(model, itertools.repeat(request), short)
+    if not state.requests.varying:
+        fresh = []
+    elif not slow:
+        shapes = onednn_costs.new_shapes(state.requests, request)
+        fresh = onednn_costs.log_calls(model, shapes, short)
+    padding = None
+    if isinstance(state.requests, Given):
+        padding = measure_padding(model, state.requests.calls, long, seen.seconds)
+    reorders, share = onednn_costs.reorders(repeated)
+    return replace(
+        seen,
+        reorders=reorders,
+        reorder_share=share,
+        churn=onednn_costs.kernel_builds(fresh),
+        sparse=time_formats(model, profiler.columns, long),
+        padding=padding,
+    )

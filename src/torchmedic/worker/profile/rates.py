@@ -9,7 +9,17 @@ from collections.abc import Callable
 import torch
 
 from torchmedic.core.units import MIB
-from torchmedic.rewrite import private
+from torchmedic.kernels.onednn import operators as onednn
+from torchmedic.kernels.operation import NO_ACTIVATION
+
+# Larger than the share of the last cache that one thread gets on most CPUs.
+_COPIED_BYTES = 16 * MIB
+
+
+def once(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
+    work()
+    return clock() - start
 
 
 def fastest(
@@ -18,9 +28,7 @@ def fastest(
     """The shortest of the calls that fit in `seconds`, since noise only ever adds. At least one."""
     best, deadline = math.inf, time.perf_counter() + seconds
     while best == math.inf or time.perf_counter() + best < deadline:
-        start = clock()
-        work()
-        best = min(best, clock() - start)
+        best = min(best, once(work, clock))
     return best
 
 
@@ -33,16 +41,22 @@ def faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-def peak_gflops(seconds: float) -> float:
-    """The better of the BLAS library and oneDNN on a float32 product that suits them."""
+def peak_gflops(seconds: float, dtype: torch.dtype = torch.float32) -> float:
+    """The better of the BLAS library and oneDNN on a product that suits them."""
     rows, side = 256 * torch.get_num_threads(), 512
-    x, weight = torch.randn(rows, side), torch.randn(side, side)
+    x, weight = torch.randn(rows, side).to(dtype), torch.randn(side, side).to(dtype)
     products: list[Callable[[], object]] = [lambda: x @ weight]
-    if private.supports(torch.float32):
-        packed = private.pack_linear(weight, rows)
-        products.append(lambda: private.linear(x, packed, None, ("none", [], "")))
+    if onednn.supports(dtype):
+        packed = onednn.pack_linear(weight, rows)
+        products.append(lambda: onednn.linear(x, packed, None, NO_ACTIVATION))
     best = min(fastest(product, seconds / len(products)) for product in products)
     return 2 * rows * side * side / best / 1e9
+
+
+def bandwidth() -> float:
+    """The bytes that a large copy reads and writes in a second."""
+    source, target = (torch.ones(_COPIED_BYTES, dtype=torch.uint8) for _ in range(2))
+    return 2 * _COPIED_BYTES / min(once(lambda: target.copy_(source)) for _ in range(3))
 
 
 def seconds_per_fault() -> float:
@@ -51,10 +65,10 @@ def seconds_per_fault() -> float:
     for _ in range(5):
         with mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE) as mapping:
             tensor, before = torch.frombuffer(mapping, dtype=torch.float32), faults()
-            fresh = fastest(tensor.zero_, 0)
+            fresh = once(tensor.zero_)
             count = faults() - before
-            extra = fresh - min(fastest(tensor.zero_, 0) for _ in range(3))
+            extra = fresh - min(once(tensor.zero_) for _ in range(3))
             del tensor
-            extra += fastest(mapping.close, 0)
+            extra += once(mapping.close)
         prices.append(max(0.0, extra) / max(1, count))
     return min(prices)

@@ -4,13 +4,15 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from torchmedic.core.observation import SparseWeight
 from torchmedic.rewrite.weights import density, is_sparse, own_tensors, to_csr, worth_csr
-from torchmedic.worker.profile.operators import format_of, size_of
+from torchmedic.worker.profile.memory_tracker import size_of
+from torchmedic.worker.profile.operator_kinds import format_of
 from torchmedic.worker.profile.rates import fastest, steady_clock
 
 _DENSITIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
@@ -28,24 +30,24 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
 
 def time_formats(
     model: nn.Module, columns: Mapping[str, int], seconds: float
-) -> list[dict[str, Any]]:
+) -> list[SparseWeight]:
     """One entry for each weight that a product used. Alike weights are timed once."""
     found, deadline = [], time.perf_counter() + seconds
-    timed: dict[Any, dict[str, Any]] = {}
+    timed: dict[object, SparseWeight] = {}
     used = [entry for entry in _candidates(model) if entry[0] in columns]
     for module, name, weight in sorted(used, key=lambda entry: -entry[2].numel()):
-        share, form = density(weight), format_of(weight)
-        key = weight.shape, form, round(math.log(max(share, 1e-6)), 1), columns[module]
+        share = density(weight)
+        key = weight.shape, format_of(weight), round(math.log(max(share, 1e-6)), 1), columns[module]
         if key not in timed and (not timed or time.perf_counter() < deadline):
-            timed[key] = _time_formats(weight, columns[module], seconds / 30)
+            timed[key] = _time_formats(module, name, weight, columns[module], seconds / 30)
         if key in timed:
-            entry = {"module": module, "name": name, "format": form, "density": share}
-            found.append(entry | {"shape": list(weight.shape)} | timed[key])
+            found.append(replace(timed[key], module=module, name=name, density=share))
     return found
 
 
-def _time_formats(weight: Tensor, columns: int, each: float) -> dict[str, Any]:
-    """`seconds` and `bytes` are those of the first `rows`, in each format."""
+def _time_formats(
+    module: str, name: str, weight: Tensor, columns: int, each: float
+) -> SparseWeight:
     rows = min(len(weight), max(1, _MOST_ELEMENTS // weight.shape[1]))
     part = weight
     if rows < len(weight):
@@ -61,21 +63,26 @@ def _time_formats(weight: Tensor, columns: int, each: float) -> dict[str, Any]:
     def timed(matrix: Tensor) -> float:
         return min(fastest(lambda: matrix @ x, each / 2, steady_clock()) for _ in range(2))
 
-    seconds = {name: timed(matrix) for name, matrix in forms.items()}
+    seconds = {form: timed(matrix) for form, matrix in forms.items()}
     curve: list[tuple[float, float]] = []
     draws = torch.rand(dense.shape)
     for share in _DENSITIES:
         curve.append((share, timed(to_csr((draws < share).float()))))
         if curve[-1][1] > seconds["dense"]:
             break
-    return {
-        "rows": rows,
-        "columns": x.shape[1],
-        "seconds": seconds,
-        "bytes": {name: size_of([matrix]) for name, matrix in forms.items()},
-        "curve": curve,
-        "break_even": break_even(curve, seconds["dense"]),
-    }
+    return SparseWeight(
+        module,
+        name,
+        format_of(weight),
+        density(weight),
+        seconds,
+        bytes={form: size_of([matrix]) for form, matrix in forms.items()},
+        break_even=break_even(curve, seconds["dense"]),
+        shape=list(weight.shape),
+        rows=rows,
+        columns=x.shape[1],
+        curve=curve,
+    )
 
 
 def break_even(curve: list[tuple[float, float]], dense: float) -> float | None:

@@ -1,0 +1,54 @@
+"""What the recipe did not reach, and what else would probably pay."""
+
+from collections.abc import Iterator
+
+from torchmedic.core.observation import Observation
+from torchmedic.core.records import Run
+
+# Good runtimes reach about two thirds of the peak in products, and hide the rest behind them.
+_RUNTIME_SLOWNESS = 1.5
+# A smaller expected gain is not worth another run.
+_LEAST_GAIN = 1.2
+
+
+def prospects(run: Run, sides: dict[str, Observation]) -> list[str]:
+    before = sides["before"]
+    best = sides.get("after", before)
+    return [*_runtimes(run, before, best), *_narrow_types(run, before)]
+
+
+def _untried(run: Run, permission: str) -> list[tuple[str, str]]:
+    """The values that need `permission`, if it was not given and no result speaks for them."""
+    if permission in run.summary.get("allow", ()):
+        return []
+    entries = [e for e in run.summary.get("needs_permission", []) if e["allow"] == permission]
+    measured = {pair for r in run.results if r.status == "ok" for pair in r.knobs.items()}
+    pairs = [(entry["knob"], entry["value"]) for entry in entries]
+    return [] if measured & set(pairs) else pairs
+
+
+def _runtimes(run: Run, before: Observation, best: Observation) -> Iterator[str]:
+    """The arithmetic is taken from `before`, since a native kernel hides its own."""
+    names = [value for _, value in _untried(run, "runtime")]
+    least = sum(before.least_seconds(row) for row in before.operators if row.kind == "product")
+    # No runtime shortens a solver, or Python that is doing work of its own.
+    beyond_reach = sum(row.seconds for row in before.operators if row.kind in ("unknown", "python"))
+    if before.tiny:
+        beyond_reach = max(0.0, beyond_reach - before.tiny.seconds)
+    if names and least and best.seconds > _LEAST_GAIN * (_RUNTIME_SLOWNESS * least + beyond_reach):
+        what = "the model" if best is before else "the recipe"
+        yield (
+            f"Probably worth a run: --allow runtime ({', '.join(names)}), since {what} takes "
+            f"{best.seconds / least:.1f}x what its convs and products need at this CPU's peak"
+        )
+
+
+def _narrow_types(run: Run, before: Observation) -> Iterator[str]:
+    share = sum(row.seconds for row in before.operators if row.kind == "product") / before.seconds
+    for _, value in _untried(run, "lossy"):
+        speedup = before.narrow_speedups.get(value, 1.0)
+        if 1 / (1 - share + share / speedup) >= _LEAST_GAIN:
+            yield (
+                f"Probably worth a run: --allow lossy, since convs and products take {share:.0%} "
+                f"of the time, and a large product is {speedup:.1f}x as fast in {value} here"
+            )

@@ -1,0 +1,113 @@
+"""Joins the patterns to their times, and has the cures run for those that cost enough."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from torchmedic.core.observation import Attention, Cure, Observation, Promotion
+from torchmedic.worker.profile import tables
+from torchmedic.worker.profile.cures.alternatives import alternatives
+from torchmedic.worker.profile.cures.attention import FusedAttention
+from torchmedic.worker.profile.cures.experiments import (
+    Batching,
+    GrowingCat,
+    OneOperator,
+    in_float32,
+)
+from torchmedic.worker.profile.cures.recording import Experiment, run_experiments
+from torchmedic.worker.profile.operators import OperatorProfiler
+from torchmedic.worker.profile.patterns import Finder
+from torchmedic.worker.profile.patterns.attention import AttentionFinder, Chain
+from torchmedic.worker.profile.patterns.growth import GrowthFinder
+from torchmedic.worker.profile.patterns.promotion import PromotionFinder
+from torchmedic.worker.profile.patterns.recomputed import RecomputedFinder
+from torchmedic.worker.profile.timer import Timings
+from torchmedic.worker.profile.tracing import Site
+
+# No rule reports less than this share of the time, so no cure for less is worth a call.
+_LEAST_SHARE = 0.1
+# An operator nearer than this to its least possible time has little to gain from another kernel.
+_LEAST_SLOWNESS = 3
+
+
+class Causes:
+    """Give `finders` to the profiler of the user's own model, and then call `add_to`."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], weights: Iterable[Tensor]) -> None:
+        self._modules = modules
+        self.attention, self._growth = AttentionFinder(), GrowthFinder()
+        self._recomputed, self._promotion = RecomputedFinder(weights), PromotionFinder(modules)
+        self.finders: list[Finder] = [
+            self.attention,
+            self._growth,
+            self._recomputed,
+            self._promotion,
+        ]
+
+    def add_to(
+        self, seen: Observation, profiler: OperatorProfiler, timings: Timings, seconds: float
+    ) -> Observation:
+        """The cures get `seconds`, after part of one more call. Most models need none."""
+        least = _LEAST_SHARE * timings.seconds
+        groups = tables.operator_groups(profiler, timings)
+        chains = self.attention.by_line(timings)
+        attention = [self._describe(group, timings) for group in chains]
+        promotion = self._promoted(timings) if seen.dtype != "float64" else None
+        loop = profiler.loops.found(timings)
+
+        experiments: dict[object, Experiment] = {}
+        for found, group in zip(attention, chains, strict=True):
+            if found.seconds >= least:
+                first = group[0].first
+                rounds = sum(chain.sites == group[0].sites for chain in group)
+                experiments[found] = FusedAttention(first, timings.of(group[0].sites) / rounds)
+        for row, (site, *_) in zip(seen.operators, groups, strict=True):
+            if site not in profiler.sites or row.seconds < least:
+                continue
+            info, cost = profiler.sites[site], timings.costs[site]
+            if self._growth.grows(site):
+                experiments[site] = GrowingCat(site, cost)
+            elif info.has_alternative and seen.slowness(row) >= _LEAST_SLOWNESS:
+                experiments[site] = OneOperator(site, info, cost, alternatives)
+        if promotion and promotion.seconds >= least:
+            site = max(self._promotion.sites, key=lambda site: timings.of({site}))
+            info, cost = profiler.sites[site], timings.costs[site]
+            experiments[promotion] = OneOperator(site, info, cost, in_float32)
+        if loop and loop.body and loop.tiny.independent and loop.tiny.seconds >= least:
+            experiments[loop] = Batching(loop.body, self._modules[loop.body])
+        run_experiments(profiler.subject, list(experiments.values()), seconds)
+
+        def cure(key: object) -> Cure | None:
+            return experiments[key].cure if key in experiments else None
+
+        return replace(
+            seen,
+            operators=[
+                replace(row, grows=self._growth.grows(group[0]), cure=cure(group[0]))
+                for row, group in zip(seen.operators, groups, strict=True)
+            ],
+            attention=[replace(found, cure=cure(found)) for found in attention],
+            recomputed=self._recomputed.found(timings, self._modules),
+            promotion=replace(promotion, cure=cure(promotion)) if promotion else None,
+            tiny=replace(loop.tiny, cure=cure(loop)) if loop else None,
+        )
+
+    def _describe(self, chains: list[Chain], timings: Timings) -> Attention:
+        softmax = chains[0].softmax
+        assert softmax
+        sites: set[Site] = set().union(*(chain.sites for chain in chains))
+        return Attention(
+            softmax.module,
+            softmax.line,
+            timings.of(sites),
+            modules=len({chain.first.module for chain in chains}),
+            builtin=isinstance(self._modules.get(softmax.module), nn.MultiheadAttention),
+        )
+
+    def _promoted(self, timings: Timings) -> Promotion | None:
+        finder = self._promotion
+        if finder.origin is None:
+            return None
+        module, operator, line = finder.origin
+        return Promotion(module, line, timings.of(finder.sites), operator, finder.source)

@@ -1,0 +1,81 @@
+"""Which positions of a batch are real, going by a mask, the lengths or a padding token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# An argument's position, or its keyword.
+Key = int | str
+Arguments = dict[Key, Any]
+
+
+def find_real_positions(
+    model: nn.Module, requests: list[Arguments], parameters: Sequence[str]
+) -> tuple[str, list[Tensor]] | None:
+    """The argument that tells, and for each request a batch x length mask that is true if real."""
+    if any(request.keys() != requests[0].keys() for request in requests):
+        return None
+    columns: dict[str, list[Tensor]] = {}
+    for key in requests[0]:
+        values = [request[key] for request in requests]
+        if all(_is_dense(value) for value in values):
+            named = isinstance(key, int) and key < len(parameters)
+            columns[parameters[int(key)] if named else str(key)] = values
+    for name, values in columns.items():
+        if masks := _from_mask(name, values):
+            return name, masks
+    for name, values in columns.items():
+        if masks := _from_lengths(name, values, columns) or _from_tokens(values, model):
+            return name, masks
+    return None
+
+
+def _is_dense(value: Any) -> bool:
+    ordinary = isinstance(value, Tensor) and value.layout == torch.strided
+    return ordinary and not value.is_nested and value.numel() > 0
+
+
+def _are_padded(masks: list[Tensor]) -> bool:
+    """Padding lies on one side. A mask with holes hides something else."""
+    on_the_right = all((mask[:, :-1] >= mask[:, 1:]).all() and mask[:, 0].all() for mask in masks)
+    on_the_left = all((mask[:, :-1] <= mask[:, 1:]).all() and mask[:, -1].all() for mask in masks)
+    return on_the_right or on_the_left
+
+
+def _from_mask(name: str, values: list[Tensor]) -> list[Tensor] | None:
+    if any(value.dim() != 2 for value in values):
+        return None
+    if values[0].dtype != torch.bool and "mask" not in name and "pad" not in name:
+        return None
+    # Most masks mark what to keep. torch.nn's mark what to leave out, as additive ones do.
+    marks_padding = "pad" in name or any(value.min() < 0 for value in values)
+    for value in values:
+        unpadded = (value == value[:, :1]).all(1)
+        if unpadded.any():  # A row with no padding settles it.
+            marks_padding = bool(value[unpadded][0, 0] == 0)
+            break
+    masks = [(value == 0) == marks_padding for value in values]
+    return masks if _are_padded(masks) else None
+
+
+def _from_lengths(
+    name: str, values: list[Tensor], columns: dict[str, list[Tensor]]
+) -> list[Tensor] | None:
+    if "len" not in name or any(v.dim() != 1 or v.is_floating_point() for v in values):
+        return None
+    for batches in columns.values():
+        pairs = list(zip(batches, values, strict=True))
+        if all(batch.shape[:2] == (len(lengths), lengths.max()) for batch, lengths in pairs):
+            return [torch.arange(batch.shape[1]) < lengths[:, None] for batch, lengths in pairs]
+    return None
+
+
+def _from_tokens(values: list[Tensor], model: nn.Module) -> list[Tensor] | None:
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    token = tables[0].padding_idx if tables else None
+    if token is None or any(v.dim() != 2 or v.is_floating_point() for v in values):
+        return None
+    masks = [value != token for value in values]
+    return masks if _are_padded(masks) and not all(mask.all() for mask in masks) else None

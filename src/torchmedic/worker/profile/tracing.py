@@ -1,0 +1,128 @@
+"""Runs a model and sees each module and each operator that it calls."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchmedic.worker.hooks import tapped
+from torchmedic.worker.load.requests import Call
+from torchmedic.worker.profile.source import current_line
+
+
+class Subject(NamedTuple):
+    """A model to profile, the user's name for each of its modules, and one request."""
+
+    model: nn.Module
+    names: Mapping[nn.Module, str]
+    request: Call
+
+
+class Site(NamedTuple):
+    """Where an operator is called. It is the same from one request to the next."""
+
+    module: str
+    operator: str
+    line: str
+
+
+def flat_tensors(values: Iterable[Any]) -> list[Tensor]:
+    """An operator takes and returns tensors either alone or in plain lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += flat_tensors(value)
+    return found
+
+
+@dataclass
+class OperatorCall:
+    site: Site
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+    def __post_init__(self) -> None:
+        self.name = self.site.operator
+        self.inputs = flat_tensors([*self.args, *self.kwargs.values()])
+        self.outputs = flat_tensors([self.result])
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether all its tensors are ordinary ones, with a shape and strides."""
+        tensors = (*self.inputs, *self.outputs)
+        return all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+
+    @property
+    def in_place(self) -> bool:
+        return self.name.endswith("_") or "out" in self.kwargs
+
+    def repeat(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+        """Call the operator again, with `change` applied to each tensor."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [changed(item) for item in value]
+            return change(value) if isinstance(value, Tensor) else value
+
+        kwargs = {name: changed(value) for name, value in self.kwargs.items()}
+        return self.function(*changed(self.args), **kwargs)
+
+
+class Tracer(TorchDispatchMode):
+    """A subclass overrides `on_operator`, and perhaps `on_module`.
+
+    Under inference mode, operators arrive as the user called them, such as `linear` and `lstm`.
+    """
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.subject = subject
+        # The names of the modules that are running, the innermost last.
+        self.running = [""]
+        self._caller: FrameType | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operator imports torch._dynamo, which takes seconds.
+
+    def trace(self) -> Any:
+        """Run the request once, and return the model's output."""
+        request, self._caller = self.subject.request.copy(), sys._getframe()
+        try:
+            with tapped(self.subject.names, self._call_module), self:
+                return self.on_request(request)
+        finally:
+            self._caller = None
+
+    def line(self) -> str:
+        return current_line(self._caller)
+
+    def on_request(self, request: Call) -> Any:
+        return request.to(self.subject.model)
+
+    def on_module(self, name: str, forward: Callable[..., Any], call: Call) -> Any:
+        return call.to(forward)
+
+    def on_operator(self, site: Site, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _call_module(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+        self.running.append(self.subject.names[module])
+        try:
+            return self.on_module(self.running[-1], forward, call)
+        finally:
+            self.running.pop()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        site = Site(self.running[-1], func.overloadpacket.__name__, self.line())
+        return self.on_operator(site, func, args, kwargs or {})

@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 from torchmedic.core.records import Variant
+from torchmedic.rewrite.groups import FusedGroup
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.tuned import Tuned, make_plan
+from torchmedic.rewrite.tuning import plan_of, tune
 
 FAST = {"layout": "channels_last", "prepack": "on", "fuse": "on"}
 
@@ -23,7 +24,16 @@ def randomised(model):
 
 
 def tuned(model, knobs, layers=None, inputs=()):
-    return Tuned(model, make_plan(model, Variant(knobs, layers or {}), inputs))
+    """Every knob must find something to act on."""
+    fast = tune(model, Variant(knobs, layers or {}), inputs)
+    assert not plan_of(fast).skipped
+    return fast
+
+
+def skipped(model, knobs, inputs=()):
+    """Why the one idle knob has no effect."""
+    [reason] = plan_of(tune(model, Variant(knobs), inputs)).skipped.values()
+    return reason
 
 
 def assert_same(model, fast, *inputs):
@@ -36,8 +46,16 @@ def assert_same(model, fast, *inputs):
         assert (ours - theirs).abs().max() <= 2e-5 * theirs.abs().max()
 
 
-def count(model, kind):
-    return sum(isinstance(module, kind) for module in model.modules())
+def fused(fast):
+    """The names of the layers that start a fused group."""
+    origins = plan_of(fast).origins
+    return sorted({origin.name for part, origin in origins.items() if type(part) is FusedGroup})
+
+
+def operators_run(call):
+    with torch.profiler.profile() as profile:
+        call()
+    return {event.name for event in profile.events()}
 
 
 class Block(nn.Module):

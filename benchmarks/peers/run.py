@@ -28,8 +28,8 @@ from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import phrases
+from torchmedic.rewrite.entry import recast
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.passes.dtype import recast
 
 MODELS = {
     "resnet34-trunk": "resnet34-trunk",

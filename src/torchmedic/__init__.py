@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torchmedic.core.errors import TorchmedicError
     from torchmedic.rewrite.apply import apply
     from torchmedic.rewrite.denormals import flush_denormals
+    from torchmedic.rewrite.tuning import stats
     from torchmedic.worker.verify.equivalent import assert_equivalent
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "check",
     "doctor",
     "flush_denormals",
+    "stats",
 ]
 
 _HOMES = {
@@ -34,6 +36,7 @@ _HOMES = {
     "check": "commands.check",
     "doctor": "commands.doctor",
     "flush_denormals": "rewrite.denormals",
+    "stats": "rewrite.tuning",
 }
 
 

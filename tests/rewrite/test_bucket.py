@@ -2,20 +2,19 @@ import pickle
 
 import pytest
 import torch
+from nets import skipped, tuned
 from torch import nn
 
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.buckets import padded_size
-from torchmedic.core.errors import TorchmedicError, Unavailable
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.heights import long_tailed_heights
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Variant
 from torchmedic.core.replay import Listed
-from torchmedic.rewrite.tuned import Tuned, make_plan
 
 
 def bucketed(model, scheme, *inputs):
-    return Tuned(model, make_plan(model.eval(), Variant({"bucket": scheme}), inputs))
+    return tuned(model.eval(), {"bucket": scheme}, inputs=inputs)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def test_it_is_proposed_only_for_varying_shapes_and_needs_permission():
 def test_outputs_of_strided_and_upsampled_layers_are_cropped_to_their_own_sizes():
     model = nn.Sequential(nn.Conv2d(2, 3, 4, 3), nn.Conv2d(3, 3, 2, 2), nn.Upsample(scale_factor=2))
     fast, seen = bucketed(model, "multiple:16", "1x2x9..60x9..60"), set()
-    fast._root.register_forward_pre_hook(lambda module, args: seen.add(args[0].shape[2]))
+    fast[0].register_forward_pre_hook(lambda module, args: seen.add(args[0].shape[2]))
     for height in range(9, 61):
         x = torch.randn(1, 2, height, 69 - height)
         torch.testing.assert_close(fast(x), model(x))
@@ -95,8 +94,7 @@ def test_a_mask_hides_the_padding_however_the_arguments_are_given():
     ],
 )
 def test_what_cannot_be_padded_or_cropped_is_skipped_with_the_reason(model, shape, reason):
-    with pytest.raises(Unavailable, match=reason):
-        bucketed(model, "pow2", shape)
+    assert reason in skipped(model, {"bucket": "pow2"}, [shape])
 
 
 def test_the_odd_probe_of_a_log_is_one_that_gets_padded():

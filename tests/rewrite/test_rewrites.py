@@ -4,17 +4,15 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import FAST, Block, assert_same, count, randomised, residual_net, tuned
+from nets import FAST, Block, assert_same, fused, randomised, residual_net, skipped, tuned
 from torch import nn
 
-from torchmedic.core.errors import Unavailable
-from torchmedic.rewrite import private
-from torchmedic.rewrite.layers import Absorbed, Layer
-from torchmedic.rewrite.packing import Packing
-from torchmedic.rewrite.passes.winograd import WinogradConv
+from torchmedic.kernels.onednn import operators as onednn
+from torchmedic.kernels.onednn.packing import PackedWeight
+from torchmedic.rewrite.tuning import plan_of
 from torchmedic.worker.profile.onednn_log import listening
 
-pytestmark = pytest.mark.skipif(not private.supports(torch.float32), reason="needs oneDNN")
+pytestmark = pytest.mark.skipif(not onednn.supports(torch.float32), reason="needs oneDNN")
 
 COMBINATIONS = [
     FAST,
@@ -46,7 +44,7 @@ def test_a_fused_residual_net_runs_no_separate_norm_add_or_relu():
     ran = {event.name for event in profile.events()}
     assert "mkldnn::_convolution_pointwise_" in ran
     assert not ran & {"aten::batch_norm", "aten::add", "aten::add_", "aten::relu", "aten::relu_"}
-    assert all(m.stored.is_mkldnn for m in fast.modules() if isinstance(m, Layer))
+    assert [layer.kernel.family for layer in plan_of(fast).packed_layers()] == ["onednn"] * 8
 
 
 ACTIVATIONS = [nn.ReLU6(), nn.Hardtanh(-0.3, 0.2), nn.LeakyReLU(0.2), nn.SiLU(True), nn.GELU()]
@@ -58,7 +56,7 @@ ACTIVATIONS += [nn.GELU("tanh"), nn.Hardswish(), nn.Hardsigmoid(), nn.Sigmoid(),
 def test_each_activation_is_absorbed(activation, onednn):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), activation, nn.Linear(6, 5), activation).eval()
     fast = tuned(model, {"fuse": "on", "onednn": onednn})
-    assert count(fast, Absorbed) == 2
+    assert len(fused(fast)) == 2
     assert_same(model, fast, 8 * torch.randn(2, 3, 8, 8))
 
 
@@ -83,22 +81,9 @@ def test_convs_keep_their_padding_rank_and_groups(conv, shape, knobs):
 
 def test_blocked_leaves_reflected_padding_alone():
     reflecting = nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect")
-    with pytest.raises(Unavailable, match="zero padding"):
-        tuned(nn.Sequential(reflecting), {"layout": "blocked"})
+    assert "zero padding" in skipped(nn.Sequential(reflecting), {"layout": "blocked"})
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.SiLU(), reflecting, nn.Conv2d(4, 4, 3)).eval()
     assert_same(model, tuned(model, {"layout": "blocked"}), torch.randn(1, 4, 9, 9))
-
-
-@pytest.mark.parametrize("kernel", ["winograd2", "winograd4"])
-@pytest.mark.parametrize("padding", [0, 1, (2, 0)])
-@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 7, 10), (1, 3, 3), (1, 330, 41)])
-def test_winograd_is_right_at_any_size_and_padding(kernel, padding, shape):
-    model = nn.Sequential(nn.Conv2d(32, 40, 3, padding=padding)).eval()
-    fast = tuned(model, {"winograd": "on"}, {"0": {"kernel": kernel}})
-    assert count(fast, WinogradConv) == 1
-    x = torch.randn(shape[0], 32, *shape[1:])
-    assert_same(model, fast, x)
-    assert_same(model, fast, x[0])
 
 
 class Custom(nn.Module):
@@ -163,7 +148,7 @@ def test_aliases_reuse_and_side_effects_survive_fusing(forward):
     model = randomised(Custom(forward))
     fast = tuned(model, FAST)
     assert model.calls == []
-    assert count(fast, Absorbed) >= 2  # The inner block is fused whatever surrounds it.
+    assert len(fused(fast)) >= 2  # The inner block is fused whatever surrounds it.
     for sign in (1, -1):
         x = sign * torch.rand(2, 4, 6, 6)
         assert_same(model, fast, x)
@@ -178,16 +163,18 @@ def test_a_norm_after_a_linear_is_folded_only_over_the_features():
     )
     for shape, groups in [([2, 4], 2), ([2, 4, 4], 1)]:
         fast = tuned(model, {"fuse": "on"}, {"0": {"shape": shape}})
-        assert count(fast, Absorbed) == groups
+        assert len(fused(fast)) == groups
         assert_same(model, fast, torch.randn(shape))
 
 
-def test_hooked_tied_and_excepted_layers_stay_as_they_are():
+def test_tied_and_excepted_layers_stay_as_they_are_and_hooks_run():
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(5)]).eval()
     model[0].register_forward_hook(lambda module, args, output: output * 2)
     model[2].weight = model[1].weight
     fast = tuned(model, {"prepack": "on"}, {"3": {"rewrite": False}})
-    assert (count(fast, Layer), count(fast, nn.Linear)) == (1, 4)
+    plan = plan_of(fast)
+    assert [layer.name for layer in plan.packed_layers()] == ["0", "4"]
+    assert "tied" in plan.reasons["1"] and "recipe" in plan.reasons["3"]
     assert_same(model, fast, torch.randn(3, 4))
 
 
@@ -202,8 +189,7 @@ def test_a_widened_model_keeps_its_own_type_outside():
     "knobs", [{"fuse": "on"}, {"layout": "channels_last"}, {"tile": 8}], ids=str
 )
 def test_a_knob_with_nothing_to_act_on_says_so(knobs):
-    with pytest.raises(Unavailable, match=f"{next(iter(knobs))}=.* has no effect"):
-        tuned(nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)), knobs)
+    assert "no " in skipped(nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)), knobs)
 
 
 @pytest.mark.parametrize("kernel", ["onednn", "conv", "torch"])
@@ -228,7 +214,7 @@ class NormThenActivation(nn.BatchNorm2d):
 def test_a_norm_that_is_written_out_is_folded_too():
     model = randomised(nn.Sequential(nn.Conv2d(3, 4, 3), NormThenActivation(4, eps=0.1)))
     fast = tuned(model, FAST)
-    assert [m.layer.activation.name for m in fast.modules() if isinstance(m, Absorbed)] == ["swish"]
+    assert [layer.activation.name for layer in plan_of(fast).packed_layers()] == ["swish"]
     assert_same(model, fast, torch.randn(2, 3, 6, 6))
 
 
@@ -236,7 +222,6 @@ def test_a_norm_that_is_written_out_is_folded_too():
     ("layer", "kernel", "shape"),
     [
         (nn.Conv2d(256, 256, 3, padding=1), "onednn", lambda n: (1, 256, n, 20)),
-        (nn.Conv2d(256, 256, 3, padding=1), "winograd4", lambda n: (1, 256, 4 * n, 16)),
         (nn.Linear(384, 1536), "conv", lambda n: (1, 16 * n, 384)),
     ],
 )
@@ -250,10 +235,10 @@ def test_no_size_makes_onednn_convert_one_packing_into_another(
             ran.extend(event for event in read() if weight.is_mkldnn and event.action == "exec")
         return output
 
-    conv, ran = private.conv, []
-    monkeypatch.setattr(private, "conv", watched)
+    conv, ran = onednn.conv, []
+    monkeypatch.setattr(onednn, "conv", watched)
     model, before = nn.Sequential(layer).eval(), torch.get_num_threads()
-    knobs = {"prepack": "on"} | ({"winograd": "on"} if "winograd" in kernel else {})
+    knobs = {"prepack": "on"}
     fast = tuned(model, knobs, {"0": {"kernel": kernel, "shape": shape(8)}})
     torch.set_num_threads(threads)
     try:
@@ -265,18 +250,7 @@ def test_no_size_makes_onednn_convert_one_packing_into_another(
     assert ("reorder", "simple:any") not in {(event.primitive, event.kernel) for event in ran}
 
 
-@pytest.mark.parametrize("knobs", [FAST, FAST | {"winograd": "on"}], ids=str)
-def test_a_packing_that_suits_no_input_gives_the_same_result(knobs, monkeypatch):
-    monkeypatch.setattr(Packing, "suits", lambda *_: False)
+def test_a_packing_that_suits_no_input_gives_the_same_result(monkeypatch):
+    monkeypatch.setattr(PackedWeight, "_suits", lambda *_: False)
     model = residual_net(32)
-    assert_same(model, tuned(model, knobs), torch.randn(1, 3, 99, 38))
-
-
-@pytest.mark.parametrize("usual", [9, 28])
-def test_a_heavy_winograd_layer_asks_nothing_of_onednn_while_it_serves(monkeypatch, usual):
-    model = nn.Sequential(nn.Conv2d(384, 384, 3, padding=1)).eval()
-    layers = {"0": {"shape": [1, 384, usual, 10]}}
-    fast = tuned(model, {"winograd": "on"}, layers, ["1x384x3..70x10"])
-    monkeypatch.setattr(private, "pack_conv", None)
-    for height in (3, 9, 14, 47, 70):
-        assert_same(model, fast, torch.randn(1, 384, height, 10))
+    assert_same(model, tuned(model, FAST), torch.randn(1, 3, 99, 38))

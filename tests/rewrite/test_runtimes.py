@@ -5,10 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from nets import assert_same, tuned
+from nets import assert_same, skipped, tuned
 from torch import nn
-
-from torchmedic.core.errors import Unavailable
 
 Pair = namedtuple("Pair", "scores extras")
 INPUTS = ["1x3x4..40x8:float32", "gain=1:float32"]
@@ -58,7 +56,6 @@ def test_inductor_is_a_drop_in():
 
 
 def test_a_runtime_refuses_what_it_cannot_build():
-    with pytest.raises(Unavailable, match="needs the shapes"):
-        tuned(Net(), {"runtime": "openvino"})
-    with pytest.raises(Unavailable, match="cannot be used with prepack"):
-        tuned(Net(), {"runtime": "openvino", "prepack": "on"}, inputs=INPUTS)
+    assert "needs the shapes" in skipped(Net(), {"runtime": "openvino"})
+    knobs = {"runtime": "openvino", "prepack": "on"}
+    assert "cannot be used with prepack" in skipped(Net(), knobs, INPUTS)

@@ -5,9 +5,8 @@ import torch
 from nets import FAST, assert_same, randomised, residual_net, tuned
 from torch import nn
 
-from torchmedic.core.records import Variant
 from torchmedic.rewrite.passes.tile import Tiled
-from torchmedic.rewrite.tuned import make_plan
+from torchmedic.rewrite.tuning import plan_of
 
 
 def local_layer(rng):
@@ -61,7 +60,7 @@ def test_no_layer_sees_more_than_a_strip_and_its_halo():
 
 def test_a_chain_can_be_spelled_out_over_the_users_own_modules():
     model, x = residual_net(), torch.randn(1, 3, 700, 16)
-    plan = make_plan(model, Variant(FAST | {"tile": 256}))
+    plan = plan_of(tuned(model, FAST | {"tile": 256}))
     chain, origin = next(item for item in plan.origins.items() if isinstance(item[0], Tiled))
     with torch.no_grad():
         torch.testing.assert_close(chain(x), origin.twin(model)(x), rtol=0, atol=1e-5)

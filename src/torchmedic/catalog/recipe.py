@@ -11,7 +11,7 @@ from torchmedic.core.files import check_writable, read_toml, write_text
 from torchmedic.core.records import Variant
 from torchmedic.core.shapes import parse_input
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "# Written by torchmedic doctor. Use it with torchmedic.apply() and torchmedic run.\n"
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -34,12 +34,16 @@ _ORDERS = _list_of(
     lambda order: _list_of(lambda d: type(d) is int)(order) and set(order) == set(range(len(order)))
 )
 
+_PLACE = _list_of(lambda index: type(index) is int and index >= 0)
+_TIED = _list_of(_list_of(lambda place: _PLACE(place) and len(place) == 2))
+
 _TOP = {"format": _NUMBER, "knobs": _TABLE, "verified": _TABLE, "layers": _TABLE}
 _VERIFIED: dict[str, Rule] = {
     "cpu": _TEXT,
     "torch": _TEXT,
     "structure": _TEXT,
     "inputs": ("a list of shapes", _list_of(_TEXT[1])),
+    "tied": ("a list of groups of [input, dimension]", _TIED),
     "speedup": _NUMBER,
     "low": _NUMBER,
     "high": _NUMBER,
@@ -48,11 +52,15 @@ _VERIFIED: dict[str, Rule] = {
 }
 _LAYER: dict[str, Rule] = {
     "shape": ("a list of sizes", _SIZES),
-    "kernel": _one_of("onednn", "torch", "conv", "winograd2", "winograd4"),
+    # Which kernels there are depends on the machine, so `apply` judges the name.
+    "kernel": _TEXT,
     "rewrite": _FLAG,
     "trace": _FLAG,
     "output": _one_of("contiguous"),
     "output_order": ("a list of dimension orders", _ORDERS),
+}
+_LAYER_IN_FORMAT_1 = _LAYER | {
+    "kernel": _one_of("onednn", "torch", "conv", "winograd2", "winograd4")
 }
 
 
@@ -60,6 +68,8 @@ _LAYER: dict[str, Rule] = {
 class Recipe:
     variant: Variant = field(default_factory=Variant)
     verified: dict[str, Any] = field(default_factory=dict)
+    # From format 2 on, the hash in `structure` covers the parameters' dtypes.
+    format: int = FORMAT
 
 
 def _check_table(table: Any, rules: dict[str, Rule], where: str) -> None:
@@ -73,26 +83,39 @@ def _check_table(table: Any, rules: dict[str, Rule], where: str) -> None:
             raise TorchmedicError(f"{key} in {where} must be {wanted}, not {value!r}")
 
 
+def _check_inputs(verified: dict[str, Any]) -> None:
+    specs = [parse_input(text, "inputs") for text in verified.get("inputs", [])]
+    for group in verified.get("tied", []):
+        for index, dim in group:
+            if index >= len(specs) or dim >= len(specs[index].dims):
+                raise TorchmedicError(
+                    f"tied in [verified] names dimension {dim} of input {index}, "
+                    "which inputs does not have"
+                )
+
+
 def load_recipe(path: Path) -> Recipe:
     data = read_toml(path, "recipe")
     try:
         if type(data.get("format")) is int and data["format"] > FORMAT:
             raise TorchmedicError(
-                f"it has format {data['format']}, and this version reads {FORMAT}",
+                f"it has format {data['format']}, and this version reads up to {FORMAT}",
                 "upgrade torchmedic",
             )
         _check_table(data, _TOP, "the file")
-        if data.get("format") != FORMAT:
+        if data.get("format") not in range(1, FORMAT + 1):
             raise TorchmedicError(
-                "it lacks the line format = 1", "torchmedic doctor writes recipes"
+                f"it lacks the line format = {FORMAT}", "torchmedic doctor writes recipes"
             )
+        version = int(data["format"])
         verified, layers = data.get("verified", {}), data.get("layers", {})
         _check_table(verified, _VERIFIED, "[verified]")
-        for text in verified.get("inputs", []):
-            parse_input(text, "inputs")
+        _check_inputs(verified)
         for name, table in layers.items():
-            _check_table(table, _LAYER, f'[layers."{name}"]')
-        return Recipe(Variant(parse_knobs(data.get("knobs", {}), in_recipe=True), layers), verified)
+            rules = _LAYER_IN_FORMAT_1 if version == 1 else _LAYER
+            _check_table(table, rules, f'[layers."{name}"]')
+        knobs = parse_knobs(data.get("knobs", {}), in_recipe=True)
+        return Recipe(Variant(knobs, layers), verified, version)
     except TorchmedicError as error:
         raise TorchmedicError(f"recipe '{path}': {error.message}", error.hint) from None
 
@@ -114,7 +137,7 @@ def check_replaceable(path: Path) -> None:
 def save_recipe(recipe: Recipe, path: Path) -> None:
     import tomli_w
 
-    data = {"format": FORMAT, "knobs": recipe.variant.knobs, "verified": recipe.verified}
+    data = {"format": recipe.format, "knobs": recipe.variant.knobs, "verified": recipe.verified}
     if recipe.variant.layers:
         data["layers"] = recipe.variant.layers
     lines = tomli_w.dumps(data, indent=0)

@@ -1,13 +1,12 @@
-"""The activations that a oneDNN kernel can apply to its own output."""
+"""The activations that a kernel can apply to its own output."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from torchmedic.rewrite.private import PostOp
+from torchmedic.kernels.operation import Activation
 
 # oneDNN's name for each, with torch's modules, functions and methods.
 _FORMS: dict[str, tuple[Any, ...]] = {
@@ -23,31 +22,14 @@ _FORMS: dict[str, tuple[Any, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class Activation:
-    name: str = "none"
-    scalars: tuple[float, ...] = ()
-    algorithm: str = ""
-
-    @property
-    def post_op(self) -> PostOp:
-        return self.name, self.scalars, self.algorithm
-
-    def apply_(self, x: Tensor) -> Tensor:
-        if self.name == "gelu":
-            torch.ops.aten.gelu_(x, approximate=self.algorithm)
-        elif self.name != "none":
-            name = "silu" if self.name == "swish" else self.name
-            getattr(torch.ops.aten, f"{name}_")(x, *self.scalars)
-        return x
-
-
 def recognise(node: fx.Node, target: Any) -> Activation | None:
     """The activation that `node`, which calls `target`, applies to its first argument."""
     form = type(target) if node.op == "call_module" else target
     name = next((name for name, forms in _FORMS.items() if form in forms), None)
     settings = {"approximate", "inplace"}
     if name is None or len(node.args) != 1 or node.kwargs.keys() - settings:
+        return None
+    if len(node.all_input_nodes) != 1:
         return None
     if name == "hardtanh":
         limits = getattr(target, "min_val", 0), getattr(target, "max_val", 6)

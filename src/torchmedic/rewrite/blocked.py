@@ -1,78 +1,150 @@
 """oneDNN's blocked tensors: kept from conv to conv, and made dense for any other operator."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from torchmedic.core.errors import Unavailable
-from torchmedic.rewrite import private
-from torchmedic.rewrite.layers import Conv, lower
-from torchmedic.rewrite.passes.fuse import ADDS, plain_target
+from torchmedic.kernels.kernel import Kernel
+from torchmedic.kernels.onednn import operators
+from torchmedic.kernels.operation import Operation
+from torchmedic.rewrite.finite import finite_nodes
+from torchmedic.rewrite.groups import FusedGroup
+from torchmedic.rewrite.layers import no_layers, packed_layer, require_onednn, swap_layers
+from torchmedic.rewrite.origin import Origin
+from torchmedic.rewrite.packed import conv_geometry
 from torchmedic.rewrite.plan import Plan
-from torchmedic.rewrite.trace import Trace
+from torchmedic.rewrite.tracing.graph import ADDS, Trace, subgraph, writes_in_place
 
 
-class BlockedConv(Conv):
-    """Gives blocked output for blocked input, and dense for dense."""
+class BlockedConv(Kernel):
+    """Gives blocked output for blocked input, and dense for dense.
 
-    def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        sizes = self.kernel_input_shape(shape)
-        packed: Tensor = private.pack_blocked_conv(weight, self.geometry, sizes)
-        return packed
+    No recipe names it: the knob `layout` brings it along, so it is not in the registry.
+    """
 
-    def plain(self, x: Tensor) -> Tensor:
-        return super().plain(x.to_dense()).to_mkldnn() if x.is_mkldnn else super().plain(x)
+    family = "onednn"
 
-    def fast(self, x: Tensor, residual: Any) -> Tensor:
-        blocked = x if x.is_mkldnn else x.to_mkldnn()
-        output = torch.mkldnn_convolution(blocked, self.stored, self.bias, *self.geometry)
+    def __init__(self, operation: Operation, prepack: bool = True) -> None:
+        super().__init__(operation)
+        vars(self)["name"] = "blocked"
+        assert operation.geometry is not None
+        self._geometry, self._bias = operation.geometry, operation.bias
+        self._in_channels, self._kernel_size = operation.in_channels, operation.weight.shape[2:]
+        reorder: Any = torch._C._nn.mkldnn_reorder_conv2d_weight
+        weight = operation.weight.contiguous().to_mkldnn()
+        self._weight: Tensor = reorder(weight, *self._geometry, operation.input_shape)
+
+    def run(
+        self, x: Tensor, residual: Any = None, may_overwrite_residual: bool = False
+    ) -> Tensor | None:
+        blocked = to_blocked(x)
+        if not blocked.is_mkldnn or x.dtype != self._weight.dtype:
+            return None
+        size = self._geometry.output_size(x.shape[2:], self._kernel_size)
+        if x.shape[1] != self._in_channels or min(size) < 1:
+            return None
+        output = torch.mkldnn_convolution(blocked, self._weight, self._bias, *self._geometry)
         return output if x.is_mkldnn else output.to_dense()
+
+    def weight(self) -> Tensor:
+        return self._weight.to_dense()
+
+
+def to_blocked(x: Any) -> Any:
+    """Whatever has no blocked form stays as it is, so each later step takes both forms."""
+    plain = type(x) is Tensor and x.dim() == 4 and not x.requires_grad
+    if plain and operators.is_dense(x, x.dtype) and operators.supports(x.dtype):
+        return x.to_mkldnn()
+    return x
+
+
+def add(one: Tensor, other: Tensor) -> Tensor:
+    """Blocked tensors do not broadcast."""
+    if one.is_mkldnn and other.is_mkldnn and one.shape == other.shape:
+        return one + other
+    return one.to_dense() + other.to_dense()
 
 
 def convert(plan: Plan) -> None:
-    private.require_onednn(plan.knobs.get("onednn"))
-    traces, converted = plan.traces, 0
-    for name, module in list(plan.root.named_modules()):
-        layer = module if isinstance(module, Conv) else lower(plan, name)
-        if not isinstance(layer, Conv) or layer.kernel == "torch":
-            continue
-        # Blocked tensors cannot be padded, and have no kernels for other ranks.
-        if layer.rank == 4 and not layer.outer_padding:
-            if layer is not module:
-                plan.replace(name, layer)
-            layer.__class__ = BlockedConv
-            layer.prepack()
-            converted += 1
-    if not converted:
-        raise Unavailable("the model has no 2-D conv with zero padding, which blocked tensors need")
-    for trace in traces:
-        _keep_blocked(plan, trace)
+    require_onednn(plan)
+    convs = swap_layers(plan, (nn.Conv2d,), accept=_can_be_blocked)
+    if not convs:
+        lack = "the model has no 2-D conv with zero padding, which blocked tensors need"
+        raise no_layers(plan, lack)
+    plan.kinds |= dict.fromkeys(convs, BlockedConv)
+    plan.add_graph_pass("layout", keep_blocked)
 
 
-def _works_on_blocked(target: Any, node: fx.Node) -> bool:
-    if target in ADDS:
-        return len(node.all_input_nodes) == 2 and not node.kwargs
-    if type(target) is nn.MaxPool2d:
-        return target.dilation in (1, (1, 1)) and not target.return_indices
-    if type(target) is nn.BatchNorm2d:
-        return target.affine and target.track_running_stats
-    return type(target) in (nn.ReLU, nn.Identity) or target in (F.relu, torch.relu)
+def _can_be_blocked(conv: Any) -> bool:
+    """Blocked tensors cannot be padded outside the conv."""
+    return operators.supports(conv.weight.dtype) and conv_geometry(conv)[1] is None
 
 
-def _keep_blocked(plan: Plan, trace: Trace) -> None:
+def keep_blocked(plan: Plan, trace: Trace) -> int:
+    """A value stays blocked only if all its users take it so, and none can tell it from a copy."""
+    convs = _as_groups(plan, trace)
+    finite = finite_nodes(trace)
+
+    def takes_blocked(node: fx.Node) -> bool:
+        return node in convs or _works_on_blocked(trace, node, node in finite)
+
+    able = {node for node in trace.graph.nodes if takes_blocked(node)}
     blocked: set[fx.Node] = set()
     for node in list(trace.graph.nodes):
-        target, sources = plain_target(plan, trace, node), node.all_input_nodes
-        if isinstance(target, BlockedConv) or (
-            set(sources) <= blocked and _works_on_blocked(target, node)
-        ):
-            blocked.add(node)
-        for source in sources:
-            if (source in blocked) != (node in blocked):
+        sources = node.all_input_nodes
+        if node in convs and sources[0] not in blocked:
+            with trace.graph.inserting_before(node):
+                node.args = (trace.graph.call_function(to_blocked, node.args),)
+        elif node not in convs and not (node in able and blocked.issuperset(sources)):
+            for source in blocked.intersection(sources):
                 with trace.graph.inserting_before(node):
-                    method = "to_mkldnn" if node in blocked else "to_dense"
-                    node.replace_input_with(source, trace.graph.call_method(method, (source,)))
-    trace.changed |= bool(blocked)
+                    node.replace_input_with(source, trace.graph.call_method("to_dense", (source,)))
+            continue
+        elif node not in convs:
+            trace.needs_finite_inputs |= node in finite
+            if node.target in ADDS:
+                node.target = add
+        if able.issuperset(node.users):
+            blocked.add(node)
+            continue
+        with trace.graph.inserting_after(node):
+            dense = trace.graph.call_method("to_dense", (node,))
+        node.replace_all_uses_with(dense, lambda user, dense=dense: user is not dense)
+    return len(convs)
+
+
+def _as_groups(plan: Plan, trace: Trace) -> set[fx.Node]:
+    """The calls of blocked convs. Each becomes a group, which has a fall-back for blocked input."""
+    for node in list(trace.graph.nodes):
+        module = trace.target(node)
+        one_input = len(node.all_input_nodes) == 1 and not node.kwargs
+        if one_input and isinstance(module, nn.Conv2d) and plan.kinds.get(module) is BlockedConv:
+            layer = packed_layer(plan, module)
+            layer.add_guards(trace.guards)
+            as_written = subgraph([node], node.all_input_nodes)
+            group = FusedGroup(layer, trace.compile(as_written), may_overwrite_residual=False)
+            plan.origins[group] = Origin(layer.name, as_written)
+            trace.replace([node], group, node.all_input_nodes)
+    return {
+        node
+        for node in trace.graph.nodes
+        if isinstance(group := trace.target(node), FusedGroup)
+        and group.layer.options.kind is BlockedConv
+    }
+
+
+def _works_on_blocked(trace: Trace, node: fx.Node, is_finite: bool) -> bool:
+    target, sources = trace.target(node), node.all_input_nodes
+    # A write is harmless only to a value that nothing looks at afterwards.
+    if not sources or (writes_in_place(node, target) and max(sources[0].users) is not node):
+        return False
+    if target in ADDS:
+        return len(sources) == 2 and not node.kwargs
+    if type(target) is nn.BatchNorm2d:
+        return bool(target.affine and target.running_mean is not None and not target.training)
+    # oneDNN's ReLU and max pool lose a NaN.
+    if type(target) is nn.MaxPool2d:
+        return is_finite and target.dilation in (1, (1, 1))
+    return is_finite and (type(target) is nn.ReLU or target in (F.relu, torch.relu))

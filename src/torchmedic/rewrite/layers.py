@@ -1,270 +1,160 @@
-"""Conv and linear layers that pack their weights and absorb the operators after them."""
+"""Puts conv and linear layers on kernels."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from torchmedic.rewrite import private
-from torchmedic.rewrite.activations import Activation
-from torchmedic.rewrite.packing import Packing
+from torchmedic.core.errors import TorchmedicError, Unavailable
+from torchmedic.core.shapes import MAX_TENSOR_BYTES
+from torchmedic.kernels.onednn import operators
+from torchmedic.kernels.operation import NO_ACTIVATION, Activation
+from torchmedic.rewrite.entry import Run
+from torchmedic.rewrite.overrides import is_plain, need_gradients, torch_intervenes
+from torchmedic.rewrite.packed import Norm, Options, PackedLayer
+from torchmedic.rewrite.placeholder import Placeholder
 from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.structure import CONVS
 
-CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+LAYERS = (*CONVS, nn.Linear)
 
 
-class Layer(nn.Module):
-    """`activation(layer(x) + residual)`, on the kernel named by `kernel`.
+def obstacle(plan: Plan, module: nn.Module) -> str | None:
+    """Why a conv or linear layer cannot go on a kernel."""
+    name, weight = plan.names[module], module._parameters.get("weight")
+    own_forward = vars(module).get("forward")
+    if plan.left_alone(name):
+        return "the recipe leaves it alone"
+    if weight is None or "bias" not in module._parameters:
+        return "its weight is recomputed on each call"
+    if type(module) not in LAYERS:
+        return f"it is a {type(module).__name__}, a subclass that may compute something else"
+    if getattr(own_forward, "own", own_forward) is not None:
+        return "it has a forward of its own"
+    if type(weight) not in (nn.Parameter, Placeholder) or not weight.is_cpu:
+        return "its weight is no ordinary CPU tensor"
+    if weight.layout != torch.strided or weight.numel() == 0 or not weight.is_floating_point():
+        return "its weight is no dense float tensor"
+    if module in plan.tied and "native" not in plan.families:
+        return "its weight is tied to another layer's, so packing it would take a second copy"
+    if module in plan.inside_builtin:
+        return "it is inside one of torch's own layers, which reads its weight directly"
+    return None
 
-    A subclass gives the plain operator, and a faster one for the inputs that it `accepts`.
-    """
 
-    def __init__(self, source: Any, shape: Sequence[int] | None, kernel: str) -> None:
-        super().__init__()
-        # Code that was not traced may read out_channels and the like.
-        vars(self).update({k: v for k, v in vars(source).items() if not k.startswith("_")})
-        self.stored: Tensor = source.weight.detach()
-        self.bias: Tensor | None = None if source.bias is None else source.bias.detach()
-        self.shape = shape
-        self.kernel = kernel
-        self.activation = Activation()
-        # The rank for which a folded batch norm is valid.
-        self.required_rank: int | None = None
-        self.may_overwrite_residual = False
-        self.prepacked = False
-        self.packing: Packing | None = None
+def swap_layers(
+    plan: Plan,
+    kinds: tuple[type[nn.Module], ...] = LAYERS,
+    accept: Callable[[Any], bool] = lambda module: True,
+) -> list[nn.Module]:
+    """Put on a kernel each layer of these kinds that can go on one, and return those."""
+    swapped = []
+    for module, name in plan.names.items():
+        if not isinstance(module, kinds):
+            continue
+        if reason := obstacle(plan, module):
+            plan.reasons[name] = reason
+        elif accept(module):
+            plan.reasons.pop(name, None)
+            swapped.append(module)
+    plan.swapped.update(swapped)
+    return swapped
 
-    @property
-    def unpacked(self) -> Tensor:
-        return self.stored.to_dense() if self.stored.is_mkldnn else self.stored
 
-    @property
-    def weight(self) -> Tensor:
-        return self.unpacked
+def require_onednn(plan: Plan) -> None:
+    if plan.knobs.get("onednn") == "off":
+        raise Unavailable("it needs oneDNN, and onednn=off")
+    if not operators.supports(torch.float32):
+        raise Unavailable(f"torch {torch.__version__} lacks the oneDNN operators here")
 
-    def fold(self, scale: Tensor, shift: Tensor, rank: int) -> None:
-        """Absorb `y * scale + shift`, given per output channel in float64."""
-        weight = self.stored
-        wide = torch.promote_types(weight.dtype, torch.float32)
-        per_channel = scale.to(wide).reshape(-1, *[1] * (weight.dim() - 1))
-        self.stored = (weight * per_channel).to(weight.dtype)
-        self.bias = (shift if self.bias is None else self.bias * scale + shift).to(weight.dtype)
-        self.required_rank = rank
 
-    def prepack(self) -> None:
-        """Pack for the hinted shape or, with no hint, for the first shape that comes."""
-        self.prepacked = True
-        if self.shape is not None:
-            self.stored = self.pack(self.unpacked, self.shape)
+def no_layers(plan: Plan, lack: str) -> Unavailable:
+    """The error for a pass that found no layer, with the commonest reason for that."""
+    for reason, count in Counter(plan.reasons.values()).most_common(1):
+        example = next(name for name in plan.reasons if plan.reasons[name] == reason)
+        others = f" and {count - 1} more" if count > 1 else ""
+        return Unavailable(f"{lack} ({example or 'the model'}{others}: {reason})")
+    return Unavailable(lack)
 
-    def forward(self, input: Tensor, residual: Any = None) -> Tensor:
-        if self.required_rank not in (None, input.dim()):
-            raise ValueError(f"expected {self.required_rank}D input (got {input.dim()}D input)")
-        usable = input.dtype == self.stored.dtype and input.numel() > 0
-        if self.kernel == "torch" or not (usable and self.accepts(input)):
-            return self.complete(self.plain(input), residual)
-        if self.prepacked and self.shape is None:
-            self.shape = tuple(input.shape)
-            self.prepack()
-        return self.fast(input, residual)
 
-    def complete(self, output: Tensor, residual: Any) -> Tensor:
-        """Add the residual and apply the activation, for a kernel that did neither."""
-        if residual is not None:
-            output = output.add_(residual) if _alike(output, residual) else output + residual
-        return self.activation.apply_(output)
+def packed_layer(
+    plan: Plan, module: Any, norm: Norm | None = None, activation: Activation = NO_ACTIVATION
+) -> PackedLayer:
+    """`module` with these folded in. All graphs that ask for the same share one kernel."""
+    known = plan.packed.setdefault(module, [])
+    for layer in known:
+        same = layer.activation == activation and _identity(layer.norm) == _identity(norm)
+        if same and layer.guards.hold():
+            return layer
+    name = plan.names[module]
+    # Under channels_last alone, only a 1-D conv needs another kernel than torch's.
+    needs_kernel = plan.prepack or "fuse" in plan.graph_passes or type(module) is nn.Conv1d
+    options = Options(
+        families=plan.families if needs_kernel else (),
+        prepack=plan.prepack,
+        channels_last=plan.knobs.get("layout") == "channels_last",
+        release_weight=not plan.inplace and module not in plan.tied,
+        kernel_name=plan.hint(name, "kernel"),
+        input_shape=_input_shape(module, name, plan.hint(name, "shape")),
+        kind=plan.kinds.get(module),
+    )
+    known.append(PackedLayer(name, module, options, norm, activation))
+    return known[-1]
 
-    def pack_conv(self, weight: Tensor, geometry: private.Geometry, shape: Sequence[int]) -> Tensor:
-        self.packing = Packing.now(geometry, shape)
-        return self.packing.pack(weight)
 
-    def suits(self, shape: tuple[int, ...]) -> bool:
-        """Whether oneDNN's conv takes `stored` as it is for an input of `shape`."""
-        stored = self.stored
-        return self.packing is None or not stored.is_mkldnn or self.packing.suits(stored, shape)
+def _identity(norm: Norm | None) -> Any:
+    return norm and (id(norm.mean), id(norm.variance), id(norm.gain), id(norm.bias), norm.eps)
 
-    def weight_for(self, x: Tensor) -> Tensor:
-        return self.stored if self.suits(x.shape) else self.stored.to_dense()
 
-    def accepts(self, x: Tensor) -> bool:
-        raise NotImplementedError
+def _input_shape(module: Any, name: str, shape: list[int] | None) -> list[int] | None:
+    if shape is None:
+        return None
+    if isinstance(module, nn.Linear):
+        fits = bool(shape) and shape[-1] == module.in_features
+    else:
+        spatial = len(module.kernel_size)
+        fits = len(shape) - spatial in (1, 2) and shape[-spatial - 1] == module.in_channels
+        sides = module._reversed_padding_repeated_twice[::-1]
+        fits = fits and all(
+            shape[dim - spatial] + sides[2 * dim] + sides[2 * dim + 1]
+            > module.dilation[dim] * (module.kernel_size[dim] - 1)
+            for dim in range(spatial)
+        )
+    if not fits or math.prod(shape) * module.weight.element_size() > MAX_TENSOR_BYTES:
+        raise TorchmedicError(
+            f'shape = {list(shape)} in [layers."{name}"] is no input that {module} takes',
+            "remove that line from the recipe, or run torchmedic doctor again",
+        )
+    return shape
 
-    def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        raise NotImplementedError
 
-    def plain(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+class LayerForward:
+    """The forward of a conv or linear layer on its own. `as_written` takes any other call."""
 
-    def fast(self, x: Tensor, residual: Any) -> Tensor:
-        raise NotImplementedError
+    def __init__(self, plan: Plan, module: nn.Module, as_written: Run) -> None:
+        self.plan, self.module, self.as_written = plan, module, as_written
+        self.calls = plan.entry.calls
+        self.layer: PackedLayer | None = packed_layer(plan, module)
 
-    # Packed tensors can be neither copied nor pickled, and they fit only the CPU that made them.
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and is_plain(args[0]):
+            layer = self.layer or self._pack_again()
+            if layer is None or not layer.guards.hold():
+                self.calls.fall_back("a layer's weights or settings have changed since apply()")
+            elif not torch_intervenes(self.calls) and not need_gradients(layer.guards.tensors):
+                output = layer.run(args[0])
+                if output is not None:
+                    return output
+        return self.as_written(*args, **kwargs)
+
+    def _pack_again(self) -> PackedLayer | None:
+        """After the model was copied or unpickled."""
+        if not obstacle(self.plan, self.module):
+            self.layer = packed_layer(self.plan, self.module)
+        return self.layer
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"stored": self.unpacked}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self.prepacked:
-            self.prepack()
-
-
-def _alike(tensor: Tensor, other: Any) -> bool:
-    return isinstance(other, Tensor) and (other.shape, other.dtype) == (tensor.shape, tensor.dtype)
-
-
-class Linear(Layer):
-    in_features: int
-
-    def accepts(self, x: Tensor) -> bool:
-        return x.dim() > 1 and x.shape[-1] == self.in_features and not x.is_sparse
-
-    def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        packed: Tensor = private.pack_linear(weight.contiguous(), math.prod(shape[:-1]))
-        return packed
-
-    def plain(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
-
-    def product(self, x: Tensor, post: private.PostOp) -> Any:
-        return private.linear(x, self.stored, self.bias, post)
-
-    def fast(self, x: Tensor, residual: Any) -> Tensor:
-        inside = self.activation if residual is None else Activation()
-        output: Tensor = self.product(x.contiguous(), inside.post_op)
-        return output if residual is None else self.complete(output, residual)
-
-
-class LinearAsConv(Linear):
-    """On oneDNN's 1x1 conv, which on some CPUs beats its matrix product."""
-
-    _GEOMETRY = ([0, 0], [1, 1], [1, 1], 1)
-
-    @property
-    def unpacked(self) -> Tensor:
-        return super().unpacked.flatten(1)
-
-    def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        sizes = [1, self.in_features, 1, math.prod(shape[:-1])]
-        return self.pack_conv(weight[:, :, None, None], self._GEOMETRY, sizes)
-
-    def product(self, x: Tensor, post: private.PostOp) -> Any:
-        if not self.stored.is_mkldnn:
-            return super().product(x, post)
-        row = x.view(1, 1, -1, self.in_features).permute(0, 3, 1, 2)
-        output = private.conv(row, self.weight_for(row), self.bias, self._GEOMETRY, post)
-        return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-
-
-class Conv(Layer):
-    """A 1-D conv runs as a 2-D one of height 1, since only that has a channels-last kernel."""
-
-    in_channels: int
-    out_channels: int
-    kernel_size: tuple[int, ...]
-    padding_mode: str
-
-    def __init__(self, source: Any, shape: Sequence[int] | None, kernel: str) -> None:
-        super().__init__(source, shape, kernel)
-        self.rank = self.stored.dim()
-        self.contiguous_output = True
-        sides = list(source._reversed_padding_repeated_twice)
-        padding = sides[::-2]
-        # The kernels pad only with zeros, and both sides alike.
-        self.outer_padding = None
-        if self.padding_mode != "zeros" or sides[::2] != sides[1::2]:
-            self.outer_padding, padding = sides, [0] * len(padding)
-        self.geometry = (padding, list(source.stride), list(source.dilation), source.groups)
-        if self.rank == 3:
-            self.stored = self.stored.unsqueeze(2)
-            self.geometry = (
-                [0, *padding],
-                [1, *source.stride],
-                [1, *source.dilation],
-                source.groups,
-            )
-
-    def accepts(self, x: Tensor) -> bool:
-        return x.dim() == self.rank and x.shape[1] == self.in_channels
-
-    def prepare(self, x: Tensor) -> Tensor:
-        if self.outer_padding:
-            x = F.pad(x, self.outer_padding, self.padding_mode.replace("zeros", "constant"))
-        return x.unsqueeze(-2) if self.rank == 3 else x
-
-    def kernel_input_shape(self, shape: Sequence[int]) -> list[int]:
-        sizes = list(shape) if len(shape) == self.rank else [1, *shape]
-        for index, extra in enumerate(self.outer_padding or []):
-            sizes[-1 - index // 2] += extra
-        return [*sizes[:2], 1, sizes[2]] if self.rank == 3 else sizes
-
-    def pack(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        return self.pack_conv(weight, self.geometry, self.kernel_input_shape(shape))
-
-    def plain(self, x: Tensor) -> Tensor:
-        padding, stride, dilation, groups = self.geometry
-        conv = F.conv3d if self.rank == 5 else F.conv2d
-        output = conv(self.prepare(x), self.weight, self.bias, stride, padding, dilation, groups)
-        return output.squeeze(-2) if self.rank == 3 else output
-
-    def fast(self, x: Tensor, residual: Any) -> Tensor:
-        x = self.prepare(x)
-        weight = self.weight_for(x)
-        output: Tensor
-        if residual is None:
-            output = private.conv(x, weight, self.bias, self.geometry, self.activation.post_op)
-        elif self._can_accumulate(x, residual):
-            relu = self.activation.name == "relu"
-            output = private.conv_add_(residual, x, weight, self.bias, self.geometry, relu)
-            return output if relu else self.activation.apply_(output)
-        else:
-            output = private.conv(x, weight, self.bias, self.geometry, Activation().post_op)
-        if self.rank == 3:
-            output = output.squeeze(-2)
-        if self.contiguous_output:
-            output = output.contiguous()
-        return output if residual is None else self.complete(output, residual)
-
-    def _can_accumulate(self, x: Tensor, residual: Tensor) -> bool:
-        """Whether the kernel can add its output straight into `residual`."""
-        if not self.may_overwrite_residual or self.contiguous_output or self.rank == 3:
-            return False
-        sizes = zip(x.shape[2:], self.kernel_size, *self.geometry[:3], strict=True)
-        spatial = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, p, s, d in sizes]
-        return (
-            residual.shape == (x.shape[0], self.out_channels, *spatial)
-            and residual.dtype == x.dtype
-            and residual.movedim(1, -1).is_contiguous()
-        )
-
-
-class Absorbed(nn.Module):
-    """Takes the place of a layer that now also does the work of the operators after it."""
-
-    def __init__(self, name: str, layer: Layer) -> None:
-        super().__init__()
-        self.name = name
-        self.layer = layer
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        raise RuntimeError(
-            f"{self.name} was fused with the operators after it and cannot be called alone; "
-            f'add rewrite = false under [layers."{self.name}"] in the recipe'
-        )
-
-
-def lower(plan: Plan, name: str) -> Layer | None:
-    """A `Layer` that computes what the module `name` does, if that may be replaced."""
-    source = plan.root.get_submodule(name)
-    linear = LinearAsConv if plan.hint(name, "kernel") == "conv" else Linear
-    kind = Conv if type(source) in CONVS else linear if type(source) is nn.Linear else None
-    weight = getattr(source, "weight", None)
-    if kind is None or type(weight) is not nn.Parameter or not plan.replaceable(name):
-        return None
-    if weight.is_sparse or weight.is_sparse_csr or weight.numel() == 0:
-        return None
-    onednn = private.supports(weight.dtype) and plan.knobs.get("onednn") != "off"
-    kernel = "onednn" if onednn and plan.hint(name, "kernel") != "torch" else "torch"
-    return kind(source, plan.hint(name, "shape"), kernel)
+        return vars(self) | {"layer": None}

@@ -1,47 +1,20 @@
-"""The channels-last layout, and the places where a model must get the contiguous one back."""
+"""Memory layouts, and giving a tuned model's outputs the layout that the original's had."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchmedic.rewrite.nested import map_tensors
-from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.nested import map_tensors, tensors
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def is_channels_last(tensor: Tensor) -> bool:
     """True only where it makes a difference: with one channel, the two layouts are the same."""
-    dense = tensor.layout == torch.strided and tensor.dim() in FORMATS
+    dense = tensor.dim() in FORMATS and tensor.layout == torch.strided and not tensor.is_nested
     return dense and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
-
-
-def _contiguous(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided or tensor.dim() < 3:
-        return tensor
-    # The view also resets the strides of size-1 dimensions, from which torch guesses the layout.
-    return tensor.contiguous().view(-1).view(tensor.shape)
-
-
-def _contiguous_input(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return map_tensors(_contiguous, (args, kwargs))
-
-
-def _contiguous_output(module: nn.Module, args: Any, output: Any) -> Any:
-    return map_tensors(_contiguous, output)
-
-
-def add_exceptions(plan: Plan) -> None:
-    """Hook the layers that the recipe exempts. Rewrites pass over a hooked layer."""
-    if plan.knobs.get("layout", "contiguous") == "contiguous":
-        return
-    for name, layer in plan.layers.items():
-        module = plan.root.get_submodule(name)
-        if not layer.get("rewrite", True):
-            module.register_forward_pre_hook(_contiguous_input, with_kwargs=True)
-        if "output" in layer:
-            module.register_forward_hook(_contiguous_output)
 
 
 def dimension_order(tensor: Tensor) -> list[int]:
@@ -56,3 +29,39 @@ def in_order(tensor: Tensor, order: list[int]) -> Tensor:
     if tensor.layout != torch.strided or dimension_order(tensor) == order:
         return tensor
     return tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+
+
+def usual_order(output: Tensor, channels_last: bool) -> list[int]:
+    """The layout of an output of which the recipe says nothing."""
+    dims = list(range(output.dim()))
+    return [0, *dims[2:], 1] if channels_last and output.dim() in FORMATS else dims
+
+
+class OutputLayout:
+    """`orders` are the recipe's for the root's outputs. `channels_last` is the original's."""
+
+    def __init__(self, orders: Sequence[list[int]], channels_last: bool) -> None:
+        self.orders, self.channels_last = orders, channels_last
+
+    def is_usual(self, output: Any, is_root: bool) -> bool:
+        """A quick test. Below four dimensions, the usual order is the contiguous one."""
+        small = type(output) is Tensor and output.dim() < 4 and output.layout == torch.strided
+        return small and output.is_contiguous() and not (is_root and self.orders)
+
+    def restore(self, output: Any, given: Any, skipped: tuple[int, ...], is_root: bool) -> Any:
+        channels_last = self.channels_last or any(map(is_channels_last, tensors(given)))
+        orders = iter(self.orders if is_root else ())
+
+        def restore(tensor: Tensor) -> Tensor:
+            order: list[int] = next(orders, [])
+            if tensor.is_nested:
+                return tensor
+            if len(order) == tensor.dim():
+                return in_order(tensor, order)
+            # Within the model, an output in any other order is likely to be meant so.
+            from_conv = tensor.dim() > 2 and dimension_order(tensor)[-1] == 1
+            if is_root or from_conv:
+                return in_order(tensor, usual_order(tensor, channels_last))
+            return tensor
+
+        return map_tensors(restore, output, skipped)

@@ -1,113 +1,124 @@
-"""A model on its way through the knobs' rewrites."""
+"""A model on its way through the knobs' passes, and the record of what they did to it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, nn
 
 from torchmedic.core.errors import unknown
 from torchmedic.core.records import Variant
-from torchmedic.core.shapes import parse_input
-from torchmedic.rewrite.structure import clone, set_eval
-from torchmedic.rewrite.trace import Trace, has_hooks, is_builtin, trace_largest
+from torchmedic.kernels.kernel import Kernel
+from torchmedic.rewrite.entry import Entry, Run
+from torchmedic.rewrite.origin import Origin
+from torchmedic.rewrite.overrides import Override
+from torchmedic.rewrite.packed import PackedLayer
+from torchmedic.rewrite.structure import ancestors, is_builtin
+from torchmedic.rewrite.tracing.graph import Trace
+from torchmedic.rewrite.undo import Undo
+from torchmedic.rewrite.verified import VerifiedInputs
 
-
-@dataclass(frozen=True)
-class Origin:
-    """What a module of the rewritten model stands for, so that the gate can check it alone.
-
-    It is the user's module `name` or, for a fused group, `graph` over the module `scope`.
-    """
-
-    name: str
-    scope: str = ""
-    graph: fx.Graph | None = None
-
-    def twin(self, model: nn.Module) -> nn.Module:
-        if self.graph is None:
-            # TorchScript has no get_submodule, and is only ever checked whole.
-            return model.get_submodule(self.name) if self.name else model
-        return fx.GraphModule(model.get_submodule(self.scope), self.graph)
+# Rewrites a trace, and returns the number of places that it changed.
+GraphPass = Callable[["Plan", Trace], int]
 
 
 class Plan:
-    """Rewrites change `root`, a copy of the user's model, and the traces of its parts.
+    """Passes say here what they want. Kernels are built, and graphs traced, after the last pass.
 
-    `wrappers` go around the finished model, innermost first, and `contexts` are entered around
-    each call. `inputs` are the shapes that were, or are being, verified.
+    The modules of `root` keep their classes and their places. Only their `forward` changes.
     """
 
-    def __init__(self, model: nn.Module, variant: Variant, inputs: Sequence[str] = ()) -> None:
-        self.root = set_eval(clone(model))
-        self.knobs = variant.knobs
-        self.layers = variant.layers
-        self.inputs = [parse_input(text) for text in inputs]
-        self.wrappers: list[Callable[[nn.Module], nn.Module]] = []
-        # The wrapper that must see each call before any other.
-        self.outermost: Callable[[nn.Module], nn.Module] | None = None
-        self.contexts: list[Callable[[], AbstractContextManager[Any]]] = []
-        self.origins = {module: Origin(name) for name, module in self.root.named_modules()}
-        self._traces: list[Trace] | None = None
-        self._fixed = self._fixed_names()
-        names = [origin.name for origin in self.origins.values()]
-        for name in self.layers.keys() - set(names):
-            raise unknown("layer in the recipe:", name, names)
+    def __init__(
+        self, root: nn.Module, variant: Variant, verified: VerifiedInputs, inplace: bool
+    ) -> None:
+        self.root, self.knobs, self.hints = root, variant.knobs, variant.layers
+        self.inplace = inplace
+        self.entry = Entry(verified)
+        self.names = {module: name for name, module in root.named_modules()}
+        for name in self.hints.keys() - set(self.names.values()):
+            raise unknown("layer in the recipe:", name, self.names.values())
+        owners = Counter(id(weight) for m in self.names for weight in m.parameters(recurse=False))
+        # The modules that share a parameter with another.
+        self.tied = {m for m in self.names if any(owners[id(p)] > 1 for p in m.parameters(False))}
+        self.inside_builtin = {
+            inner for m in self.names if is_builtin(m) for inner in m.modules() if inner is not m
+        }
+
+        # The families of kernels that layers may use besides torch's, the best first.
+        self.families = [] if self.knobs.get("onednn") == "off" else ["onednn"]
+        self.prepack = False
+        # The conv and linear layers that run on a kernel even where they are not fused.
+        self.swapped: set[nn.Module] = set()
+        # Kernels that a pass brings along for some layers, in place of the registry's choice.
+        self.kinds: dict[nn.Module, type[Kernel]] = {}
+        self.graph_passes: dict[str, GraphPass] = {}
+        self.idle_messages: dict[str, str] = {}
+        # Methods of the root that count as a way into the model, as each `forward` does.
+        self.entry_methods: list[str] = []
+        # Each takes a module's forward and gives a new one. The innermost comes first.
+        self.wrappers: dict[nn.Module, list[Callable[[Run], Run]]] = {}
+        # The wrapper that must see each call of the root before any other.
+        self.outermost: Callable[[Run], Run] | None = None
+        # Set by a pass that changes parameters or buffers, which must then never be saved.
+        self.rewrote_weights = False
+        self.undo: Undo | None = None
+
+        # Why a knob had no effect, by the knob's name.
+        self.skipped: dict[str, str] = {}
+        # Why a conv or linear layer is on no kernel, and why a block is not fused, by module name.
+        self.reasons: dict[str, str] = {}
+        self.unfused: dict[str, str] = {}
+        self.origins = {module: Origin(name) for module, name in self.names.items()}
+        self.packed: dict[nn.Module, list[PackedLayer]] = {}
 
     def hint(self, name: str, key: str, default: Any = None) -> Any:
-        return self.layers.get(name, {}).get(key, default)
+        return self.hints.get(name, {}).get(key, default)
 
     def left_alone(self, name: str) -> bool:
         """Whether the recipe says `rewrite = false` of this module or of one above it."""
         return any(not self.hint(above, "rewrite", True) for above in (*ancestors(name), name))
 
-    def replaceable(self, name: str) -> bool:
-        hooked = has_hooks(self.root.get_submodule(name))
-        return not (hooked or name in self._fixed or self.left_alone(name))
+    def is_exempt(self, name: str) -> bool:
+        """Whether the recipe forbids fusing across the edge of this module."""
+        hints = self.hints.get(name, {})
+        return "output" in hints or not hints.get("trace", True) or self.left_alone(name)
 
-    def replace(self, name: str, module: nn.Module) -> None:
-        self.origins[module] = self.origins.pop(self.root.get_submodule(name))
-        module.training = False
-        if name:
-            parent, _, child = name.rpartition(".")
-            setattr(self.root.get_submodule(parent), child, module)
-        else:
-            self.root = module
+    def wrap(self, module: nn.Module, wrapper: Callable[[Run], Run]) -> None:
+        self.wrappers.setdefault(module, []).append(wrapper)
 
-    @property
-    def traces(self) -> list[Trace]:
-        """The largest parts of the model that can be traced."""
-        if self._traces is None:
-            whole = {name for name, layer in self.layers.items() if "output" in layer}
-            whole |= {name for name in self.layers if not self.hint(name, "trace", True)}
-            alone = {name for name in self.layers if self.left_alone(name)}
-            self._traces = trace_largest(self.root, whole, alone)
-        return self._traces
+    def override(self, module: nn.Module, function: Callable[[Tensor], Tensor | None]) -> None:
+        """Try `function` before the forward of a layer that takes one tensor. None declines."""
+        self.wrap(module, lambda run: Override(module, function, run, self.entry.calls))
 
-    def finish(self) -> nn.Module:
-        for trace in self._traces or []:
-            trace.install()
-        model = self.root
-        for wrap in self.wrappers:
-            model = wrap(model)
-        return self.outermost(model) if self.outermost else model
+    def add_graph_pass(self, knob: str, graph_pass: GraphPass, idle: str | None = None) -> None:
+        """It is also run later, on graphs for other arguments, so it must be picklable.
 
-    def _fixed_names(self) -> set[str]:
-        """Modules that something else depends on: tied, shared, or inside a torch layer."""
-        modules = dict(self.root.named_modules(remove_duplicate=False))
-        owners = Counter(id(p) for m in modules.values() for p in m.parameters(recurse=False))
-        return {
-            name
-            for name, module in modules.items()
-            if any(owners[id(p)] > 1 for p in module.parameters(recurse=False))
-            or any(is_builtin(modules[above]) for above in ancestors(name))
-        }
+        `idle` is for a knob that does nothing else: why it is skipped if no graph changes.
+        """
+        self.graph_passes[knob] = graph_pass
+        if idle:
+            self.idle_messages[knob] = idle
 
+    def replace(self, name: str, layer: nn.Module) -> None:
+        """Turn the module `name` into `layer`, which has other weights.
 
-def ancestors(name: str) -> Iterator[str]:
-    """The names of the modules that hold `name`, nearest first."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
+        The object stays the same, so all that refers to the module sees the new one.
+        """
+        module = self.root.get_submodule(name)
+        before = set(module.modules())
+        module.__class__ = type(layer)
+        vars(module).clear()
+        vars(module).update(vars(layer))
+        for gone in before - set(self.root.modules()):
+            del self.names[gone], self.origins[gone]
+        self.tied.discard(module)
+        self.rewrote_weights = True
+
+    def packed_layers(self) -> list[PackedLayer]:
+        """The conv and linear layers that are on a kernel by now."""
+        return [layer for layers in self.packed.values() for layer in layers if layer.is_built]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Kernels fit only the CPU that built them. A copy builds its own, on first use.
+        origins = {module: Origin(name) for module, name in self.names.items()}
+        return vars(self) | {"packed": {}, "origins": origins, "undo": None}

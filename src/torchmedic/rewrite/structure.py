@@ -1,18 +1,29 @@
-"""A model's identity, and copies of it that share its weights."""
+"""What a model is made of."""
 
-import copy
 import hashlib
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def structure_hash(model: nn.Module) -> str:
-    """Covers module names, module types and parameter shapes; not the weights' values."""
+def structure_hash(model: nn.Module, dtypes: bool = True) -> str:
+    """Covers module names and types, and parameter shapes and dtypes, but not the weights' values.
+
+    The hash in a recipe of format 1 leaves the dtypes out.
+    """
     modules = [(name, type(module).__name__) for name, module in model.named_modules()]
     shapes = [(name, tuple(weight.shape)) for name, weight in model.named_parameters()]
-    return hashlib.sha256(repr((modules, shapes)).encode()).hexdigest()[:16]
+    parts: tuple[Any, ...] = (modules, shapes)
+    if dtypes:
+        parts += ([dtype_name(weight.dtype) for weight in model.parameters()],)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def float_dtype(model: nn.Module) -> torch.dtype | None:
@@ -29,35 +40,32 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def set_eval(model: nn.Module) -> nn.Module:
+    """Call `eval()` on a model in training mode.
+
+    A model that is in eval mode already may keep some modules training on purpose.
+    """
     try:
-        return model.eval()
+        return model.eval() if getattr(model, "training", False) else model
     except NotImplementedError:  # An exported program has its mode built in.
         return model
 
 
-def clone(model: nn.Module) -> nn.Module:
-    """A copy that can be rewritten, cast and run without any effect on `model`.
+def is_builtin(module: nn.Module) -> bool:
+    """A layer of torch's own, which may use its children's weights without calling them."""
+    own = type(module).__module__.startswith(("torch.nn.", "torch.ao.", "torch.jit."))
+    return own and not isinstance(module, _CONTAINERS) and type(module) is not nn.Module
 
-    Its parameters are new, frozen objects on the same storage. Buffers are copied, since a
-    forward pass may write to them.
-    """
-    memo: dict[int, Any] = {id(p): nn.Parameter(p.detach(), False) for p in model.parameters()}
-    memo |= {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
-    attributes = [
-        value
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if name not in ("_modules", "_parameters", "_buffers")
-    ]
-    # deepcopy refuses tensors that are part of a graph, as weight_norm leaves them.
-    memo = {id(value): value.detach() for value in attributes if isinstance(value, Tensor)} | memo
+
+def positional_parameters(model: nn.Module) -> list[str]:
     try:
-        return copy.deepcopy(model, dict(memo))
-    except (TypeError, RuntimeError):
-        modules = {id(module): module for module in model.modules()}
-        for value in attributes:
-            try:
-                copy.deepcopy(value, memo | modules)
-            except (TypeError, RuntimeError):  # A lock or an open file: both models share it.
-                memo[id(value)] = value
-        return copy.deepcopy(model, memo)
+        parameters = inspect.signature(model.forward).parameters.values()
+    except ValueError:  # TorchScript
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """The names of the modules that hold `name`, nearest first."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from torchmedic.rewrite.forward import Forward
 from torchmedic.worker.load.requests import Call
 
 # Given the module, its own forward function and the call, a tap returns the output.
@@ -23,17 +24,26 @@ def tapped(modules: Iterable[nn.Module], tap: Tap) -> Iterator[None]:
 
         return tapped_forward
 
-    earlier = {
-        module: vars(module).get("forward")
-        for module in modules
-        if not isinstance(module, torch.jit.ScriptModule)
-    }
-    for module in earlier:
-        vars(module)["forward"] = wrap(module, module.forward)
+    with ExitStack() as stack:
+        for module in dict.fromkeys(modules):
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            forward = module.forward
+            # Within a tuned model, another `forward` would make the blocks around it fall back.
+            if isinstance(forward, Forward) and not forward.is_root:
+                stack.enter_context(_replaced(vars(forward), "run", wrap(module, forward.run)))
+            else:
+                stack.enter_context(_replaced(vars(module), "forward", wrap(module, forward)))
+        yield
+
+
+@contextmanager
+def _replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    earlier = attributes.get(name)
+    attributes[name] = value
     try:
         yield
     finally:
-        for module, forward in earlier.items():
-            del vars(module)["forward"]
-            if forward is not None:
-                vars(module)["forward"] = forward
+        del attributes[name]
+        if earlier is not None:
+            attributes[name] = earlier

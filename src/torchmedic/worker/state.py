@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from torchmedic.core.channel import Channel
     from torchmedic.core.workload import Workload
-    from torchmedic.rewrite.plan import Origin
+    from torchmedic.rewrite.origin import Origin
     from torchmedic.worker.load.requests import Call, Requests
     from torchmedic.worker.verify.reference import References
 

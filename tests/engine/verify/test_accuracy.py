@@ -9,13 +9,13 @@ from inprocess import accuracy_check_for
 from torchmedic.core.protocol.verify import CheckOutputs
 from torchmedic.core.records import Variant
 from torchmedic.engine.processes.process import Failure
-from torchmedic.rewrite import private
+from torchmedic.kernels.onednn import operators as onednn
 from torchmedic.worker.verify.blame import LayerCheck
 from torchmedic.worker.verify.difference import agrees, allowed_error, difference, flatten
 
 LAST = {"layout": "channels_last"}
 FAST = LAST | {"prepack": "on", "fuse": "on"}
-needs_onednn = pytest.mark.skipif(not private.supports(torch.float32), reason="needs oneDNN")
+needs_onednn = pytest.mark.skipif(not onednn.supports(torch.float32), reason="needs oneDNN")
 
 
 @pytest.fixture
@@ -145,20 +145,17 @@ def test_a_deliberately_wrong_knob_is_rejected(session, monkeypatch, name):
 
 
 def test_a_knob_that_changes_the_outputs_type_is_rejected(session, monkeypatch):
-    class Widened(torch.nn.Sequential):
-        def forward(self, x):
-            return self[0](x).double()
+    def rewrite(plan, value):
+        plan.wrap(plan.root, lambda run: lambda x: run(x).double())
 
-    monkeypatch.setattr(
-        "torchmedic.rewrite.passes.prepack.rewrite", lambda p, v: p.wrappers.append(Widened)
-    )
+    monkeypatch.setattr("torchmedic.rewrite.passes.prepack.rewrite", rewrite)
     checked = accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"}))
     assert not checked.passed and "float64" in checked.reason
 
 
 def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
     def rewrite(plan, value):
-        plan.origins.clear()
+        plan.origins = {plan.root: plan.origins[plan.root]}
         plan.root[0].weight.data = plan.root[0].weight * 1.01
 
     monkeypatch.setattr("torchmedic.rewrite.passes.prepack.rewrite", rewrite)

@@ -7,10 +7,8 @@ import torch
 from nets import FAST, assert_same, randomised, tuned
 from torch import nn
 
-from torchmedic.core.records import Variant
 from torchmedic.core.workload import Workload
 from torchmedic.worker.load import inspection
-from torchmedic.worker.measure import kernel_choice
 from torchmedic.worker.state import State
 
 
@@ -44,24 +42,10 @@ def surveyed(monkeypatch):
 def test_hints_keep_a_meddling_model_right(surveyed):
     state, layers = surveyed
     assert layers == {
-        "stem": {"rewrite": False, "shape": [1, 3, 21, 21]},
-        "part": {"trace": False},
+        "stem": {"shape": [1, 3, 21, 21]},
         "part.0": {"shape": [1, 32, 10, 10]},
         "whole.0": {"shape": [1, 32, 8, 8]},
         "": {"output_order": [[0, 3, 1, 2]]},
     }
     x = torch.randn(1, 3, 21, 21)
     assert_same(state.original, tuned(state.original, FAST, layers), x)
-    with pytest.raises(RuntimeError, match=r"part\.0 was fused"):
-        tuned(state.original, FAST)(x)
-
-
-def test_each_layer_gets_its_own_fastest_kernel(surveyed, monkeypatch):
-    def times(plan, model, call):
-        costs = {"part.0": {"winograd2": 0.5, "winograd4": 0.7}, "whole.0": {"winograd4": 0.98}}
-        return {name: cost.get(plan.hint(name, "kernel"), 1) for name, cost in costs.items()}
-
-    monkeypatch.setattr(kernel_choice, "_times", times)
-    state, layers = surveyed
-    chosen = kernel_choice.choose(state, Variant(FAST, layers), seconds=0)
-    assert chosen == {"part.0": {"kernel": "winograd2"}, "whole.0": {"kernel": "onednn"}}

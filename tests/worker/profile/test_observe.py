@@ -13,11 +13,10 @@ from profiled import Calls, hold, line_of, profile
 from torch import nn
 from torch.nn.utils import prune
 
-from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Variant
 from torchmedic.kernels.onednn.operators import supports
 from torchmedic.rewrite.denormals import flush_denormals
-from torchmedic.rewrite.tuned import Tuned, make_plan
+from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.measure import serving
 from torchmedic.worker.profile import onednn_log, rates, subnormals, timer
 from torchmedic.worker.sparse import weights as sparsity
@@ -286,10 +285,10 @@ def test_the_break_even_density_is_where_csr_meets_dense():
 def test_the_weights_knob_keeps_the_answer_and_leaves_the_model_alone(build, shape, form):
     model, x = build(), torch.randn(shape)
     before = {name: (t.layout, t.to_dense().clone()) for name, t in model.state_dict().items()}
-    plan = make_plan(model, Variant({"weights": form}))
-    tuned = Tuned(model, plan)
-    layouts = [m.weight.layout for m in plan.root.modules() if hasattr(m, "weight")]
-    assert layouts == [torch.sparse_csr if form == "csr" else torch.strided]
+    tuned = tune(model, Variant({"weights": form}))
+    layouts = [m.weight.layout for m in tuned.modules() if hasattr(m, "weight")]
+    kernels = [layer.kernel.name for layer in plan_of(tuned).packed_layers()]
+    assert (layouts == [torch.sparse_csr] or kernels == ["csr"]) == (form == "csr")
     for twin in (tuned, copy.deepcopy(tuned), pickle.loads(pickle.dumps(tuned))):
         torch.testing.assert_close(twin(x), model(x))
     for name, tensor in model.state_dict().items():
@@ -297,8 +296,8 @@ def test_the_weights_knob_keeps_the_answer_and_leaves_the_model_alone(build, sha
 
 
 def test_the_weights_knob_says_so_where_it_has_nothing_to_convert():
-    with pytest.raises(Unavailable, match="no sparse or pruned weight"):
-        make_plan(nn.Linear(4, 4), Variant({"weights": "csr"}))
+    plan = plan_of(tune(nn.Linear(4, 4), Variant({"weights": "csr"})))
+    assert "no sparse or pruned weight" in plan.skipped["weights"]
 
 
 def test_workers_that_share_a_queue_serve_each_request_once():

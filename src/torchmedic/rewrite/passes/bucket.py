@@ -1,7 +1,7 @@
 """Pad the varying dimensions of a model's inputs, and crop its outputs back."""
 
 import functools
-import inspect
+import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,16 +15,23 @@ from torch import Tensor, nn
 from torchmedic.core.buckets import padded_size
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Value
-from torchmedic.core.shapes import InputSpec, Range
+from torchmedic.core.shapes import InputSpec
+from torchmedic.rewrite.copying import trial_copy
+from torchmedic.rewrite.entry import Run
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.structure import positional_parameters
 from torchmedic.rewrite.switches import onednn_off
 
-# A range, and which of a tensor's dimensions with that range it is. Inputs share their axes.
-Axis = tuple[Range, int]
+# An input's index, and one of its dimensions.
+Dimension = tuple[int, int]
+# Dimensions that vary, and that the model needs to be equal. Most axes have only one.
+Axis = tuple[Dimension, ...]
 # An output tensor's place among the outputs, and one of its dimensions.
 Place = tuple[int, int]
 Sizes = dict[Place, int]
+# How many sets of dimensions are tried in search of those that must be equal.
+_MAX_TRIES = 32
 
 
 @dataclass(frozen=True)
@@ -39,11 +46,6 @@ class Staircase:
 
     def at(self, size: int) -> int:
         return self.size + self.rise * ((size - self.start) // self.run)
-
-
-def _axes(spec: InputSpec) -> dict[int, Axis]:
-    dims = spec.dims
-    return {d: (dim, dims[:d].count(dim)) for d, dim in enumerate(dims) if dim[0] < dim[1]}
 
 
 class _Prober:
@@ -65,10 +67,36 @@ class _Prober:
             cause = str(error).partition("\n")[0]
             raise Unavailable(f"the model cannot be run from its input shapes: {cause}") from None
 
+    def axes(self) -> list[Axis]:
+        """Each dimension alone if the model takes that, or else with those that it must equal."""
+        groups: dict[range, list[Dimension]] = {}
+        for index, spec in enumerate(self.specs):
+            for dim, sizes in enumerate(spec.sizes):
+                if len(sizes) > 1:
+                    groups.setdefault(sizes, []).append((index, dim))
+        axes = []
+        for sizes, rest in groups.items():
+            while rest:
+                partners = (
+                    c for n in range(len(rest)) for c in itertools.combinations(rest[1:], n)
+                )
+                tries = itertools.islice(((rest[0], *others) for others in partners), _MAX_TRIES)
+                axis = next((a for a in tries if self._runs({a: sizes[-1]})), tuple(rest))
+                axes.append(axis)
+                rest = [dimension for dimension in rest if dimension not in axis]
+        return axes
+
+    def _runs(self, lengths: dict[Axis, int]) -> bool:
+        try:
+            self.sizes(lengths)
+        except Unavailable:
+            return False
+        return True
+
     def _run(self, lengths: dict[Axis, int], empty: bool) -> Sizes:
         given = []
-        for spec in self.specs:
-            chosen = {d: lengths[axis] for d, axis in _axes(spec).items() if axis in lengths}
+        for index, spec in enumerate(self.specs):
+            chosen = {d: size for axis, size in lengths.items() for i, d in axis if i == index}
             shape = [chosen.get(d, low) for d, (low, _) in enumerate(spec.dims)]
             dtype = getattr(torch, spec.dtype or "float32")
             mask = "mask" in (spec.name or "") and "padding" not in (spec.name or "")
@@ -80,12 +108,14 @@ class _Prober:
         return {(n, d): s for n, t in enumerate(tensors(output)) for d, s in enumerate(t.shape)}
 
     def staircases(self, axis: Axis) -> dict[Place, Staircase]:
-        low, high = axis[0]
-        at = functools.cache(lambda size: self.sizes({axis: size}))
+        index, dim = axis[0]
+        sizes = self.specs[index].sizes[dim]
+        low, high = sizes[0], sizes[-1]
+        at = functools.cache(lambda size: self.sizes({axis: size - (size - low) % sizes.step}))
         if at(low).keys() != at(high).keys():
             raise Unavailable("the number of outputs follows the input's size")
         return {
-            place: _fit(axis, lambda size, place=place: at(size)[place])  # type: ignore[misc]
+            place: _fit(axis, low, high, lambda size, place=place: at(size)[place])  # type: ignore[misc]
             for place in at(low)
             if at(low)[place] != at(high)[place]
         }
@@ -100,8 +130,7 @@ def _next_step(size_at: Callable[[int], int], start: int, high: int) -> int:
     return start + bisect_left(sizes, True, key=lambda size: size_at(size) != size_at(start))
 
 
-def _fit(axis: Axis, size_at: Callable[[int], int]) -> Staircase:
-    low, high = axis[0]
+def _fit(axis: Axis, low: int, high: int, size_at: Callable[[int], int]) -> Staircase:
     first = _next_step(size_at, low, high)
     second = _next_step(size_at, first, high)
     run = second - first if second <= high else high
@@ -112,40 +141,60 @@ def _fit(axis: Axis, size_at: Callable[[int], int]) -> Staircase:
     return stairs
 
 
-class Bucketed(nn.Module):
+class Bucketed:
+    """`names` are the model's arguments, in the order of `specs`."""
+
     def __init__(
         self,
-        model: nn.Module,
+        run: Run,
         scheme: str,
         specs: Sequence[InputSpec],
         parameters: Sequence[str],
+        axes: list[Axis],
         crops: dict[Place, Staircase],
     ) -> None:
-        super().__init__()
-        self.model, self.scheme, self.names, self.crops = model, scheme, parameters, crops
-        unnamed = [self._name(n) for n, spec in enumerate(s for s in specs if not s.name)]
-        self.specs = {spec.name or unnamed.pop(0): spec for spec in specs}
+        self.run, self.scheme, self.specs = run, scheme, specs
+        self.parameters, self.axes, self.crops = parameters, axes, crops
+        positions = itertools.count()
+        self.names = [spec.name or self._name(next(positions)) for spec in specs]
 
     def _name(self, position: int) -> str:
         """A caller may give by keyword what was verified by position, or the other way round."""
-        return self.names[position] if position < len(self.names) else str(position)
+        return self.parameters[position] if position < len(self.parameters) else str(position)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        lengths: dict[Axis, int] = {}
-        args = tuple(self._pad(self._name(n), value, lengths) for n, value in enumerate(args))
-        kwargs = {name: self._pad(name, value, lengths) for name, value in kwargs.items()}
-        output = self.model(*args, **kwargs)
-        numbers = iter(range(len(tensors(output))))
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = {self._name(n): value for n, value in enumerate(args)} | kwargs
+        lengths = self._lengths(given)
+        if lengths is None:
+            return self.run(*args, **kwargs)
+        args = tuple(self._pad(self._name(n), value) for n, value in enumerate(args))
+        output = self.run(*args, **{name: self._pad(name, value) for name, value in kwargs.items()})
+        numbers = itertools.count()
         return map_tensors(lambda tensor: self._crop(next(numbers), tensor, lengths), output)
 
-    def _pad(self, name: str, value: Any, lengths: dict[Axis, int]) -> Any:
-        spec = self.specs.get(name)
-        if spec is None or not isinstance(value, Tensor) or value.dim() != len(spec.dims):
+    def _lengths(self, given: dict[str, Any]) -> dict[Axis, int] | None:
+        """The size of each axis. None for a call of another form, whose crops are not known."""
+        inputs: list[Any] = [given.get(name) for name in self.names]
+        for value, spec in zip(inputs, self.specs, strict=True):
+            if not isinstance(value, Tensor) or value.dim() != len(spec.dims):
+                return None
+        if any(tensors(value) for name, value in given.items() if name not in self.names):
+            return None
+        sizes = {axis: {inputs[index].shape[dim] for index, dim in axis} for axis in self.axes}
+        if any(len(found) > 1 for found in sizes.values()):
+            return None
+        return {axis: found.pop() for axis, found in sizes.items()}
+
+    def _pad(self, name: str, value: Any) -> Any:
+        if name not in self.names:
             return value
         sides = [0] * 2 * value.dim()
-        for dim, axis in _axes(spec).items():
-            lengths[axis] = size = value.shape[dim]
-            sides[-1 - 2 * dim] = padded_size(size, self.scheme) - size
+        for dim, sizes in enumerate(self.specs[self.names.index(name)].sizes):
+            if len(sizes) > 1:
+                size = value.shape[dim]
+                extra = padded_size(size, self.scheme) - size
+                # A range with a step has only some sizes that the model takes.
+                sides[-1 - 2 * dim] = extra + -extra % sizes.step
         # Most masks mark what to keep; torch.nn's padding masks mark what to leave out.
         fill = 0.0
         if "padding" in name and "mask" in name:
@@ -161,25 +210,20 @@ class Bucketed(nn.Module):
         return whole if tensor.shape == whole.shape else tensor.clone()
 
 
-def _positional(model: nn.Module) -> list[str]:
-    try:
-        parameters = inspect.signature(model.forward).parameters.values()
-    except ValueError:  # TorchScript
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
 def rewrite(plan: Plan, value: Value) -> None:
-    """Runs before any other rewrite, while `plan.root` is still the user's model."""
-    specs = plan.inputs
-    axes = {axis for spec in specs for axis in _axes(spec).values()}
-    if not axes:
+    specs = plan.entry.verified.specs
+    if not any(spec.varying for spec in specs):
         raise Unavailable("no dimension of the inputs varies")
-    prober, crops = _Prober(plan.root, specs), dict[Place, Staircase]()
-    for axis in sorted(axes):
+    prober, crops = _Prober(trial_copy(plan.root), specs), dict[Place, Staircase]()
+    axes = prober.axes()
+    for axis in axes:
         found = prober.staircases(axis)
         if found.keys() & crops.keys():
             raise Unavailable("an output mixes two varying sizes, so it cannot be cropped back")
         crops |= found
-    names = _positional(plan.root)
-    plan.outermost = lambda model: Bucketed(model, str(value), specs, names, crops)
+    largest = {axis: specs[axis[0][0]].sizes[axis[0][1]][-1] for axis in axes}
+    expected = {place: stairs.at(largest[stairs.axis]) for place, stairs in crops.items()}
+    if len(axes) > 1 and prober.sizes(largest) != prober.sizes({}) | expected:
+        raise Unavailable("an output mixes two varying sizes, so it cannot be cropped back")
+    parameters = positional_parameters(plan.root)
+    plan.outermost = lambda run: Bucketed(run, str(value), specs, parameters, axes, crops)

@@ -7,4 +7,4 @@ from torchmedic.rewrite.plan import Plan
 
 def rewrite(plan: Plan, value: Value) -> None:
     require_flush()
-    plan.contexts.append(flush_denormals)
+    plan.entry.contexts.append(flush_denormals)

@@ -4,69 +4,68 @@ A group is a run of consecutive nodes, so fusing never changes the order of oper
 """
 
 import operator
-from collections import Counter
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Value
-from torchmedic.rewrite import activations
-from torchmedic.rewrite.layers import CONVS, Absorbed, Conv, Layer, lower
-from torchmedic.rewrite.plan import Origin, Plan
-from torchmedic.rewrite.trace import Trace, has_hooks, subgraph
+from torchmedic.kernels.operation import NO_ACTIVATION
+from torchmedic.rewrite import activations, placeholder
+from torchmedic.rewrite.finite import finite_nodes, is_finite
+from torchmedic.rewrite.groups import FusedGroup
+from torchmedic.rewrite.layers import LAYERS, obstacle, packed_layer
+from torchmedic.rewrite.origin import Origin
+from torchmedic.rewrite.packed import Norm
+from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.structure import NORMS
+from torchmedic.rewrite.tracing.graph import ADDS, Trace, require_rank, subgraph
 
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+NO_EFFECT = "no conv or linear layer is followed by a batch norm, an add or an activation"
 # Layers whose output is a new tensor, and which neither change their input nor keep it.
-_PURE = (*CONVS, *NORMS, nn.Linear, nn.MaxPool2d, nn.AvgPool2d)
-ADDS = (operator.add, operator.iadd, torch.add)
+_PURE = (*LAYERS, *NORMS, nn.MaxPool2d, nn.AvgPool2d)
 
 
 def rewrite(plan: Plan, value: Value) -> None:
-    groups = 0
-    for trace in plan.traces:
-        drop_no_ops(plan, trace)
-        uses = Counter(
-            str(node.target).rpartition(".")[0] if node.op == "get_attr" else node.target
-            for node in trace.graph.nodes
-        )
-        calls = [node for node in trace.graph.nodes if node.op == "call_module"]
-        starts = [node for node in calls if uses[node.target] == 1 and len(node.args) == 1]
-        groups += sum(_fuse_from(plan, trace, node) for node in starts if not node._erased)
-    if not groups:
-        raise Unavailable(
-            "no conv or linear layer is followed by a batch norm, an add or an activation "
-            "in a part of the model that can be traced"
-        )
+    plan.add_graph_pass("fuse", fuse, NO_EFFECT)
 
 
-def plain_target(plan: Plan, trace: Trace, node: fx.Node) -> Any:
-    """What `node` calls; None for a module that must be called as it is."""
-    target = trace.target(node)
-    if node.op == "call_module" and (has_hooks(target) or plan.left_alone(trace.full_name(node))):
-        return None
-    return None if node.op in ("placeholder", "output", "get_attr") else target
+def fuse(plan: Plan, trace: Trace) -> int:
+    starts = [node for node in trace.graph.nodes if _can_start(plan, trace, node)]
+    count = sum(_fuse_from(plan, trace, node) for node in starts)
+    _keep_nan(trace)
+    return count
 
 
-def drop_no_ops(plan: Plan, trace: Trace) -> None:
-    """Remove what does nothing in eval mode, and the rank checks that stand in a group's way."""
-    for node in list(trace.graph.nodes):
-        target = plain_target(plan, trace, node)
-        if type(target) in _NO_OPS and len(node.args) == 1:
-            node.replace_all_uses_with(node.args[0])
-            trace.graph.erase_node(node)
-        elif target is getattr and not node.users:
-            trace.graph.erase_node(node)
-        elif target is torch._assert and getattr(node.args[0], "target", None) is operator.eq:
-            check = node.args[0]
-            rank = check.args[0]
-            if getattr(rank, "target", None) is getattr and rank.args[1] == "ndim":
-                for unused in (node, check, rank):
-                    if not unused.users:
-                        trace.graph.erase_node(unused)
+def _keep_nan(trace: Trace) -> None:
+    groups = [(node, trace.target(node)) for node in trace.graph.nodes]
+    losing = [
+        (node, group)
+        for node, group in groups
+        if isinstance(group, FusedGroup) and not group.layer.kernel.keeps_nan
+    ]
+    finite = finite_nodes(trace) if losing else set()
+    for node, group in losing:
+        if node in finite:
+            trace.needs_finite_inputs = True
+        else:
+            group.tests_inputs = True
+
+
+def _can_start(plan: Plan, trace: Trace, node: fx.Node) -> bool:
+    module = trace.target(node)
+    if not isinstance(module, LAYERS) or node.kwargs or len(node.all_input_nodes) != 1:
+        return False
+    if reason := obstacle(plan, module):
+        plan.reasons[plan.names[module]] = reason
+    return reason is None and not _is_touched(trace, list(module.parameters()), node)
+
+
+def _is_touched(trace: Trace, tensors: list[Tensor], user: fx.Node) -> bool:
+    """Whether a node other than `user` takes one of these, and so might write to it."""
+    ids = set(map(id, tensors))
+    reads = trace.graph.find_nodes(op="get_attr")
+    return any(id(trace.objects[n.target]) in ids and n.users.keys() != {user} for n in reads)
 
 
 def _follower(node: fx.Node) -> fx.Node | None:
@@ -77,88 +76,93 @@ def _follower(node: fx.Node) -> fx.Node | None:
     return after if list(node.users) == [after] else None
 
 
-def _norm_terms(plan: Plan, trace: Trace, node: fx.Node) -> tuple[Tensor, Tensor] | None:
-    """The scale and shift of a batch norm that uses its running statistics."""
-    norm = plain_target(plan, trace, node)
-    if type(norm) in NORMS:
-        terms = [norm.running_mean, norm.running_var, norm.weight, norm.bias]
-        eps = norm.eps
-    elif norm is F.batch_norm:
-        names = ("input", "mean", "variance", "weight", "bias", "training", "momentum", "eps")
-        given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
+def _norm(plan: Plan, trace: Trace, node: fx.Node) -> Norm | None:
+    """The batch norm that `node` applies, if that uses its running statistics."""
+    target = trace.target(node)
+    if type(target) in NORMS and not target.training:
+        owner = target
+        terms = [target.running_mean, target.running_var, target.weight, target.bias, target.eps]
+    elif target is F.batch_norm:
+        names = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum")
+        given: dict[str, Any] = dict(zip((*names, "eps"), node.args, strict=False)) | node.kwargs
         sources = [given.get(name) for name in names[1:5]]
-        if given.get("training") or any(s and s.op != "get_attr" for s in sources):
+        stored = all(source is None or source.op == "get_attr" for source in sources)
+        if given.get("training", False) is not False or not stored or sources[0] is None:
             return None
-        terms, eps = [s and trace.target(s) for s in sources], given.get("eps", 1e-5)
+        owner = plan.root.get_submodule(sources[0].target.rpartition(".")[0])
+        terms = [source and trace.objects[source.target] for source in sources]
+        terms.append(given.get("eps", 1e-5))
     else:
         return None
-    mean, variance, gain, bias = (None if t is None else t.detach().double() for t in terms)
-    if mean is None or variance is None:
+    mean, variance, gain, bias, eps = terms
+    if mean is None or variance is None or isinstance(eps, fx.Node):
         return None
-    scale = (variance + eps).rsqrt() * (1 if gain is None else gain)
-    return scale, (0 if bias is None else bias) - mean * scale
+    norm = Norm(mean, variance, gain, bias, eps, owner._buffers.get("num_batches_tracked"))
+    return None if _is_touched(trace, norm.tensors, node) else norm
 
 
-def _channel_rank(layer: Layer) -> int | None:
-    """The input rank at which the layer's channels are dimension 1, where a norm looks for them."""
-    rank = layer.rank if isinstance(layer, Conv) else 2
-    known = rank > 3 or (layer.shape is not None and len(layer.shape) == rank)
-    return rank if known else None
+def _norm_after(plan: Plan, trace: Trace, start: fx.Node) -> tuple[list[fx.Node], Norm | None]:
+    """The nodes of a batch norm over the channels of the layer `start`, and that norm."""
+    module, nodes = trace.target(start), []
+    rank, after = module.weight.dim(), _follower(start)
+    if after and after.target is require_rank and after.args[1] == rank:
+        nodes.append(after)
+        after = _follower(after)
+    norm = _norm(plan, trace, after) if after else None
+    if after is None or norm is None or norm.mean.shape != module.weight.shape[:1]:
+        return [], None
+    # A norm looks for channels in dimension 1. A linear layer has them there only at rank 2.
+    usual_shape = plan.hint(plan.names[module], "shape")
+    ranks = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
+    if rank not in ranks.get(type(trace.target(after)), (rank,)):
+        return [], None
+    if usual_shape and len(usual_shape) != rank:
+        return [], None
+    return [*nodes, after], norm
 
 
-def _is_pure(plan: Plan, trace: Trace, node: fx.Node) -> bool:
-    target = plain_target(plan, trace, node)
-    return type(target) in _PURE or (isinstance(target, Layer) and len(node.args) == 1)
+def _is_pure(trace: Trace, node: fx.Node) -> bool:
+    target = trace.target(node)
+    return type(target) in _PURE or (isinstance(target, FusedGroup) and len(node.args) == 1)
 
 
-def _is_private(plan: Plan, trace: Trace, value: Any, add: fx.Node) -> bool:
+def _is_private(trace: Trace, value: fx.Node, add: fx.Node) -> bool:
     """Whether nothing but `add` could notice a write to `value`."""
-    if not isinstance(value, fx.Node):
-        return False
-    made_here = _is_pure(plan, trace, value) or isinstance(plain_target(plan, trace, value), Layer)
+    made_here = _is_pure(trace, value) or isinstance(trace.target(value), FusedGroup)
     others = value.users.keys() - {add}
-    return made_here and all(user < add and _is_pure(plan, trace, user) for user in others)
+    return made_here and all(user < add and _is_pure(trace, user) for user in others)
+
+
+def _has_finite_weights(module: nn.Module, norm: Norm | None) -> bool:
+    weights = [*map(placeholder.values, module.parameters())]
+    return all(map(is_finite, [*weights, *(norm.scale_and_shift() if norm else ())]))
 
 
 def _fuse_from(plan: Plan, trace: Trace, start: fx.Node) -> bool:
-    name = trace.full_name(start)
-    layer = lower(plan, name)
-    if layer is None:
-        return False
-    group, inputs = [start], list(start.all_input_nodes)
-    rank = _channel_rank(layer)
-    if (after := _follower(start)) and rank and (terms := _norm_terms(plan, trace, after)):
-        layer.fold(*terms, rank)
-        group.append(after)
+    module, inputs = trace.target(start), list(start.all_input_nodes)
+    norm_nodes, norm = _norm_after(plan, trace, start)
+    nodes, activation, may_overwrite = [start, *norm_nodes], NO_ACTIVATION, False
     # Kernels for blocked tensors take no further operators.
     if plan.knobs.get("layout") != "blocked":
-        after = _follower(group[-1])
+        after = _follower(nodes[-1])
         if after and after.target in ADDS and len(after.all_input_nodes) == 2 and not after.kwargs:
-            [other] = [node for node in after.all_input_nodes if node is not group[-1]]
-            private = other not in inputs and _is_private(plan, trace, other, after)
+            [other] = [node for node in after.all_input_nodes if node is not nodes[-1]]
+            may_overwrite = other not in inputs and _is_private(trace, other, after)
             writes_other = after.target is operator.iadd and after.args[0] is other
-            if private or not writes_other:
-                layer.may_overwrite_residual = private
-                group.append(after)
+            if len(after.args) == 2 and (may_overwrite or not writes_other):
+                nodes.append(after)
                 inputs.append(other)
-        after = _follower(group[-1])
-        if after and (found := activations.recognise(after, plain_target(plan, trace, after))):
-            layer.activation = found
-            group.append(after)
-    if len(group) == 1:
+        after = _follower(nodes[-1])
+        if after and (found := activations.recognise(after, trace.target(after))):
+            activation = found
+            nodes.append(after)
+    if len(nodes) == 1 or not _has_finite_weights(module, norm):
         return False
 
-    original = subgraph(group, inputs)
-    plan.replace(name, stub := Absorbed(name, layer))
-    del plan.origins[stub]
-    plan.origins[layer] = Origin(name, trace.name, original)
-    with trace.graph.inserting_after(group[-1]):
-        fused = trace.graph.call_module(f"{start.target}.layer", tuple(inputs))
-    group[-1].replace_all_uses_with(fused)
-    for node in reversed(group):
-        attributes = [source for source in node.all_input_nodes if source.op == "get_attr"]
-        for unused in (node, *attributes):
-            if not unused.users:
-                trace.graph.erase_node(unused)
-    trace.changed = True
+    layer = packed_layer(plan, module, norm, activation)
+    layer.add_guards(trace.guards)
+    as_written = subgraph(nodes, inputs)
+    group = FusedGroup(layer, trace.compile(as_written), may_overwrite)
+    plan.origins[group] = Origin(plan.names[module], as_written)
+    trace.replace(nodes, group, inputs)
     return True

@@ -1,42 +1,69 @@
 """Run convs on channels-last or on blocked tensors."""
 
-from torch import nn
+import functools
+from typing import Any
 
-from torchmedic.core.errors import Unavailable
+import torch
+from torch import Tensor, nn
+
 from torchmedic.core.records import Value
 from torchmedic.rewrite import blocked
-from torchmedic.rewrite.layers import CONVS, Conv, lower
-from torchmedic.rewrite.layout import FORMATS
+from torchmedic.rewrite.entry import Run
+from torchmedic.rewrite.layers import no_layers, swap_layers
+from torchmedic.rewrite.layout import FORMATS, OutputLayout, is_channels_last
+from torchmedic.rewrite.nested import map_tensors
+from torchmedic.rewrite.packed import has_wide_padding
 from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.structure import CONVS
 
 
 def rewrite(plan: Plan, value: Value) -> None:
+    was_channels_last = any(map(is_channels_last, plan.root.parameters()))
     if value == "blocked":
         blocked.convert(plan)
     else:
-        to_channels_last(plan)
+        _to_channels_last(plan)
+    plan.entry.layout = OutputLayout(plan.hint("", "output_order", []), was_channels_last)
+    for module, name in plan.names.items():
+        if not plan.hint(name, "rewrite", True):
+            plan.wrap(module, lambda run: functools.partial(_on_contiguous_input, run))
+        if plan.hint(name, "output"):
+            plan.wrap(module, lambda run: functools.partial(_with_contiguous_output, run))
 
 
-def to_channels_last(plan: Plan) -> None:
-    """Convert conv weights. Such a conv gives channels-last output whatever its input."""
-    converted = 0
-    for name, module in list(plan.root.named_modules()):
-        if type(module) is nn.Conv1d and (layer := lower(plan, name)):
-            plan.replace(name, module := layer)
-        if isinstance(module, Conv):
-            module.contiguous_output = False
-            if not module.prepacked:
-                module.stored = module.stored.to(memory_format=FORMATS[module.stored.dim()])
-            converted += 1
-        elif _has_conv_weight(module) and not plan.left_alone(name):
-            weight = module.get_parameter("weight")
-            weight.data = weight.data.to(memory_format=FORMATS[weight.dim()])
-            converted += 1
+def _to_channels_last(plan: Plan) -> None:
+    """A conv with a channels-last weight gives channels-last output whatever its input."""
+    converted = swap_layers(plan, CONVS)
+    for module, name in plan.names.items():
+        if module in plan.swapped or plan.left_alone(name) or not _has_conv_weight(module):
+            continue
+        if isinstance(module, CONVS) and has_wide_padding(module):
+            plan.wrap(module, lambda run: functools.partial(_on_contiguous_input, run))
+            continue
+        weight = module.get_parameter("weight")
+        weight.data = weight.data.to(memory_format=FORMATS[weight.dim()])
+        converted.append(module)
     if not converted:
-        raise Unavailable("the model has no conv layer to convert")
+        raise no_layers(plan, "the model has no conv layer to convert")
 
 
 def _has_conv_weight(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     convs = (*CONVS, nn.ConvTranspose2d, nn.ConvTranspose3d)
-    return isinstance(module, convs) and weight is not None and weight.dim() in FORMATS
+    return isinstance(module, convs) and type(weight) is nn.Parameter and weight.dim() in FORMATS
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided or tensor.dim() < 3:
+        return tensor
+    # The view also resets the strides of size-1 dimensions, from which torch guesses the layout.
+    return tensor.contiguous().view(-1).view(tensor.shape)
+
+
+def _on_contiguous_input(run: Run, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_tensors(_contiguous, (args, kwargs))
+    return run(*args, **kwargs)
+
+
+def _with_contiguous_output(run: Run, /, *args: Any, **kwargs: Any) -> Any:
+    return map_tensors(_contiguous, run(*args, **kwargs))

@@ -6,4 +6,4 @@ from torchmedic.rewrite.switches import onednn_off
 
 
 def rewrite(plan: Plan, value: Value) -> None:
-    plan.contexts.append(onednn_off)
+    plan.entry.contexts.append(onednn_off)

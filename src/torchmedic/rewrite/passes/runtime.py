@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Value
 from torchmedic.core.shapes import InputSpec
+from torchmedic.rewrite.copying import clone
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import dtype_name
@@ -197,12 +198,13 @@ def _fits(value: Any, spec: InputSpec) -> bool:
 
 def rewrite(plan: Plan, value: Value) -> None:
     runtime = str(value)
-    if not plan.inputs:
+    if not plan.entry.verified.specs:
         raise Unavailable("a runtime needs the shapes in the recipe's [verified] inputs")
     if clash := [name for name in ("prepack", "fuse", "winograd") if plan.knobs.get(name) == "on"]:
         raise Unavailable(f"a runtime brings its own kernels, and cannot be used with {clash[0]}")
     # Its layers are out of reach, so the gate can judge only the whole.
-    plan.origins.clear()
+    plan.origins = {plan.root: plan.origins[plan.root]}
     scripted = isinstance(plan.root, torch.jit.ScriptModule)
     positions = [] if scripted else list(inspect.signature(plan.root.forward).parameters)
-    plan.wrappers.append(lambda model: Exported(model, runtime, plan.inputs, positions))
+    exported = Exported(clone(plan.root), runtime, plan.entry.verified.specs, positions)
+    plan.wrap(plan.root, lambda run: exported)

@@ -3,6 +3,7 @@
 Each strip carries the rows that its outputs depend on, so the result is that of the whole.
 """
 
+import functools
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,13 @@ from torch import Tensor, fx, nn
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Value
 from torchmedic.rewrite import activations
-from torchmedic.rewrite.layers import CONVS, Conv
+from torchmedic.rewrite.entry import Run
+from torchmedic.rewrite.groups import FusedGroup
 from torchmedic.rewrite.layout import dimension_order
-from torchmedic.rewrite.passes.fuse import ADDS, NORMS, drop_no_ops, plain_target
-from torchmedic.rewrite.plan import Origin, Plan
-from torchmedic.rewrite.trace import Trace, subgraph
+from torchmedic.rewrite.origin import Origin
+from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.structure import CONVS, NORMS
+from torchmedic.rewrite.tracing.graph import ADDS, Trace, require_rank, subgraph, writes_in_place
 
 _POOLS: dict[type, int] = {
     **dict.fromkeys((nn.MaxPool1d, nn.AvgPool1d), 3),
@@ -50,7 +53,7 @@ class Reach:
 
 
 class Tiled(nn.Module):
-    def __init__(self, body: nn.Module, reach: Reach, rows: int, rank: int) -> None:
+    def __init__(self, body: Run, reach: Reach, rows: int, rank: int) -> None:
         super().__init__()
         self.body, self.reach, self.rank = body, reach, rank
         self.rows = reach.round_up(max(rows, 2 * (reach.above + reach.below + reach.stride)))
@@ -83,7 +86,9 @@ def _first(value: Any) -> int:
 
 def _window(target: Any) -> tuple[Reach, int] | None:
     """The reach of a conv or a pool, and the rank of its batched input."""
-    if (type(target) in CONVS or isinstance(target, Conv)) and target.padding_mode != "circular":
+    if isinstance(target, FusedGroup):
+        target = target.layer.module
+    if type(target) in CONVS and target.padding_mode != "circular":
         rank = len(target.kernel_size) + 2
     elif type(target) in _POOLS and not getattr(target, "return_indices", False):
         rank = _POOLS[type(target)]
@@ -103,11 +108,15 @@ def _reach(target: Any, node: fx.Node, known: dict[fx.Node, Reach]) -> Reach | N
     reaches = [reach for reach in sources if reach]
     if not reaches or len(reaches) < len(sources):
         return None
+    # Strips are copies, so a write to the chain's input would be lost.
+    overwrites = writes_in_place(node, target) and node.args[0] is next(iter(known))
+    if overwrites or "out" in node.kwargs:
+        return None
     if window := _window(target):
         reaches[0] = reaches[0].then(window[0])
     elif not (
-        target in (*ADDS, operator.mul)
-        or (type(target) in NORMS and target.running_mean is not None)
+        target in (*ADDS, operator.mul, require_rank)
+        or (type(target) in NORMS and target.running_mean is not None and not target.training)
         or activations.recognise(node, target)
     ):
         return None
@@ -116,11 +125,11 @@ def _reach(target: Any, node: fx.Node, known: dict[fx.Node, Reach]) -> Reach | N
     return Reach(reaches[0].stride, max(r.above for r in reaches), max(r.below for r in reaches))
 
 
-def _chain(plan: Plan, trace: Trace, start: fx.Node, rows: int) -> tuple[list[fx.Node], Reach]:
+def _chain(trace: Trace, start: fx.Node, rows: int) -> tuple[list[fx.Node], Reach]:
     """The longest run of nodes from `start` of which only the last is used outside."""
     known, nodes, node = {start.all_input_nodes[0]: Reach()}, [], start
     best: tuple[bool, list[fx.Node], Reach] = (False, [], Reach())
-    while reach := _reach(plain_target(plan, trace, node), node, known):
+    while reach := _reach(trace.target(node), node, known):
         if best[1] and sum(reach.halo) > _HALO_SHARE * rows:
             break
         known[node] = reach
@@ -137,7 +146,7 @@ def _as_written(plan: Plan, trace: Trace, chain: fx.Graph) -> fx.Graph:
     """`chain` over the user's own modules, with its fused groups spelled out again."""
     graph, copies = fx.Graph(), dict[fx.Node, Any]()
     for node in chain.nodes:
-        origin = plan.origins.get(trace.target(node)) if node.op == "call_module" else None
+        origin = plan.origins.get(trace.objects[node.target]) if node.op == "call_module" else None
         if origin and origin.graph:
             inputs = origin.graph.find_nodes(op="placeholder")
             given = {inner: copies[outer] for inner, outer in zip(inputs, node.args, strict=True)}
@@ -147,36 +156,26 @@ def _as_written(plan: Plan, trace: Trace, chain: fx.Graph) -> fx.Graph:
     return graph
 
 
-def _replace(plan: Plan, trace: Trace, nodes: list[fx.Node], tiled: Tiled, chain: fx.Graph) -> None:
-    name = plan.origins[trace.target(nodes[0])].name
-    plan.origins[tiled] = Origin(name, trace.name, _as_written(plan, trace, chain))
-    trace.extras[target := f"tiled_{nodes[0].name}"] = tiled
-    with trace.graph.inserting_after(nodes[-1]):
-        call = trace.graph.call_module(target, (nodes[0].all_input_nodes[0],))
-    nodes[-1].replace_all_uses_with(call)
-    for node in reversed(nodes):
-        trace.graph.erase_node(node)
-    trace.changed = True
-
-
 def rewrite(plan: Plan, value: Value) -> None:
-    rows = int(value)
     if plan.knobs.get("layout") == "blocked":
         raise Unavailable("blocked tensors cannot be cut into strips")
+    graph_pass = functools.partial(tile, rows=int(value))
+    plan.add_graph_pass("tile", graph_pass, "there is no chain of local operators")
+
+
+def tile(plan: Plan, trace: Trace, rows: int) -> int:
     chains = 0
-    for trace in plan.traces:
-        drop_no_ops(plan, trace)
-        for start in list(trace.graph.nodes):
-            window = None if start._erased else _window(plain_target(plan, trace, start))
-            if not window or len(start.all_input_nodes) != 1:
-                continue
-            nodes, reach = _chain(plan, trace, start, rows)
-            # One operator alone has no map in between to save.
-            if len(nodes) > 1:
-                chain = subgraph(nodes, start.all_input_nodes)
-                _replace(
-                    plan, trace, nodes, Tiled(trace.compile(chain), reach, rows, window[1]), chain
-                )
-                chains += 1
-    if not chains:
-        raise Unavailable("no part of the model that can be traced has a chain of local operators")
+    for start in list(trace.graph.nodes):
+        window = None if start._erased else _window(trace.target(start))
+        if not window or len(start.all_input_nodes) != 1:
+            continue
+        nodes, reach = _chain(trace, start, rows)
+        # One operator alone has no map in between to save.
+        if len(nodes) > 1:
+            chain = subgraph(nodes, start.all_input_nodes)
+            tiled = Tiled(trace.compile(chain), reach, rows, window[1])
+            name = plan.origins[trace.target(start)].name
+            plan.origins[tiled] = Origin(name, _as_written(plan, trace, chain))
+            trace.replace(nodes, tiled, start.all_input_nodes)
+            chains += 1
+    return chains

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Value
+from torchmedic.kernels.kernel import Kernel
+from torchmedic.kernels.operation import Operation, add_and_activate
+from torchmedic.rewrite.finite import is_finite
+from torchmedic.rewrite.layers import swap_layers
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.weights import is_sparse, own_tensors, to_csr, worth_csr
 
@@ -21,35 +26,42 @@ class _CsrWeight(nn.Parameter):
         return _CsrWeight, (self.detach(), False)
 
 
-class SparseLinear(nn.Module):
-    """torch's CSR product is fast only with the sparse matrix on the left."""
+class CsrProduct(Kernel):
+    """torch's CSR product, which is fast only with the sparse matrix on the left.
 
-    def __init__(self, source: nn.Linear) -> None:
-        super().__init__()
-        self.in_features, self.out_features = source.in_features, source.out_features
-        self.weight = _CsrWeight(to_csr(source.weight), False)
-        self.bias = None if source.bias is None else source.bias.detach()
+    No recipe names it: the knob `weights` brings it along, so it is not in the registry.
+    """
 
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, input.shape[-1])
-        output = (self.weight @ rows.T.contiguous()).T.contiguous()
-        if self.bias is not None:
-            output += self.bias
-        return output.view(*input.shape[:-1], self.out_features)
+    family = "torch"
+
+    def __init__(self, operation: Operation, prepack: bool = True) -> None:
+        super().__init__(operation)
+        vars(self)["name"] = "csr"
+        self._weight, self._bias = to_csr(operation.weight), operation.bias
+
+    def run(
+        self, x: Tensor, residual: Any = None, may_overwrite_residual: bool = False
+    ) -> Tensor | None:
+        out_features, in_features = self._weight.shape
+        usable = x.layout == torch.strided and not x.is_nested and x.dtype == self._weight.dtype
+        # A NaN or an infinity would be lost wherever the weight that it meets is not stored.
+        if not usable or x.shape[-1:] != (in_features,) or not is_finite(x):
+            return None
+        output = (self._weight @ x.reshape(-1, in_features).T.contiguous()).T.contiguous()
+        if self._bias is not None:
+            output += self._bias
+        return add_and_activate(output.view(*x.shape[:-1], out_features), residual, self.activation)
+
+    def weight(self) -> Tensor:
+        return self._weight.to_dense()
 
 
 def rewrite(plan: Plan, value: Value) -> None:
     form = value
-    changed = 0
+    changed = sum(map(_make_pruning_permanent, plan.names))
     # A tensor that two modules share is converted once. Holding the old one keeps its id unique.
     done: dict[int, tuple[Tensor, Tensor]] = {}
-    for name, module in list(plan.root.named_modules()):
-        changed += _make_pruning_permanent(module)
-        if form == "csr" and worth_csr(module) and plan.replaceable(name):
-            assert isinstance(module, nn.Linear)
-            plan.replace(name, SparseLinear(module))
-            changed += 1
-            continue
+    for module in plan.names:
         for key, old in list(own_tensors(module)):
             if not is_sparse(old) or (form == "csr" and (old.dim() != 2 or old.dense_dim())):
                 continue
@@ -58,7 +70,10 @@ def rewrite(plan: Plan, value: Value) -> None:
                 done[id(old)] = old, (_CsrWeight if form == "csr" else nn.Parameter)(new, False)
             setattr(module, key, done[id(old)][1])
             changed += 1
-    if not changed:
+    plan.rewrote_weights = plan.rewrote_weights or changed > 0
+    layers = swap_layers(plan, (nn.Linear,), accept=worth_csr) if form == "csr" else []
+    plan.kinds |= dict.fromkeys(layers, CsrProduct)
+    if not changed and not layers:
         raise Unavailable("the model has no sparse or pruned weight to convert")
 
 

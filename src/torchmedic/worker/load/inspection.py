@@ -17,12 +17,10 @@ from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol.load import InspectModel, InspectTorch, TorchBuild
 from torchmedic.core.records import Knobs, Layers
 from torchmedic.core.workload import Workload
-from torchmedic.rewrite import layout, private
-from torchmedic.rewrite.layers import CONVS
+from torchmedic.kernels.onednn import operators
+from torchmedic.rewrite import layout
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.plan import ancestors
-from torchmedic.rewrite.structure import dtype_name, float_dtype, structure_hash
-from torchmedic.rewrite.tuned import usual_order
+from torchmedic.rewrite.structure import CONVS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import tapped
@@ -35,63 +33,31 @@ from torchmedic.worker.state import State
 _PRELOAD = ("torchvision", "timm", "transformers")
 
 
-class _WatchedParameters(dict[str, Any]):
-    on_read: Callable[[], None]
-
-    def __getitem__(self, name: str) -> Any:
-        self.on_read()
-        return super().__getitem__(name)
-
-
 class _Inspection:
     """Watches one call of the user's own model."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.names = {module: name for name, module in model.named_modules()}
-        self.running: list[str] = []
         self.layers: Layers = {}
         self.kinds: Counter[str] = Counter()
         self.largest_input = self.largest_unfolded = 0
 
     def run(self, call: Call) -> Any:
-        layers = [module for module in self.names if isinstance(module, (*CONVS, nn.Linear))]
-        for module in layers:
-            watched = module._parameters = _WatchedParameters(module._parameters)
-            watched.on_read = lambda name=self.names[module]: self._weight_read(name)  # type: ignore[misc]
-        try:
-            with tapped(self.names, self._tap):
-                return call.to(self.model)
-        finally:
-            for module in layers:
-                module._parameters = dict(module._parameters.items())
-
-    def _weight_read(self, name: str) -> None:
-        """Code outside a layer that reads its weight needs it to stay a plain tensor."""
-        reader = self.model.get_submodule(self.running[-1]) if self.running else None
-        if name not in self.running and not type(reader).__module__.startswith("torch.nn."):
-            self.layers.setdefault(name, {})["rewrite"] = False
+        with tapped(self.names, self._tap):
+            return call.to(self.model)
 
     def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         name, inputs = self.names[module], [t for t in tensors(call) if not t.is_nested]
         self.kinds[type(module).__name__] += 1
         sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]
         self.largest_input = max([self.largest_input, *sizes])
-        if inputs and isinstance(module, (*CONVS, nn.Linear)):
-            if inputs[0].numel():
-                self.layers.setdefault(name, {}).setdefault("shape", list(inputs[0].shape))
-            # A part whose layers are called from outside it cannot have them fused.
-            for above in set(ancestors(name)) - set(self.running):
-                if type(self.model.get_submodule(above)).forward is not nn.Module.forward:
-                    self.layers.setdefault(above, {})["trace"] = False
+        if inputs and inputs[0].numel() and isinstance(module, (*CONVS, nn.Linear)):
+            self.layers.setdefault(name, {}).setdefault("shape", list(inputs[0].shape))
         if inputs and isinstance(module, CONVS):
             growth = math.prod(module.kernel_size) / math.prod(module.stride) / module.groups
             self.largest_unfolded = max(self.largest_unfolded, int(inputs[0].numel() * growth))
-        self.running.append(name)
-        try:
-            return call.to(forward)
-        finally:
-            self.running.pop()
+        return call.to(forward)
 
 
 def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
@@ -148,7 +114,7 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         raise TorchmedicError("the model returns no tensor, so nothing could be verified")
     channels_last = any(map(layout.is_channels_last, (*tensors(call), *model.parameters())))
     orders = [layout.dimension_order(output) for output in outputs]
-    if orders != [usual_order(output, channels_last) for output in outputs]:
+    if orders != [layout.usual_order(output, channels_last) for output in outputs]:
         inspection.layers.setdefault("", {})["output_order"] = orders
     info = ModelInfo(
         structure=structure_hash(model),
@@ -166,7 +132,7 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         typical_rows=next((t.shape[2] for t in tensors(call)[:1] if t.dim() > 2), 0),
         largest_unfolded=inspection.largest_unfolded,
         random=not torch.equal(generator, torch.get_rng_state()),
-        narrow_dtypes=["bfloat16"] if private.supports(torch.bfloat16) else [],
+        narrow_dtypes=["bfloat16"] if operators.supports(torch.bfloat16) else [],
         layers=inspection.layers,
         preload=[name for name in sys.modules if name.partition(".")[0] in _PRELOAD],
         notes=state.remarks,
@@ -190,5 +156,5 @@ def torch_build(state: State) -> TorchBuild:
         "threads": torch.get_num_threads(),
         "isa": torch.backends.cpu.get_cpu_capability(),
         "onednn": libraries[1] if libraries else None,
-        "onednn_dtypes": [dtype_name(dtype) for dtype in dtypes if private.supports(dtype)],
+        "onednn_dtypes": [dtype_name(dtype) for dtype in dtypes if operators.supports(dtype)],
     }

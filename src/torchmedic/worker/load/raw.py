@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmedic.catalog.knobs import active
+from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Knobs, Value, Variant
 from torchmedic.core.shapes import InputSpec
+from torchmedic.rewrite.copying import clone
 from torchmedic.rewrite.layout import FORMATS
 from torchmedic.rewrite.nested import map_tensors
 from torchmedic.rewrite.plan import Plan
-from torchmedic.rewrite.tuned import make_plan
+from torchmedic.rewrite.switches import fastpath_off
+from torchmedic.rewrite.tuning import plan_of, run_passes, tune
+from torchmedic.rewrite.verified import VerifiedInputs
 from torchmedic.worker.load.requests import Call
 
-_TORCHS_OWN = ("layout", "onednn", "fastpath", "denormals", "dtype")
 _FOR_GOOD = ExitStack()
 
 
@@ -35,7 +37,7 @@ def convert_input(call: Call, layout: Value | None) -> Call:
 
 
 def require_effect(model: nn.Module, specs: Sequence[InputSpec], knobs: Knobs, train: bool) -> None:
-    ours = [name for name in active(knobs, process=False) if name not in _TORCHS_OWN]
+    ours = [name for name in active(knobs, process=False) if not get_knob(name).can_train]
     if train and ours:
         raise Unavailable(f"{ours[0]}={knobs[ours[0]]} is for inference, and cannot train")
     layout, ranks = knobs.get("layout", "contiguous"), {len(spec.dims) for spec in specs}
@@ -45,28 +47,38 @@ def require_effect(model: nn.Module, specs: Sequence[InputSpec], knobs: Knobs, t
         raise Unavailable(f"layout={layout} has no effect: no tensor has 4 or 5 dimensions")
 
 
-def raw_plan(model: nn.Module, variant: Variant) -> Plan:
-    if "on" in (variant.knobs.get("prepack"), variant.knobs.get("fuse")):
-        return make_plan(model, variant)
-    plan = make_plan(model, variant.without("layout"))
-    if variant.knobs.get("layout") == "channels_last":
+def build(model: nn.Module, variant: Variant) -> tuple[nn.Module, Plan]:
+    """The model under `variant`. Only rewrites that torch does not have go through `tune`."""
+    knobs = active(variant.knobs, process=False)
+    if any(not get_knob(name).can_train for name in knobs):
+        has_own_layout = "on" in (knobs.get("prepack"), knobs.get("fuse")) or "kernels" in knobs
+        plan = plan_of(tune(model, variant if has_own_layout else variant.without("layout")))
+        assert plan is not None
+        return plan.root, plan
+
+    plan = Plan(clone(model), variant.without("layout"), VerifiedInputs((), ()), inplace=False)
+    run_passes(plan)
+    if knobs.get("fastpath") == "off":
+        plan.entry.contexts.append(fastpath_off)
+    if knobs.get("layout") == "channels_last":
         plan.root._apply(lambda tensor: _convert(tensor, "channels_last"))
-    return plan
+    return Raw(plan), plan
 
 
 class Raw(nn.Module):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.model, self.contexts = plan.finish(), plan.contexts
+        self.model, self.contexts, self.cast = plan.root, plan.entry.contexts, plan.entry.cast
 
     def for_good(self) -> nn.Module:
         """The bare model, with its switches set for the life of this process and off the clock."""
         for context in self.contexts:
             _FOR_GOOD.enter_context(context())
-        return self.model
+        self.contexts = []
+        return self if self.cast else self.model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
-            return self.model(*args, **kwargs)
+            return self.cast(self.model, args, kwargs) if self.cast else self.model(*args, **kwargs)

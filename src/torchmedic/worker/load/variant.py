@@ -1,19 +1,22 @@
 """Build a workload's model under a variant's knobs."""
 
 import time
+from contextlib import suppress
 from mmap import PAGESIZE
 
 import torch
 from torch import nn
 
 from torchmedic.catalog.knobs import active, require_in_effect
-from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.protocol.load import Build, Load, Rewrite
 from torchmedic.core.records import Variant
 from torchmedic.core.workload import Workload
-from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.origin import Origin
+from torchmedic.rewrite.placeholder import Placeholder
+from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import set_eval
-from torchmedic.rewrite.tuned import Tuned, make_plan
+from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import make_requests
@@ -45,22 +48,46 @@ def rewrite(state: State, variant: Variant) -> None:
     require_in_effect(knobs)
     if state.workload.raw:
         raw.require_effect(state.original, state.requests.specs, knobs, state.workload.train)
-        plan = raw.raw_plan(state.original, variant)
-        state.model = raw.Raw(plan)
+        state.model, plan = raw.build(state.original, variant)
         if state.workload.train:
             state.model.train()
         state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
     elif active(knobs, process=False):
-        plan = make_plan(state.original, variant, [str(spec) for spec in state.requests.specs])
-        state.model = Tuned(state.original, plan)
+        plan = _tune(state, variant)
+        state.model = plan.root
     else:
         return
+    for knob, reason in plan.skipped.items():
+        error = Unavailable(f"{knob}={knobs[knob]} has no effect: {reason}")
+        error.knob = knob
+        raise error
     state.origins = plan.origins
+
+
+def apply_empty_recipe(state: State) -> None:
+    """A variant without rewrites is timed as the user's own model, but `apply` gives a copy."""
+    # For a model that cannot be copied, `apply` too returns the original.
+    with suppress(Unavailable):
+        plan = _tune(state, Variant())
+        state.model, state.origins = plan.root, plan.origins
+
+
+def idle_knobs(state: State, variant: Variant) -> dict[str, str]:
+    """After `Build`: the knobs of `variant` that find nothing to act on, each with the reason."""
+    return _tune(state, variant).skipped
+
+
+def _tune(state: State, variant: Variant) -> Plan:
+    plan = plan_of(tune(state.original, variant, [str(spec) for spec in state.requests.specs]))
+    assert plan is not None
+    return plan
 
 
 def _read_weights(model: nn.Module) -> None:
     """Weights that are mapped from a file would otherwise count as growth when first used."""
     for tensor in (*model.parameters(), *model.buffers()):
+        if isinstance(tensor, Placeholder):
+            continue
         if tensor.layout == torch.strided and type(tensor.data) is torch.Tensor and tensor.numel():
             torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[::PAGESIZE].max()
 

@@ -11,14 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchmedic.core.errors import Unavailable
 from torchmedic.core.protocol.measure import ChooseKernels
 from torchmedic.core.records import Layers, Variant
-from torchmedic.rewrite.layers import Layer, Linear
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.passes import winograd
 from torchmedic.rewrite.plan import Plan
-from torchmedic.rewrite.tuned import make_plan
+from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
@@ -30,18 +27,14 @@ _MOST_CALLS = 30
 
 
 def _plan(model: nn.Module, variant: Variant) -> Plan:
-    """Without those knobs that find nothing to act on."""
-    try:
-        return make_plan(model, variant)
-    except Unavailable as error:
-        assert error.knob
-        return _plan(model, variant.without(error.knob))
+    plan = plan_of(tune(model, variant))
+    assert plan is not None
+    return plan
 
 
 def _layers(plan: Plan) -> dict[nn.Module, str]:
-    return {
-        m: origin.name for m, origin in plan.origins.items() if isinstance(m, Layer | nn.Linear)
-    }
+    packed = {layer.name for layer in plan.packed_layers()}
+    return {m: origin.name for m, origin in plan.origins.items() if origin.name in packed}
 
 
 def _times(plan: Plan, model: nn.Module, call: Call) -> dict[str, float]:
@@ -71,23 +64,19 @@ def _weighted_median(pairs: list[tuple[float, float]]) -> float:
 def choose(state: State, variant: Variant, seconds: float) -> Layers:
     """A `kernel` hint for each layer that has a choice, under knobs that include prepacking."""
     usual = _plan(state.original, variant)
-    found = _layers(usual)
-    convs = [name for module, name in found.items() if winograd.suits(module)]
-    linears = [name for module, name in found.items() if isinstance(module, Linear)]
+    linears = [layer for layer in usual.packed_layers() if layer.geometry is None]
     # Layers of one shape share their samples and their choice.
     kinds = {
-        name: repr((m.stored.shape, m.shape)) for m, name in found.items() if isinstance(m, Layer)
+        layer.name: repr((layer.module.weight.shape, layer.options.input_shape))
+        for layer in linears
     }
-    trials = [dict.fromkeys(convs, kernel) for kernel in winograd.TILE_SIZES]
-    for trial, kernel in zip(trials, ("torch", "conv"), strict=True):
-        trial |= dict.fromkeys(linears, kernel)
     rivals = []
-    for trial in filter(None, trials):
-        hinted = variant.with_layers({name: {"kernel": kernel} for name, kernel in trial.items()})
-        plan = _plan(state.original, hinted.plus({"winograd": "on"}))
-        rivals.append((trial, plan, plan.finish()))
+    for kernel in ("torch", "conv") if kinds else ():
+        hinted = variant.with_layers({name: {"kernel": kernel} for name in kinds})
+        plan = _plan(state.original, hinted)
+        rivals.append((dict.fromkeys(kinds, kernel), plan, plan.root))
 
-    model, ratios = usual.finish(), defaultdict[tuple[str, str], list[tuple[float, float]]](list)
+    model, ratios = usual.root, defaultdict[tuple[str, str], list[tuple[float, float]]](list)
     pace, deadline = 0.0, time.perf_counter() + seconds
     for index in range(-1, _MOST_CALLS if rivals else -1):
         # The first call builds kernels, and is not counted.
@@ -107,5 +96,5 @@ def choose(state: State, variant: Variant, seconds: float) -> Layers:
     best = defaultdict[str, tuple[float, str]](lambda: (_WORTH, "onednn"))
     for (kind, kernel), pairs in ratios.items():
         best[kind] = min(best[kind], (_weighted_median(pairs), kernel))
-    chosen = {name: best[kinds[name]][1] for name in (*convs, *linears)}
-    return {name: {"kernel": k} for name, k in chosen.items() if name in convs or k != "onednn"}
+    chosen = {name: best[kinds[name]][1] for name in kinds}
+    return {name: {"kernel": k} for name, k in chosen.items() if k != "onednn"}

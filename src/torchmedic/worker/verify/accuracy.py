@@ -23,10 +23,11 @@ from torchmedic.core.protocol.verify import (
     ProbePlan,
     RunOriginal,
 )
-from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.padding import padded_share
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.load.variant import apply_empty_recipe
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.difference import floor
@@ -111,6 +112,8 @@ def check_outputs(
         # A switch that is set by hand makes no promise to be a drop-in.
         check = variant_check(state, probe, replace(options, same_layout=False))
         return check.outputs(replace(expected, types=None))
+    if state.model is state.original:
+        apply_empty_recipe(state)
     check = variant_check(state, probe, options)
     if state.model is not state.original:
         check.side_effects = _side_effects.setdefault(state.model, SideEffects(state.original))

@@ -12,8 +12,8 @@ from torchmedic.core.faults import Difference, Fault
 from torchmedic.core.protocol.verify import CheckOptions
 from torchmedic.rewrite.denormals import denormal_mode
 from torchmedic.rewrite.nested import leaves, map_tensors, tensors
-from torchmedic.rewrite.plan import Origin
-from torchmedic.rewrite.trace import is_builtin
+from torchmedic.rewrite.origin import Origin
+from torchmedic.rewrite.structure import is_builtin
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels

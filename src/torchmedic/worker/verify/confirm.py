@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmedic.core.faults import Difference
 from torchmedic.core.protocol.verify import Agreement, CheckOptions, Confirmation
-from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.comparison import compare, with_masked_from
 from torchmedic.worker.verify.difference import (

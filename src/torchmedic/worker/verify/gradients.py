@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchmedic.core.faults import Difference, Fault
 from torchmedic.rewrite.nested import map_tensors, tensors
-from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels

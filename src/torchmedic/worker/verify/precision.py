@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchmedic.core.faults import Difference, Fault
 from torchmedic.rewrite.nested import map_tensors, tensors
-from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import new_fault

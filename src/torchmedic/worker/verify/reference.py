@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchmedic.rewrite.copying import clone
 from torchmedic.rewrite.denormals import denormal_mode
 from torchmedic.rewrite.nested import map_tensors
-from torchmedic.rewrite.plan import Origin
-from torchmedic.rewrite.structure import clone, float_dtype
+from torchmedic.rewrite.origin import Origin
+from torchmedic.rewrite.structure import float_dtype
 from torchmedic.rewrite.switches import fastpath_off, onednn_off
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.difference import Flat, agrees, dense, flatten, snapshot

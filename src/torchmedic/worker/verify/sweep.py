@@ -11,7 +11,7 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.core.faults import Fault
 from torchmedic.core.protocol.verify import CheckOptions, ProbeInput, Sweep, SweptVariant
 from torchmedic.core.records import Variant
-from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import variant

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchmedic.core.faults import Difference
 from torchmedic.core.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
 from torchmedic.rewrite.nested import leaves, tensors
-from torchmedic.rewrite.plan import Origin
+from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault

@@ -1,0 +1,55 @@
+"""Takes back what passes did to a model that was tuned in place."""
+
+from typing import Any
+
+from torch import nn
+
+from torchmedic.rewrite.guards import MISSING
+
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+
+
+class Undo:
+    """Made before the passes run."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        tables = [vars(m) for m in modules] + [vars(m)[name] for m in modules for name in _TABLES]
+        # TorchScript's tables are not dicts, and no pass changes them.
+        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+        self._classes = {module: type(module) for module in modules}
+        self._weights = [(p, p.data, p.requires_grad) for p in model.parameters()]
+        self._changes: list[tuple[dict[Any, Any], Any, Any]] | None = None
+        self._versions: list[int] = []
+
+    def seal(self) -> None:
+        """Keep only what the passes changed, so that the user's own later changes stay."""
+        self._changes = [
+            (table, key, before.get(key, MISSING))
+            for table, before in self._tables
+            for key in before | table
+            if table.get(key, MISSING) is not before.get(key, MISSING)
+        ]
+        self._tables = []
+        self._classes = {m: kind for m, kind in self._classes.items() if type(m) is not kind}
+        self._versions = [_version(weight) for weight, _, _ in self._weights]
+
+    def restore(self) -> None:
+        if self._changes is None:
+            self.seal()
+        for table, key, value in self._changes or []:
+            if value is MISSING:
+                table.pop(key, None)
+            else:
+                table[key] = value
+        for module, kind in self._classes.items():
+            module.__class__ = kind
+        for (weight, data, trained), version in zip(self._weights, self._versions, strict=True):
+            # A weight that the user has written to since keeps its new values.
+            weight.data = data if _version(weight) == version else weight.data.to(data.dtype)
+            if not weight.is_inference():
+                weight.requires_grad_(trained)
+
+
+def _version(weight: nn.Parameter) -> int:
+    return 0 if weight.is_inference() else weight._version

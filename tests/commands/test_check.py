@@ -270,6 +270,18 @@ def test_assert_equivalent_passes_a_right_model_and_leaves_both_as_they_were():
     assert torch.equal(generator, torch.get_rng_state())
 
 
+def test_assert_equivalent_takes_what_apply_returns_on_either_side():
+    model, x = planted.sound()
+    Path("recipe.toml").write_text('format = 1\n[knobs]\nfuse = "on"\nprepack = "on"\n')
+    fast = torchmedic.apply(model.eval(), "recipe.toml")
+    torchmedic.assert_equivalent(model, fast, [x, x + 1])
+    torchmedic.assert_equivalent(fast, model, x)
+    assert torchmedic.stats(fast).fallback == 0
+    other = planted.sound()[0]
+    with pytest.raises(AssertionError, match="module 0"):
+        torchmedic.assert_equivalent(other, fast, x)
+
+
 def test_assert_equivalent_names_the_wrong_layer():
     model, x = planted.wrong_element()
     other = copy.deepcopy(model).to(memory_format=torch.channels_last)

@@ -9,7 +9,7 @@ def check_baseline(accuracy: AccuracyCheck, baseline: Variant) -> Variant:
     """`baseline` itself, or with the knob that turns off the part of torch that is wrong."""
     session = accuracy.session
     session.progress.stage("checking the model as it is")
-    quick = [probe for probe in accuracy.probes if probe.size != "large"]
+    quick = [probe for probe in accuracy.probes if probe.size != "large" or probe.original_wrong]
     report = accuracy.judge(baseline, quick)
     accuracy.report(report)
     session.run.summary["baseline_gate"] = report.result.id

@@ -34,7 +34,16 @@ def _masks(model: nn.Module, call: Call) -> list[tuple[str, Tensor]]:
         if ("mask" in name or tensor.dtype == torch.bool)
         and not any(word in name for word in _NOT_PADDING)
         and bool(((tensor == 0) | (tensor == 1)).all())
+        and not _is_causal(tensor != 0)
     ]
+
+
+def _is_causal(mask: Tensor) -> bool:
+    size = mask.shape[-1]
+    if mask.shape[-2] != size or size < 3:  # A batch of two may well be padded like that.
+        return False
+    visible = torch.ones(size, size, dtype=torch.bool).tril()
+    return bool((mask == visible).all() or (mask != visible).all())
 
 
 def _token_ids(model: nn.Module, call: Call) -> list[Tensor]:
@@ -88,9 +97,11 @@ def _padding_of_mask(name: str, mask: Tensor) -> Tensor | None:
         return marked
     if name.endswith(("attention_mask", "pixel_mask")):
         return ~marked
+    # Padding is one run at an end of each sequence, unlike the hole in an image to inpaint.
+    if marked.dim() != 2 or (marked.diff().sum(1) > 1).any():
+        return None
     # The longest sample of a batch has no padding.
-    samples = marked.flatten(1)
-    all_marked, none_marked = bool(samples.all(1).any()), bool((~samples).all(1).any())
+    all_marked, none_marked = bool(marked.all(1).any()), bool((~marked).all(1).any())
     if all_marked == none_marked:
         return None
     return ~marked if all_marked else marked

@@ -11,6 +11,7 @@ from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Fault
 from torchmedic.core.protocol.verify import CheckOptions
 from torchmedic.rewrite.nested import tensors
+from torchmedic.rewrite.tuning import plan_of
 from torchmedic.worker.load.requests import Call, as_calls
 from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.expected import Expected, ask_original, types_of
@@ -79,7 +80,9 @@ def _compare(
     # Only a model of the same structure has layers that can be checked against their namesakes.
     alike = _outline(references.model) == _outline(other)
     options = CheckOptions(layers=alike, tolerance=tolerance)
-    check = VariantCheck(other, origins_of(other) if alike else {}, references, call, options)
+    plan = plan_of(other)
+    origins = plan.origins if plan else origins_of(other)
+    check = VariantCheck(other, origins if alike else {}, references, call, options)
     check.side_effects = side_effects
     report = check.outputs(replace(expected, types=None))
     if report.faults:

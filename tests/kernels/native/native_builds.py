@@ -31,8 +31,10 @@ class Runner:
         self.instructions = instructions
         self.process = process
 
-    def run(self, pointer, count, x, residual, output, batch, height, width, planar):
-        layers = [pointer[index] for index in range(count)]
+    def run(self, request):
+        address, count, x, residual, output, *sizes = struct.unpack("9q", request)
+        batch, height, width, planar = sizes
+        layers = list((library.CLayer * count).from_address(address))
         weights = [WEIGHT_FLOATS[layer.weight] if layer.weight else 0 for layer in layers]
         rows, columns, buffers = height, width, []
         for layer, floats in zip(layers, weights, strict=True):

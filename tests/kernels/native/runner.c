@@ -65,8 +65,9 @@ static void serve(int64_t begin, int64_t end, void *context) {
     float *input = read_floats(request.input_floats);
     float *residual = read_floats(request.residual_floats);
     float *output = request.in_place ? residual : malloc(request.output_floats * sizeof(float));
-    if (tm_run(request.layers, request.count, input, residual, output, request.batch,
-               request.height, request.width, request.planar) != OK)
+    if (tm_run(&(struct request){request.layers, request.count, input, residual, output,
+                                 request.batch, request.height, request.width, request.planar}) !=
+        OK)
         abort();
     fwrite(output, sizeof(float), request.output_floats, stdout);
     fflush(stdout);

@@ -1,5 +1,6 @@
 """Validates an image, and has the C code run one or several layers on it."""
 
+import ctypes
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -72,7 +73,7 @@ class Chain:
 
         channels = self._out_channels
         shape = (batch, channels, rows, columns)
-        layers, addend = self._layers, None
+        layers, addend = self._layers, 0
         if residual is not None:
             if is_laid_out_as(residual, shape, _CHANNELS_LAST):
                 addend = residual.data_ptr()
@@ -86,8 +87,18 @@ class Chain:
             strides = (rows * columns * channels, 1, columns * channels, channels)
             output = x.new_empty_strided(shape, strides)
 
-        target = output.data_ptr()
-        if self._run(layers, self._count, source, addend, target, batch, height, width, planar):
+        request = library.pack_request(
+            ctypes.addressof(layers),
+            self._count,
+            source,
+            addend,
+            output.data_ptr(),
+            batch,
+            height,
+            width,
+            planar,
+        )
+        if self._run(request):
             raise MemoryError(library.OUT_OF_MEMORY)
         if layers is self._bare_layers:
             return add_and_activate(output, residual, self._activation)

@@ -5,6 +5,7 @@ import enum
 import functools
 import math
 import platform
+import struct
 import sys
 from ctypes import c_float, c_int32, c_int64, c_void_p
 
@@ -66,6 +67,11 @@ class CLayer(ctypes.Structure):
     )
 
 
+# Makes a `struct request` of layers, count, input, residual, output, batch, height, width and
+# planar. That takes a fraction of the time in which ctypes converts nine arguments.
+pack_request = struct.Struct("PqPPPqqqq").pack
+
+
 def has_activation(activation: Activation) -> bool:
     return (activation.name, activation.algorithm) in _ACTIVATION_KINDS
 
@@ -104,7 +110,6 @@ class Library:
         self._library.tm_use_pool(host.torch_parallel_for, host.torch_get_num_threads)
         # ctypes releases the GIL during a call.
         self.run = self._library.tm_run
-        self.run.argtypes = (c_void_p, c_int64, *[c_void_p] * 3, *[c_int64] * 4)
 
 
 def _build_failure() -> str:

@@ -21,9 +21,9 @@ class NativeLinear(NativeKernel):
     def __init__(self, operation: Operation, prepack: bool = True) -> None:
         super().__init__(operation)
         self._run = library.load().run
-        self._layer = ctypes.pointer(self.describe(self.activation))
+        self._layer = self.describe(self.activation)
         # For a residual that torch must add, before the activation.
-        self._bare_layer = ctypes.pointer(self.describe(NO_ACTIVATION))
+        self._bare_layer = self.describe(NO_ACTIVATION)
 
     @classmethod
     def fits(cls, operation: Operation) -> bool:
@@ -47,13 +47,16 @@ class NativeLinear(NativeKernel):
         x = x.contiguous()
         output = x.new_empty((*shape[:-1], self.out_channels))
 
-        layer, addend = self._layer, None
+        layer, addend = self._layer, 0
         if residual is not None:
             if is_laid_out_as(residual, output.shape, torch.contiguous_format):
                 addend = residual.data_ptr()
             else:
                 layer = self._bare_layer
-        if self._run(layer, 1, x.data_ptr(), addend, output.data_ptr(), 1, 1, rows, False):
+        request = library.pack_request(
+            ctypes.addressof(layer), 1, x.data_ptr(), addend, output.data_ptr(), 1, 1, rows, False
+        )
+        if self._run(request):
             raise MemoryError(library.OUT_OF_MEMORY)
         if layer is self._bare_layer:
             return add_and_activate(output, residual, self.activation)

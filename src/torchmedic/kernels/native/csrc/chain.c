@@ -132,21 +132,21 @@ static enum status run_chain(struct chain *chain) {
     return run_tasks(run_chain_tasks, chain, tasks, threads, chain->total_floats);
 }
 
-enum status tm_run(const struct layer *layers, int64_t count, const float *input,
-                   const float *residual, float *output, int64_t batch, int64_t height,
-                   int64_t width, int64_t planar) {
-    struct chain chain = {.last = count - 1};
-    for (int64_t stage = 0; stage < count; stage++) {
+enum status tm_run(const struct request *request) {
+    struct chain chain = {.last = request->count - 1};
+    int64_t height = request->height, width = request->width;
+    for (int64_t stage = 0; stage <= chain.last; stage++) {
+        const struct layer *layer = &request->layers[stage];
         struct call *call = &chain.calls[stage];
         *call = (struct call){
-            .layer = &layers[stage], .batch = batch, .height = height, .width = width};
-        height = call->out_height = output_length(&layers[stage].y, height);
-        width = call->out_width = output_length(&layers[stage].x, width);
+            .layer = layer, .batch = request->batch, .height = height, .width = width};
+        height = call->out_height = output_length(&layer->y, height);
+        width = call->out_width = output_length(&layer->x, width);
     }
     struct call *first = &chain.calls[0], *last = &chain.calls[chain.last];
-    first->input = input;
-    first->plane_stride = planar ? first->height * first->width : 0;
-    last->residual = residual;
-    last->output = output;
-    return count == 1 ? KERNELS[layers->kernel](first) : run_chain(&chain);
+    first->input = request->input;
+    first->plane_stride = request->planar ? first->height * first->width : 0;
+    last->residual = request->residual;
+    last->output = request->output;
+    return first == last ? KERNELS[first->layer->kernel](first) : run_chain(&chain);
 }

@@ -13,7 +13,8 @@
  * first. Larger ones come from memory once for each block, so blocks are as large as will stay in
  * the second, and never so small that the arithmetic would wait for the weights. */
 static const int64_t CACHED_WEIGHT_FLOATS = 64 * 1024;
-static const int64_t SMALL_BLOCK_ROWS = 24;
+static const int64_t MIN_ROWS_FOR_CACHING = 256;
+static const int64_t SMALL_BLOCK_ROWS = 48;
 static const int64_t LARGE_BLOCK_FLOATS = 100 * 1024;
 static const int64_t MIN_LARGE_BLOCK_ROWS = 96;
 /* The part of a panel that all rows of a block go through before the next part. */
@@ -24,6 +25,7 @@ struct plan {
     int64_t group_inputs, group_outputs;
     int64_t rows, depth, pass_depth;
     int64_t blocks, panels;
+    int weights_are_cached;
     int64_t patch_stride; /* 0 if the input is used as it is. */
 };
 
@@ -84,9 +86,10 @@ static void multiply_by_panel(const struct plan *plan, struct product product, i
         product.depth = min(plan->pass_depth, plan->depth - done);
         product.input = input + done;
         product.panel = weights + done * width;
-        if (product.rows > REGISTER_ROWS) {
-            const float *next = product.panel + product.depth * width;
-            product.upcoming[0] = (struct upcoming){next, plan->pass_depth * width};
+        if (product.ahead && !plan->weights_are_cached) {
+            clear_spans(product.ahead);
+            add_span(product.ahead, product.panel, product.depth * width, plan->pass_depth * width);
+            spread_spans(product.ahead, product_steps(product.rows, product.depth));
         }
         if (done == 0) {
             product.bias = layer->bias + channel;
@@ -99,6 +102,20 @@ static void multiply_by_panel(const struct plan *plan, struct product product, i
             product.activation = &layer->activation;
         multiply(&product);
     }
+}
+
+/* With the weights in the cache, what the arithmetic would wait for is the next block. */
+static void prefetch_block(const struct plan *plan, int64_t first_row, int64_t rows,
+                           struct prefetcher *ahead) {
+    const struct call *call = &plan->call;
+    int64_t inputs = call->layer->in_channels, outputs = call->layer->out_channels;
+    clear_spans(ahead);
+    if (!plan->patch_stride)
+        add_span(ahead, call->input, first_row * inputs, rows * inputs);
+    add_span(ahead, call->output, first_row * outputs, rows * outputs);
+    if (call->residual != call->output)
+        add_span(ahead, call->residual, first_row * outputs, rows * outputs);
+    spread_spans(ahead, product_steps(rows, plan->depth) * plan->panels);
 }
 
 static enum status run_conv_tasks(const void *context, int64_t begin, int64_t end, float *scratch) {
@@ -116,6 +133,13 @@ static enum status run_conv_tasks(const void *context, int64_t begin, int64_t en
         } else {
             product.input = plan->call.input + first_row * layer->in_channels + group * plan->depth;
             product.input_stride = layer->in_channels;
+        }
+        struct prefetcher ahead;
+        if (plan->rows > REGISTER_ROWS) {
+            product.ahead = &ahead;
+            clear_spans(&ahead);
+            if (plan->weights_are_cached && group == 0 && block + 1 < plan->blocks)
+                prefetch_block(plan, first_row + product.rows, product.rows, &ahead);
         }
         for (int64_t panel = at.x; panel < plan->panels && task < end; panel++, task++)
             multiply_by_panel(plan, product, first_row, group, panel);
@@ -141,7 +165,8 @@ enum status run_conv(const struct call *call) {
 
     int64_t weights = plan.depth * layer->out_channels;
     int64_t block_rows = SMALL_BLOCK_ROWS;
-    if (weights > CACHED_WEIGHT_FLOATS)
+    plan.weights_are_cached = weights <= CACHED_WEIGHT_FLOATS && plan.rows >= MIN_ROWS_FOR_CACHING;
+    if (!plan.weights_are_cached)
         block_rows = max(MIN_LARGE_BLOCK_ROWS, LARGE_BLOCK_FLOATS / plan.depth);
     /* Reading a weight takes as long as using it for several rows. */
     int64_t threads = threads_for(max(plan.rows, REGISTER_ROWS) * weights);

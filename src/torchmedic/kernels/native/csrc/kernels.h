@@ -48,14 +48,20 @@ struct layer {
 
 #define MAX_CHAIN 4
 
-/* Runs `count` layers, each on the output of the one before, as activation(layer(x)).
+/* Asks for `count` layers to be run, each on the output of the one before.
  *
  * `residual` is NULL, or is added before the last activation; it may be the output itself.
  * A `planar` input is in torch's contiguous layout, which only STEM reads. In a chain of several
  * layers, each one's padding is less than its window's size. */
-EXPORT enum status tm_run(const struct layer *layers, int64_t count, const float *input,
-                          const float *residual, float *output, int64_t batch, int64_t height,
-                          int64_t width, int64_t planar);
+struct request {
+    const struct layer *layers;
+    int64_t count;
+    const float *input, *residual;
+    float *output;
+    int64_t batch, height, width, planar;
+};
+
+EXPORT enum status tm_run(const struct request *request);
 
 /* The signatures of torch_parallel_for and torch_get_num_threads. Both return 0 on success. */
 typedef void range_function(int64_t begin, int64_t end, void *context);

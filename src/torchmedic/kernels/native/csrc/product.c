@@ -3,37 +3,18 @@
 #include "activation.h"
 #include "shapes.h"
 
-/* With a single pass over the panel, its weights are fetched this many bytes ahead. */
-static const int64_t STREAM_DISTANCE = 4096;
+#define PAGE 4096
+#define STREAMS 4
 
-INLINE void prefetch(uintptr_t address) {
-    __builtin_prefetch((const void *)address, 0, 2); /* Into the second-level cache. */
-}
-
-/* Walks over a product's upcoming memory, by `step` bytes for each step of the arithmetic. */
-struct prefetcher {
-    const struct upcoming *next, *last;
-    uintptr_t address, end, step;
-};
-
-static struct prefetcher start_prefetcher(const struct product *p) {
-    int64_t floats = 0;
-    for (int i = 0; i < UPCOMING_PARTS; i++)
-        floats += p->upcoming[i].floats;
-    float steps = (float)(divide_up(p->rows, REGISTER_ROWS) * p->depth);
-    int64_t step = (int64_t)((float)floats * sizeof(float) / steps + 0.99f);
-    uintptr_t idle = (uintptr_t)p->panel;
-    return (struct prefetcher){p->upcoming, p->upcoming + UPCOMING_PARTS - 1, idle, idle,
-                               (uintptr_t)min(CACHE_LINE, step)};
-}
-
-INLINE void skip_finished_parts(struct prefetcher *ahead) {
-    for (; ahead->address >= ahead->end && ahead->next <= ahead->last; ahead->next++) {
-        if (ahead->next->floats) {
-            ahead->address = (uintptr_t)ahead->next->start;
-            ahead->end = ahead->address + ahead->next->floats * sizeof(float);
-        }
-    }
+/* Memory delivers more from several pages at once than from one. So while one group of pages is
+ * read in order, the next is fetched a line from each page in turn. */
+INLINE void stream_weights(const float *weights, int floats) {
+    uintptr_t within = (uintptr_t)weights % (STREAMS * PAGE), line = within / CACHE_LINE;
+    uintptr_t next_group = (uintptr_t)weights - within + STREAMS * PAGE;
+    uintptr_t address = next_group + line % STREAMS * PAGE + line / STREAMS * CACHE_LINE;
+    UNROLL
+    for (int byte = 0; byte < floats * (int)sizeof(float); byte += CACHE_LINE, address += PAGE)
+        prefetch(address);
 }
 
 INLINE void add_outer_product(int rows, int vectors, vec sums[][PANEL_VECTORS], const float *input,
@@ -79,34 +60,30 @@ INLINE void write_sums(int rows, int vectors, int64_t last_lanes, vec sums[][PAN
     store_up_to(output + row * stride + v * LANES, sums[row][v], COLUMNS(v));
 }
 
-INLINE void multiply_rows(int rows, int vectors, const struct product *p, int64_t first_row,
-                          struct prefetcher *ahead) {
+INLINE void multiply_rows(int rows, int vectors, const struct product *p, int64_t first_row) {
     vec sums[REGISTER_ROWS][PANEL_VECTORS];
     FOR_EACH_SUM
     sums[row][v] = splat(0);
 
     int64_t stride = p->input_stride, width = vectors * LANES;
     const float *panel = p->panel;
-    uintptr_t address = ahead->address, step = ahead->step;
     for (int64_t segment = 0; segment <= p->more_segments; segment++) {
         const float *input = p->input + first_row * stride + segment * p->segment_stride;
         const float *end = input + p->depth;
-        if (p->rows <= REGISTER_ROWS && !step) {
-            /* As in decoding: each weight is used once, and memory sets the pace. */
-            for (; input < end; input++, panel += width) {
-                UNROLL
-                for (int byte = 0; byte < width * (int)sizeof(float); byte += CACHE_LINE)
-                    prefetch((uintptr_t)panel + STREAM_DISTANCE + byte);
-                add_outer_product(rows, vectors, sums, input, stride, panel);
-            }
-        } else {
+        if (p->ahead) {
+            uintptr_t address = p->ahead->address, step = p->ahead->step;
             for (; input < end; input++, panel += width, address += step) {
                 prefetch(address);
                 add_outer_product(rows, vectors, sums, input, stride, panel);
             }
+            p->ahead->address = address;
+        } else {
+            for (; input < end; input++, panel += width) {
+                stream_weights(panel, width);
+                add_outer_product(rows, vectors, sums, input, stride, panel);
+            }
         }
     }
-    ahead->address = address;
 
     if (p->columns == width)
         write_sums(rows, vectors, LANES, sums, p, first_row);
@@ -115,30 +92,30 @@ INLINE void multiply_rows(int rows, int vectors, const struct product *p, int64_
 }
 
 INLINE void multiply_panel(int vectors, const struct product *p) {
-    struct prefetcher ahead = start_prefetcher(p);
     for (int64_t row = 0; row < p->rows;) {
         /* The last two passes share their rows evenly, since a pass over one or two is slow. */
         int64_t left = p->rows - row;
         int64_t rows = left <= REGISTER_ROWS ? left : min(REGISTER_ROWS, divide_up(left, 2));
-        skip_finished_parts(&ahead);
+        if (p->ahead)
+            leave_finished_span(p->ahead);
         switch (rows) {
         case 1:
-            multiply_rows(1, vectors, p, row, &ahead);
+            multiply_rows(1, vectors, p, row);
             break;
         case 2:
-            multiply_rows(2, vectors, p, row, &ahead);
+            multiply_rows(2, vectors, p, row);
             break;
         case 3:
-            multiply_rows(3, vectors, p, row, &ahead);
+            multiply_rows(3, vectors, p, row);
             break;
         case 4:
-            multiply_rows(4, vectors, p, row, &ahead);
+            multiply_rows(4, vectors, p, row);
             break;
         case 5:
-            multiply_rows(5, vectors, p, row, &ahead);
+            multiply_rows(5, vectors, p, row);
             break;
         default:
-            multiply_rows(REGISTER_ROWS, vectors, p, row, &ahead);
+            multiply_rows(REGISTER_ROWS, vectors, p, row);
         }
         if (p->activation) {
             float *output = p->output + row * p->output_stride;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "prefetch.h"
 #include "vector.h"
 
 /* Weights are packed in panels of PANEL output channels, each stored as [depth][PANEL]. The last
@@ -9,14 +10,6 @@
 #define PANEL (PANEL_VECTORS * LANES)
 /* The rows whose sums are held in registers at once. */
 #define REGISTER_ROWS 6
-
-#define UPCOMING_PARTS 2
-
-/* Memory that will be needed soon. It is only prefetched, so it need not be valid. */
-struct upcoming {
-    const void *start;
-    int64_t floats;
-};
 
 /* output = activation(input x panel + bias + addend) */
 struct product {
@@ -32,8 +25,14 @@ struct product {
     /* Each of these three may be NULL. `addend` has the output's stride, and may be the output. */
     const float *bias, *addend;
     const struct activation *activation;
-    /* Fetched into the cache bit by bit during the arithmetic. */
-    struct upcoming upcoming[UPCOMING_PARTS];
+    /* NULL where there are so few rows that reading the weights sets the pace, as in decoding.
+     * The weights from `panel` on are then fetched as fast as memory allows. */
+    struct prefetcher *ahead;
 };
 
 void multiply(const struct product *product);
+
+/* The steps that `multiply` moves a prefetcher on by. */
+static inline int64_t product_steps(int64_t rows, int64_t depth) {
+    return divide_up(rows, REGISTER_ROWS) * depth;
+}

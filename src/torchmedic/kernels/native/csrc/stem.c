@@ -50,8 +50,13 @@ static void compute_row(const struct plan *plan, const float *lines, int64_t row
     const struct call *call = &plan->call;
     const struct layer *layer = call->layer;
     int64_t segment_depth = layer->x.size * layer->in_channels;
+    int64_t row_floats = call->out_width * layer->out_channels;
+    struct prefetcher ahead;
+    clear_spans(&ahead);
+    add_span(&ahead, call->output, (row + 1) * row_floats, row_floats);
+    spread_spans(&ahead, product_steps(call->out_width, layer->y.size * segment_depth));
     for (int64_t channel = 0; channel < layer->out_channels; channel += PANEL) {
-        int64_t offset = row * call->out_width * layer->out_channels + channel;
+        int64_t offset = row * row_floats + channel;
         multiply(&(struct product){
             .rows = call->out_width,
             .depth = segment_depth,
@@ -66,6 +71,7 @@ static void compute_row(const struct plan *plan, const float *lines, int64_t row
             .bias = layer->bias + channel,
             .addend = call->residual ? call->residual + offset : NULL,
             .activation = &layer->activation,
+            .ahead = &ahead,
         });
     }
 }

@@ -18,7 +18,7 @@
 /* Weights up to this size stay in the second-level cache beside a small block. Larger ones come
  * from memory, or are transformed, once for each block, which takes a larger block to pay for. */
 static const int64_t CACHED_POINT_FLOATS = 160 * 1024;
-static const int64_t SMALL_BLOCK_TILES = 12;
+static const int64_t SMALL_BLOCK_TILES = 18;
 static const int64_t LARGE_BLOCK_TILES = 48;
 static const int64_t LEAN_BLOCK_TILES = 48;
 /* The input channels whose weights the lean form transforms at once. */
@@ -31,7 +31,9 @@ struct plan {
     int tile, points, lean;
     int64_t tiles_down, tiles_across, tiles;
     int64_t blocks, panels;
-    /* In scratch memory, inputs and products are [point][tile][channel]. */
+    int weights_are_cached;
+    /* In scratch memory, inputs and products are [point][tile][channel]. Except in the lean form,
+     * a point's products take the place of the inputs of the point before. */
     int64_t input_stride, input_point_stride;
     int64_t product_stride, product_point_stride;
     int64_t slice_point_stride;
@@ -158,34 +160,89 @@ INLINE void transform_outputs(int tile, const struct plan *plan, const struct bl
     }
 }
 
-/* The product for one point, over `depth` input channels from `first_channel` on. */
-static struct product point_product(const struct plan *plan, const struct block *block, int point,
-                                    int64_t first_channel, int64_t depth, int64_t width) {
-    float *output = block->products + point * plan->product_point_stride;
+/* Adds the pixels of `images` that belong to the tiles from `first` on. */
+static void add_tile_spans(const struct plan *plan, int64_t first, int64_t tiles, int is_input,
+                           const float *images, struct prefetcher *ahead) {
+    const struct call *call = &plan->call;
+    const struct layer *layer = call->layer;
+    int64_t height = is_input ? call->height : call->out_height;
+    int64_t width = is_input ? call->width : call->out_width;
+    int64_t channels = is_input ? layer->in_channels : layer->out_channels;
+    int64_t halo = is_input ? 2 : 0;
+    for (int64_t end = min(first + tiles, plan->tiles); first < end;) {
+        struct place at = place_at(first, plan->tiles_down, plan->tiles_across);
+        int64_t across = min(end - first, plan->tiles_across - at.x);
+        int64_t top = at.y * plan->tile - (is_input ? layer->y.padding : 0);
+        int64_t left = at.x * plan->tile - (is_input ? layer->x.padding : 0);
+        /* The first rows of an input were read for the tiles above. */
+        for (int64_t y = top + halo; y < min(top + plan->tile + halo, height); y++) {
+            int64_t pixel = (at.image * height + y) * width + left;
+            add_span(ahead, images, pixel * channels, (across * plan->tile + halo) * channels);
+        }
+        first += across;
+    }
+}
+
+/* With the weights in the cache, what the transforms would wait for is the image. */
+static void prefetch_image(const struct plan *plan, const struct block *block,
+                           struct prefetcher *ahead) {
+    const struct call *call = &plan->call;
+    add_tile_spans(plan, block->first_tile, block->tiles, 0, call->output, ahead);
+    if (call->residual && call->residual != call->output)
+        add_tile_spans(plan, block->first_tile, block->tiles, 0, call->residual, ahead);
+    add_tile_spans(plan, block->first_tile + block->tiles, block->tiles, 1, call->input, ahead);
+    int64_t steps = product_steps(block->tiles, call->layer->in_channels);
+    spread_spans(ahead, steps * plan->points * plan->panels);
+}
+
+/* The product of one point's inputs, still without its weights. */
+static struct product point_product(const struct plan *plan, const struct block *block, int point) {
     return (struct product){
         .rows = block->tiles,
-        .depth = depth,
-        .columns = width,
-        .input = block->inputs + point * plan->input_point_stride + first_channel,
+        .input = block->inputs + point * plan->input_point_stride,
         .input_stride = plan->input_stride,
-        .output = output,
+        .output = block->products + point * plan->product_point_stride,
         .output_stride = plan->product_stride,
-        .addend = first_channel ? output : NULL,
     };
 }
 
-static void multiply_points(const struct plan *plan, const struct block *block,
-                            const float *weights, int64_t width) {
+static int64_t panel_width(const struct plan *plan, int64_t channel) {
+    return round_up(min(PANEL, plan->call.layer->out_channels - channel), LANES);
+}
+
+/* Where the weights of one point and the panel from `channel` on begin. */
+static int64_t weight_offset(const struct plan *plan, int point, int64_t channel) {
+    return (channel * plan->points + point * panel_width(plan, channel)) *
+           plan->call.layer->in_channels;
+}
+
+/* For the output channels from `begin` up to `end`. */
+static void multiply_points(const struct plan *plan, const struct block *block, int64_t begin,
+                            int64_t end) {
+    const float *weights = plan->call.layer->weight;
     int64_t depth = plan->call.layer->in_channels;
+    struct prefetcher ahead;
+    clear_spans(&ahead);
+    if (plan->weights_are_cached)
+        prefetch_image(plan, block, &ahead);
     for (int point = 0; point < plan->points; point++) {
-        struct product product = point_product(plan, block, point, 0, depth, width);
-        product.panel = weights + point * depth * width;
-        if (block->tiles > REGISTER_ROWS)
-            product.upcoming[0] = (struct upcoming){product.panel + depth * width, depth * width};
-        int next = (point + 1) % plan->points;
-        product.upcoming[1] = (struct upcoming){block->inputs + next * plan->input_point_stride,
-                                                plan->input_point_stride};
-        multiply(&product);
+        for (int64_t channel = begin; channel < end; channel += PANEL) {
+            struct product product = point_product(plan, block, point);
+            product.depth = depth;
+            product.columns = panel_width(plan, channel);
+            product.panel = weights + weight_offset(plan, point, channel);
+            product.output += channel - begin;
+            product.ahead = plan->tiles > REGISTER_ROWS ? &ahead : NULL;
+            if (!plan->weights_are_cached) {
+                int is_last = channel + PANEL >= end;
+                int64_t next = is_last ? weight_offset(plan, (point + 1) % plan->points, begin)
+                                       : weight_offset(plan, point, channel + PANEL);
+                clear_spans(&ahead);
+                add_span(&ahead, weights, next, depth * product.columns);
+                spread_spans(&ahead, product_steps(block->tiles, depth));
+            }
+            multiply(&product);
+        }
     }
 }
 
@@ -218,19 +275,28 @@ static void transform_slice(const float *weights, int64_t depth, int64_t width, 
     }
 }
 
+/* For the panel from `channel` on. */
 static void multiply_points_lean(const struct plan *plan, const struct block *block,
-                                 const float *weights, int64_t width) {
-    int64_t channels = plan->call.layer->in_channels;
-    for (int64_t done = 0; done < channels; done += LEAN_SLICE) {
-        int64_t depth = min(LEAN_SLICE, channels - done);
+                                 int64_t channel) {
+    int64_t inputs = plan->call.layer->in_channels, width = panel_width(plan, channel);
+    const float *weights = plan->call.layer->weight + channel * inputs * TAPS;
+    for (int64_t done = 0; done < inputs; done += LEAN_SLICE) {
+        int64_t depth = min(LEAN_SLICE, inputs - done);
         transform_slice(weights, depth, width, block->slice, plan->slice_point_stride);
         weights += depth * TAPS * width;
-        int64_t share = depth * TAPS * width / plan->points;
+
+        struct prefetcher ahead;
+        clear_spans(&ahead);
+        add_span(&ahead, weights, 0, LEAN_SLICE * TAPS * width);
+        spread_spans(&ahead, product_steps(block->tiles, depth) * plan->points);
         for (int point = 0; point < plan->points; point++) {
-            struct product product = point_product(plan, block, point, done, depth, width);
+            struct product product = point_product(plan, block, point);
+            product.depth = depth;
+            product.columns = width;
+            product.input += done;
             product.panel = block->slice + point * plan->slice_point_stride;
-            uintptr_t next = (uintptr_t)weights + point * share * sizeof(float);
-            product.upcoming[0] = (struct upcoming){(const void *)next, share};
+            product.addend = done ? product.output : NULL;
+            product.ahead = &ahead;
             multiply(&product);
         }
     }
@@ -238,26 +304,25 @@ static void multiply_points_lean(const struct plan *plan, const struct block *bl
 
 INLINE void run_block_tasks(int tile, const struct plan *plan, int64_t begin, int64_t end,
                             float *scratch) {
-    const struct layer *layer = plan->call.layer;
-    struct block block = {.inputs = scratch};
-    block.products = block.inputs + plan->points * plan->input_point_stride;
-    block.slice = block.products + plan->points * plan->product_point_stride;
-    for (int64_t task = begin; task < end; task++) {
-        int64_t index = task / plan->panels, panel = task % plan->panels;
-        if (task == begin || panel == 0) {
+    struct block block = {.products = scratch};
+    block.inputs = scratch + (plan->lean ? plan->points : 1) * plan->product_point_stride;
+    block.slice = block.inputs + plan->points * plan->input_point_stride;
+    for (int64_t task = begin; task < end;) {
+        int64_t index = task / plan->panels, first_panel = task % plan->panels;
+        if (task == begin || first_panel == 0) {
             block.first_tile = plan->tiles * index / plan->blocks;
             block.tiles = plan->tiles * (index + 1) / plan->blocks - block.first_tile;
             transform_inputs(tile, plan, &block);
         }
-        int64_t first_channel = panel * PANEL;
-        int64_t channels = min(PANEL, layer->out_channels - first_channel);
-        int64_t floats_per_channel = layer->in_channels * (plan->lean ? TAPS : plan->points);
-        const float *weights = layer->weight + first_channel * floats_per_channel;
+        int64_t panels = plan->lean ? 1 : min(plan->panels - first_panel, end - task);
+        int64_t first_channel = first_panel * PANEL;
+        int64_t channels = min(panels * PANEL, plan->call.layer->out_channels - first_channel);
         if (plan->lean)
-            multiply_points_lean(plan, &block, weights, round_up(channels, LANES));
+            multiply_points_lean(plan, &block, first_channel);
         else
-            multiply_points(plan, &block, weights, round_up(channels, LANES));
+            multiply_points(plan, &block, first_channel, first_channel + channels);
         transform_outputs(tile, plan, &block, first_channel, channels);
+        task += panels;
     }
 }
 
@@ -271,6 +336,24 @@ static enum status run_winograd_tasks(const void *context, int64_t begin, int64_
     return OK;
 }
 
+/* Sets the strides, and returns the number of floats. */
+static int64_t lay_out_scratch(struct plan *plan) {
+    const struct layer *layer = plan->call.layer;
+    int64_t tiles = divide_up(plan->tiles, plan->blocks);
+    plan->input_stride = round_up(layer->in_channels, LANES);
+    plan->product_stride = plan->lean ? panel_width(plan, 0) : round_up(layer->out_channels, LANES);
+    plan->input_point_stride = spread_stride(tiles * plan->input_stride);
+    plan->product_point_stride = spread_stride(tiles * plan->product_stride);
+    if (plan->lean) {
+        plan->slice_point_stride = spread_stride(LEAN_SLICE * plan->product_stride);
+        return plan->points *
+               (plan->input_point_stride + plan->product_point_stride + plan->slice_point_stride);
+    }
+    int64_t shared_stride = max(plan->input_point_stride, plan->product_point_stride);
+    plan->input_point_stride = plan->product_point_stride = shared_stride;
+    return (plan->points + 1) * shared_stride;
+}
+
 enum status run_winograd(const struct call *call) {
     const struct layer *layer = call->layer;
     int tile = layer->kernel == WINOGRAD2 ? 2 : 4, lean = layer->kernel == WINOGRAD4_LEAN;
@@ -282,20 +365,12 @@ enum status run_winograd(const struct call *call) {
     plan.panels = divide_up(layer->out_channels, PANEL);
 
     int64_t weights = plan.points * layer->in_channels * layer->out_channels;
-    int64_t block_tiles = weights <= CACHED_POINT_FLOATS ? SMALL_BLOCK_TILES : LARGE_BLOCK_TILES;
+    plan.weights_are_cached = weights <= CACHED_POINT_FLOATS;
+    int64_t block_tiles = plan.weights_are_cached ? SMALL_BLOCK_TILES : LARGE_BLOCK_TILES;
     if (lean)
         block_tiles = LEAN_BLOCK_TILES;
     int64_t threads = threads_for(plan.tiles * weights);
     plan.blocks = count_blocks(plan.tiles, block_tiles, plan.panels, threads);
-    block_tiles = divide_up(plan.tiles, plan.blocks);
-
-    plan.input_stride = round_up(layer->in_channels, LANES);
-    plan.input_point_stride = spread_stride(block_tiles * plan.input_stride);
-    plan.product_stride = min(PANEL, round_up(layer->out_channels, LANES));
-    plan.product_point_stride = spread_stride(block_tiles * plan.product_stride);
-    plan.slice_point_stride = lean ? spread_stride(LEAN_SLICE * plan.product_stride) : 0;
-    int64_t per_point =
-        plan.input_point_stride + plan.product_point_stride + plan.slice_point_stride;
-    return run_tasks(run_winograd_tasks, &plan, plan.blocks * plan.panels, threads,
-                     plan.points * per_point);
+    int64_t scratch = lay_out_scratch(&plan);
+    return run_tasks(run_winograd_tasks, &plan, plan.blocks * plan.panels, threads, scratch);
 }

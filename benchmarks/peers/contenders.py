@@ -3,16 +3,20 @@
 Only the ONNX export is shared with torchmedic. No peer runs behind its drop-in module.
 """
 
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
+import numpy
 import torch
 from torch import nn
 
 import torchmedic
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.passes.runtime import Flat, export_onnx, import_runtime
+from torchmedic.rewrite.passes.runtime import Flat, example_inputs, export_onnx, import_runtime
 from torchmedic.worker.load.requests import Call, make_requests
 from torchmedic.worker.load.targets import load_target
 
@@ -55,24 +59,57 @@ def _openvino(model: nn.Module, specs) -> nn.Module:
     return Bare(lambda *a, **k: request.infer(_arrays(a, k), **shared).to_tuple())
 
 
+def _ncnn(model: nn.Module, specs) -> nn.Module:
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.num_threads = torch.get_num_threads()
+    for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{option}", False)
+    with tempfile.TemporaryDirectory() as folder:
+        example = example_inputs(specs)
+        torch.jit.trace(Flat(model, specs), example).save(f"{folder}/model.pt")
+        converter = Path(sys.executable).with_name("pnnx")
+        subprocess.run(
+            [converter, "model.pt", "fp16=0"], cwd=folder, check=True, capture_output=True
+        )
+        if net.load_param(f"{folder}/model.ncnn.param") or net.load_model(
+            f"{folder}/model.ncnn.bin"
+        ):
+            raise RuntimeError("ncnn cannot load the converted model")
+
+    inputs, outputs = net.input_names(), net.output_names()
+
+    def run(*args, **kwargs):
+        # ncnn has no batch dimension. The clone aligns each channel, as its layers expect.
+        arrays = [array[0] for array in _arrays(args, kwargs)]
+        with net.create_extractor() as extractor:
+            for name, array in zip(inputs, arrays, strict=True):
+                extractor.input(name, ncnn.Mat(array).clone())
+            return [numpy.array(extractor.extract(name)[1])[None] for name in outputs]
+
+    return Bare(run)
+
+
 PEERS = {
     "eager": lambda model, specs: model,
     "torch.compile": _compiled,
     "ONNX Runtime": _onnxruntime,
     "OpenVINO": _openvino,
+    "ncnn": _ncnn,
 }
 
 
-def load(target: str) -> tuple[nn.Module, list, Call]:
+def load(target: str, inputs: list[str]) -> tuple[nn.Module, list, Call]:
     """The model, its input ranges, and one request to judge the error on."""
-    loaded = load_target(workload := Workload(target))
+    loaded = load_target(workload := Workload(target, inputs))
     requests = make_requests(workload, loaded)
     return loaded.model.eval(), requests.specs, requests.probe("random", "typical")
 
 
-def build(target: str, contender: str, report: str) -> nn.Module:
+def build(target: str, inputs: list[str], contender: str, report: str) -> nn.Module:
     """`contender` is a peer's name or a recipe's path. Set-up ends with the first answer."""
-    model, specs, call = load(target)
+    model, specs, call = load(target, inputs)
     start = time.perf_counter()
     with torch.no_grad():
         ready = (

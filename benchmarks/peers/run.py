@@ -1,4 +1,4 @@
-"""torchmedic's recipes against eager torch, torch.compile, ONNX Runtime and OpenVINO, in float32.
+"""torchmedic's recipes against eager, torch.compile, ONNX Runtime, OpenVINO and ncnn, in float32.
 
     python benchmarks/peers/run.py FOLDER [--threads 1 2] [--models NAME...]
 
@@ -9,6 +9,7 @@ interleaved in one race, one launch each. The runs are saved in FOLDER, and the 
 import argparse
 import statistics
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import contenders
@@ -31,35 +32,67 @@ from torchmedic.report import phrases
 from torchmedic.rewrite.entry import recast
 from torchmedic.rewrite.nested import tensors
 
+REQUESTS = 50
+OWN_MODELS = Path(__file__).with_name("models.py")
+
+
+@dataclass
+class Model:
+    target: str
+    inputs: list[str] = field(default_factory=list)
+    # The shapes of each request, where they are not drawn from `inputs`.
+    log: list = field(default_factory=list)
+    peers: tuple[str, ...] = tuple(contenders.PEERS)
+    # Whether to compare memory, and the recipe of `--goal memory`, too.
+    about_memory: bool = False
+
+
 MODELS = {
-    "resnet34-trunk": "resnet34-trunk",
-    "resnet50": "torchvision:resnet50",
-    "mobilenet_v2": "torchvision:mobilenet_v2",
-    "minilm": "hf:sentence-transformers/all-MiniLM-L6-v2",
+    "resnet34-trunk": Model(
+        "resnet34-trunk",
+        log=[[(1, 3, height, 320)] for height in long_tailed_heights(REQUESTS)],
+        about_memory=True,
+    ),
+    "unet": Model(f"{OWN_MODELS}:unet", ["1x3x96..384/8x128..448/8"]),
+    "resnet50": Model("torchvision:resnet50"),
+    "mobilenet_v2": Model("torchvision:mobilenet_v2"),
+    "minilm": Model("hf:sentence-transformers/all-MiniLM-L6-v2"),
+    # A loop of decoding steps cannot be exported.
+    "smollm2": Model(f"{OWN_MODELS}:smollm2", peers=("eager",)),
 }
-OURS = {"torchmedic": (), "torchmedic --allow runtime": ("runtime",)}
-HEIGHTS = 50
+
+
+def model_named(name: str) -> Model:
+    return MODELS.get(name) or Model(name)
 
 
 def recipes(folder: Path, name: str, threads: int, options: argparse.Namespace) -> dict[str, Path]:
+    model = model_named(name)
+    # By each row's label: the end of its file's name, and the doctor's arguments.
+    doctors = {"torchmedic": ("", {})}
+    if model.about_memory:
+        doctors["torchmedic --goal memory"] = "-memory", {"goal": "memory"}
+    if "OpenVINO" in model.peers and not options.no_runtime:
+        arguments = {"allow": ("runtime",), "budget": options.runtime_budget}
+        doctors["torchmedic --allow runtime"] = "-runtime", arguments
+
     paths = {}
-    for label, allow in list(OURS.items())[: 1 if options.no_runtime else 2]:
-        paths[label] = path = folder / f"{'-'.join((name, str(threads), *allow))}.toml"
+    for label, (suffix, arguments) in doctors.items():
+        paths[label] = path = folder / f"{name}-{threads}{suffix}.toml"
         if not path.exists():
             print(f"doctor: {path.name}", file=sys.stderr)
-            budget = options.runtime_budget if allow else None
             files = {"recipe": path, "json": path.with_suffix(".doctor.json")}
             torchmedic.doctor(
-                MODELS.get(name, name), allow=allow, threads=threads, budget=budget, **files
+                model.target, inputs=model.inputs, threads=threads, **arguments, **files
             )
     return paths
 
 
-def errors(target: str, reports: list[Path]) -> list[float]:
+def errors(model: Model, reports: list[Path]) -> list[float]:
     """Each contender's worst element against float64, relative to the output's largest."""
-    model, _, call = contenders.load(target)
+    module, _, call = contenders.load(model.target, model.inputs)
     with torch.no_grad():
-        exact = tensors(recast(call, torch.float32, torch.float64).to(model.double()))
+        exact = tensors(recast(call, torch.float32, torch.float64).to(module.double()))
     return [
         max(
             float((got - want).abs().max() / want.abs().max())
@@ -69,29 +102,28 @@ def errors(target: str, reports: list[Path]) -> list[float]:
     ]
 
 
-def measure(target: str, threads: int, ours: dict[str, Path], seconds: float, path: Path) -> None:
+def measure(model: Model, threads: int, ours: dict[str, Path], seconds: float, path: Path) -> None:
     with Session("peers", parse_settings(threads=threads, json=path, timeout="15m")) as session:
         # An empty cache, so that the set-up time is that of a first start.
         session.launcher.base_environment["TORCHINDUCTOR_CACHE_DIR"] = str(session.folder / "cache")
-        info = session.describe(Workload(target))
-        log = [[(1, 3, h, 320)] for h in long_tailed_heights(HEIGHTS)] if info.varying else ()
-        entries = {name: name for name in contenders.PEERS} | {k: str(v) for k, v in ours.items()}
+        info = session.describe(Workload(model.target, model.inputs))
+        entries = {name: name for name in model.peers} | {k: str(v) for k, v in ours.items()}
         workloads, variants = [], []
         for number, (label, contender) in enumerate(entries.items()):
-            params = {"target": target, "contender": contender}
+            params = {"target": model.target, "inputs": model.inputs, "contender": contender}
             params["report"] = str(session.folder / f"{number}.pt")
             source = f"{contenders.__file__}:build"
-            workloads.append(Workload(source, info.inputs, log, params=params, label=label))
+            workloads.append(Workload(source, info.inputs, model.log, params=params, label=label))
             knobs = load_recipe(ours[label]).variant.knobs if label in ours else {}
             variants.append(Variant(active(knobs, process=True) | {"threads": threads}))
             session.run.summary[label] = knobs
-        replay = Schedule("peers", float("inf"), fresh=True, requests=HEIGHTS)
+        replay = Schedule("peers", float("inf"), fresh=True, requests=REQUESTS)
         schedule = replay if info.varying else Schedule("peers", seconds, fresh=True)
         results = [
             r for r in benchmark(session, workloads, info, variants, schedule) if r.status == "ok"
         ]
         reports = [Path(result.params["report"]) for result in results]
-        for result, report, error in zip(results, reports, errors(target, reports), strict=True):
+        for result, report, error in zip(results, reports, errors(model, reports), strict=True):
             result.metrics["setup_time"] = Metric(torch.load(report)["seconds"], "s")
             result.metrics["error"] = Metric(error, "")
 
@@ -123,11 +155,11 @@ def report(runs: dict[str, Run], threads: int) -> None:
         mean = {label: result.value("latency_mean") for label, result in done.items()}
         peers = done.keys() & contenders.PEERS.keys()
         leanest = max(1, min(done[peer].value("rss_growth") for peer in peers))
-        for label in filter(done.get, OURS):
+        for label in sorted(done.keys() - peers):
             speed = min(mean[peer] for peer in peers) / mean[label]
             growth = f", {done[label].value('rss_growth') / leanest:.2f} of the leanest's growth"
             knobs = format_knobs(run.summary[label])
-            growth = growth if name == "resnet34-trunk" else ""
+            growth = growth if model_named(name).about_memory else ""
             print(f"- {name}, {label}: {speed:.2f}x the fastest peer{growth}; `{knobs}`")
         for peer in against.keys() & peers if "torchmedic" in mean else ():
             against[peer].append(mean[peer] / mean["torchmedic"])
@@ -156,7 +188,7 @@ def main() -> None:
             if not (path.exists() and load_run(path).complete):
                 ours = recipes(options.folder, name, threads, options)
                 print(f"race: {path.name}", file=sys.stderr)
-                measure(MODELS.get(name, name), threads, ours, options.seconds, path)
+                measure(model_named(name), threads, ours, options.seconds, path)
             runs[name] = load_run(path)
         report(runs, threads)
 

@@ -1,0 +1,66 @@
+"""The benchmark's models that no library provides as a target."""
+
+import torch
+from torch import nn
+
+PROMPT = "Explain in a few sentences why the sky looks blue during the day and red at sunset."
+NEW_TOKENS = 32
+
+
+def _two_convs(before: int, after: int) -> nn.Sequential:
+    layers = []
+    for inputs in (before, after):
+        conv = nn.Conv2d(inputs, after, 3, padding=1, bias=False)
+        layers += [conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
+
+
+class UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256), classes: int = 2) -> None:
+        super().__init__()
+        self.pool = nn.MaxPool2d(2)
+        self.down = nn.ModuleList(map(_two_convs, (3, *widths[:-1]), widths))
+        steps = list(zip(widths[:0:-1], widths[-2::-1], strict=True))
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, 2) for wide, narrow in steps)
+        self.up = nn.ModuleList(_two_convs(2 * narrow, narrow) for _, narrow in steps)
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x):
+        skips = []
+        for level, block in enumerate(self.down):
+            x = block(self.pool(x) if level else x)
+            skips.append(x)
+        skips.pop()
+        for grow, block in zip(self.grow, self.up, strict=True):
+            x = block(torch.cat([skips.pop(), grow(x)], dim=1))
+        return self.head(x)
+
+
+def unet() -> nn.Module:
+    return UNet().eval()
+
+
+class Generate(nn.Module):
+    """Greedy decoding of a fixed number of tokens, as one call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids):
+        return self.model.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            do_sample=False,
+            min_new_tokens=NEW_TOKENS,
+            max_new_tokens=NEW_TOKENS,
+        )
+
+
+def smollm2():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompt = AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
+    return Generate(model).eval(), prompt

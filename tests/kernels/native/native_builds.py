@@ -53,11 +53,27 @@ class Runner:
             width,
             planar,
         ]
-        numbers += [torch.get_num_threads(), residual == output]
-        numbers += [inputs, outputs if residual else 0, outputs]
+        numbers += [residual == output, inputs, outputs if residual else 0, outputs]
+        message = bytes((library.CLayer * library.MAX_CHAIN)(*layers))
+        message += struct.pack(f"{len(numbers)}q", *numbers)
+        return self.exchange(False, message, buffers, output, outputs)
+
+    def attend(self, request):
+        *numbers, batch, heads, queries, keys, depth, _ = struct.unpack("25qd", request)
+        sizes = [(queries, depth), (keys, depth), (keys, depth), (queries, keys), (queries, depth)]
+        buffers = []
+        for index, (rows, columns) in enumerate(sizes):
+            start, *strides = numbers[4 * index : 4 * index + 4]
+            last_row = sum(
+                (n - 1) * step for n, step in zip((batch, heads, rows), strides, strict=True)
+            )
+            buffers.append((start, last_row + columns if start else 0))
+        message = request + struct.pack("5q", *(floats for _, floats in buffers))
+        return self.exchange(True, message, buffers[:4], *buffers[4])
+
+    def exchange(self, is_attention, message, buffers, output, outputs):
         send = self.process.stdin.write
-        send(bytes((library.CLayer * library.MAX_CHAIN)(*layers)))
-        send(struct.pack(f"{len(numbers)}q", *numbers))
+        send(struct.pack("2q", is_attention, torch.get_num_threads()) + message)
         for start, floats in buffers:
             if start:
                 send(ctypes.string_at(start, 4 * floats))

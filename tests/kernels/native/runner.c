@@ -10,9 +10,17 @@
 static struct {
     struct layer layers[MAX_CHAIN];
     int64_t weight_floats[MAX_CHAIN];
-    int64_t count, batch, height, width, planar, threads, in_place;
+    int64_t count, batch, height, width, planar, in_place;
     int64_t input_floats, residual_floats, output_floats;
 } request;
+
+/* Followed by the query, key, value and mask. */
+static struct {
+    struct attention attention;
+    int64_t floats[5];
+} attention_request;
+
+static int64_t thread_limit;
 
 struct share {
     range_function *function;
@@ -42,21 +50,25 @@ static int32_t parallel_for(int64_t begin, int64_t end, int64_t grain, range_fun
 }
 
 static int32_t thread_count(uint32_t *count) {
-    *count = (uint32_t)request.threads;
+    *count = (uint32_t)thread_limit;
     return 0;
+}
+
+static void read_exactly(void *target, size_t bytes) {
+    if (fread(target, bytes, 1, stdin) != 1)
+        abort();
 }
 
 static float *read_floats(int64_t count) {
     if (count == 0)
         return NULL;
     float *floats = malloc(count * sizeof(float));
-    if (fread(floats, sizeof(float), count, stdin) != (size_t)count)
-        abort();
+    read_exactly(floats, count * sizeof(float));
     return floats;
 }
 
-static void serve(int64_t begin, int64_t end, void *context) {
-    (void)begin, (void)end, (void)context;
+static void serve_layers(void) {
+    read_exactly(&request, sizeof request);
     for (int64_t i = 0; i < request.count; i++) {
         struct layer *layer = &request.layers[i];
         layer->weight = read_floats(request.weight_floats[i]);
@@ -82,10 +94,35 @@ static void serve(int64_t begin, int64_t end, void *context) {
     }
 }
 
+static void serve_attention(void) {
+    read_exactly(&attention_request, sizeof attention_request);
+    struct attention *a = &attention_request.attention;
+    struct heads *tensors[] = {&a->query, &a->key, &a->value, &a->mask, &a->output};
+    for (int i = 0; i < 4; i++)
+        tensors[i]->values = read_floats(attention_request.floats[i]);
+    a->output.values = malloc(attention_request.floats[4] * sizeof(float));
+    if (tm_attention(a) != OK)
+        abort();
+    fwrite(a->output.values, sizeof(float), attention_request.floats[4], stdout);
+    fflush(stdout);
+    for (int i = 0; i < 5; i++)
+        free(tensors[i]->values);
+}
+
+static void serve(int64_t begin, int64_t end, void *is_attention) {
+    (void)begin, (void)end;
+    read_exactly(&thread_limit, sizeof thread_limit);
+    if (*(int64_t *)is_attention)
+        serve_attention();
+    else
+        serve_layers();
+}
+
 int main(void) {
     tm_use_pool(parallel_for, thread_count);
     /* On a new thread each time, so that the scratch memory has exactly its size too. */
-    while (fread(&request, sizeof request, 1, stdin) == 1)
-        parallel_for(0, 1, 1, serve, NULL);
+    int64_t is_attention;
+    while (fread(&is_attention, sizeof is_attention, 1, stdin) == 1)
+        parallel_for(0, 1, 1, serve, &is_attention);
     return 0;
 }

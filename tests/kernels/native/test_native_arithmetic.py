@@ -5,10 +5,12 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from native_builds import WEIGHT_FLOATS, build_names, open_build
 
 from torchmedic.kernels.eager import TorchKernel
 from torchmedic.kernels.native import library, max_pool
+from torchmedic.kernels.native.attention import attend
 from torchmedic.kernels.native.chain import Chain, can_chain
 from torchmedic.kernels.native.conv import NativeConv, NativeStem
 from torchmedic.kernels.native.depthwise import NativeDepthwise
@@ -229,3 +231,45 @@ def test_a_chain_matches_its_layers_one_after_another():
         torch.set_num_threads(1)
         assert output.shape == expected.shape
         assert (output - expected).abs().max() < 1e-4
+
+
+def draw_mask(rng, batch, heads, queries, keys):
+    shape = rng.choice([(batch, 1, 1, keys), (batch, heads, queries, keys), (queries, keys)])
+    allowed = torch.rand(shape) < 0.7
+    hidden = torch.where(allowed, 0.0, -math.inf)
+    return rng.choice([None, allowed, hidden, hidden + torch.randn(shape)])
+
+
+def test_attention_matches_float64_and_has_torchs_layout():
+    rng = random.Random(5)
+    torch.manual_seed(0)
+    for _ in range(DRAWS):
+        batch, heads, depth = rng.randint(1, 3), rng.randint(1, 4), rng.choice(CHANNELS[1:])
+        queries, keys = rng.choice(CHANNELS[3:]), rng.choice(CHANNELS)
+        query = torch.randn(batch, queries, heads, depth).transpose(1, 2)
+        query = rng.choice([query, query.contiguous()])
+        key, value = torch.randn(batch, keys, 2, heads, depth).permute(2, 0, 3, 1, 4)
+        mask, scale = draw_mask(rng, batch, heads, queries, keys), rng.choice([None, 0.2])
+        if keys == 1:
+            mask = None
+
+        torch.set_num_threads(rng.choice([1, 3]))
+        output = attend(query, key, value, mask, scale=scale)
+        torch.set_num_threads(1)
+
+        wide = [x.double() for x in (query, key, value)]
+        wide_mask = mask.double() if mask is not None and mask.is_floating_point() else mask
+        expected = F.scaled_dot_product_attention(*wide, wide_mask, scale=scale)
+        assert (output - expected).abs().max() < 2e-5
+        assert output.transpose(1, 2).is_contiguous() == expected.transpose(1, 2).is_contiguous()
+
+
+def test_attention_treats_masked_rows_and_nan_as_torch_does():
+    query, key, value = torch.randn(3, 2, 1, 20, 8)
+    mask = torch.zeros(20, 20)
+    mask[1], mask[2] = -math.inf, torch.finfo(torch.float32).min
+    query[0, 0, 3, 0] = key[1, 0, 5, 0] = math.nan
+    expected = F.scaled_dot_product_attention(query, key, value, mask)
+    output = attend(query, key, value, mask)
+    torch.testing.assert_close(output[0], expected[0], equal_nan=True)
+    assert output[1].isnan().all()

@@ -70,6 +70,8 @@ class CLayer(ctypes.Structure):
 # Makes a `struct request` of layers, count, input, residual, output, batch, height, width and
 # planar. That takes a fraction of the time in which ctypes converts nine arguments.
 pack_request = struct.Struct("PqPPPqqqq").pack
+# Makes a `struct attention`: five tensors as an address and three strides, five sizes, the scale.
+pack_attention = struct.Struct("Pqqq" * 5 + "qqqqqd").pack
 
 
 def has_activation(activation: Activation) -> bool:
@@ -110,6 +112,7 @@ class Library:
         self._library.tm_use_pool(host.torch_parallel_for, host.torch_get_num_threads)
         # ctypes releases the GIL during a call.
         self.run = self._library.tm_run
+        self.attend = self._library.tm_attention
 
 
 def _build_failure() -> str:

@@ -63,6 +63,21 @@ struct request {
 
 EXPORT enum status tm_run(const struct request *request);
 
+/* A tensor of [batch][head][row][column], whose columns are consecutive. */
+struct heads {
+    float *values;
+    int64_t batch_stride, head_stride, row_stride;
+};
+
+/* output = softmax(scale * query x key^T + mask) x value. `mask.values` may be NULL. */
+struct attention {
+    struct heads query, key, value, mask, output;
+    int64_t batch, heads, queries, keys, depth;
+    double scale;
+};
+
+EXPORT enum status tm_attention(const struct attention *attention);
+
 /* The signatures of torch_parallel_for and torch_get_num_threads. Both return 0 on success. */
 typedef void range_function(int64_t begin, int64_t end, void *context);
 typedef int32_t parallel_for_function(int64_t begin, int64_t end, int64_t grain,

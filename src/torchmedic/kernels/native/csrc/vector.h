@@ -145,3 +145,10 @@ INLINE vec clamp(vec x, float low, float high) {
 INLINE vec maximum(vec a, vec b) {
     return (vec)((vec_bits)at_least(a, b) | (vec_bits)(b != b));
 }
+
+/* The first `count` lanes of `x`, and then those of `rest`. */
+INLINE vec keep_first(vec x, int64_t count, vec rest) {
+    static const float numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    vec_bits kept = (vec_bits)(load(numbers) < splat((float)count));
+    return (vec)(((vec_bits)x & kept) | ((vec_bits)rest & ~kept));
+}

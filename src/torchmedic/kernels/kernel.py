@@ -14,6 +14,8 @@ class Kernel:
     name: ClassVar[str]
     # "torch", "onednn" or "native".
     family: ClassVar[str]
+    # Whether its packed weights are much larger than the dense ones.
+    grows_weights: ClassVar[bool] = False
     # False where the kernel's own activation may turn a NaN into a number.
     keeps_nan: bool = True
 

@@ -1,7 +1,6 @@
-"""Run 3x3 convs by Winograd's algorithm, with as little as a quarter of the multiplications.
+"""Run 3x3 convs by Winograd's algorithm, and leave the other layers as they are.
 
-The doctor times each layer both ways and keeps the faster. The weights of a converted layer take
-up to four times the memory, and a NaN or an infinity spreads over its whole 4x4 tile.
+Format 1 recipes name this knob. The doctor now proposes `kernels=native`, which includes it.
 """
 
 from torchmedic.catalog.knobs import Knob
@@ -12,6 +11,7 @@ class Winograd(Knob):
     default = "off"
     choices = ("off", "on")
     order = 35
+    group = "layers"
 
 
 KNOB = Winograd()

@@ -105,8 +105,12 @@ class InspectOutput(Request[OutputInfo]):
 
 @dataclass(frozen=True)
 class ChooseKernels(Request[Layers]):
-    """After `Build`: time each layer on each of its kernels, and give hints for the fastest."""
+    """After `Build`: time each layer on each of its kernels, and give hints for the fastest.
+
+    `lean` rules out the kernels that make weights larger.
+    """
 
     handled_in = "measure.kernel_choice"
     variant: Variant
     seconds: float
+    lean: bool = False

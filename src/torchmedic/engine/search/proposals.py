@@ -57,7 +57,7 @@ def _with_fastest_kernels(state: SearchState, proposal: Proposal) -> Proposal:
     try:
         with session.worker(variant.knobs) as process:
             session.call(process, Build(state.workload))
-            hints = session.call(process, ChooseKernels(variant, seconds))
+            hints = session.call(process, ChooseKernels(variant, seconds, state.goal.weighs_memory))
     except Failure as failure:
         note = f"No kernel was chosen layer by layer under {proposal}: {failure.reason}."
         logger.info(note)

@@ -49,6 +49,7 @@ class _Winograd(NativeConvKernel):
 class _Transformed(_Winograd):
     """Keeps the weights transformed."""
 
+    grows_weights = True
     # The finite interpolation points, in the order of csrc/winograd_transforms.h.
     points: ClassVar[tuple[float, ...]]
 

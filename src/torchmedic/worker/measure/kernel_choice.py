@@ -1,100 +1,155 @@
-"""Which kernel suits each layer. Layers are timed in place, where they meet the real caches.
+"""Which kernel suits each layer.
 
-These times only steer: what they choose is then raced and gated like any other variant.
+The model runs on its requests. Where it reaches one layer of each kind, every candidate kernel
+runs on that layer's input in turn, so each meets the real shapes, and weights that have left the
+cache. These times only steer: the choice is then checked and timed like any other variant.
 """
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from torchmedic.core.protocol.measure import ChooseKernels
 from torchmedic.core.records import Layers, Variant
+from torchmedic.kernels.kernel import Kernel
+from torchmedic.kernels.registry import candidates
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.packed import PackedLayer
 from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.hooks import tapped
-from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
 
-# Another kernel must beat oneDNN's by more than the noise of so few calls.
-_WORTH = 0.93
-_MOST_CALLS = 30
+# A rival must take less than this share of the default kernel's time, which is beyond the noise of
+# so few calls.
+_MAX_WINNING_RATIO = 0.93
+# A rival that has been this much slower every time is not timed again.
+_HOPELESS_RATIO = 1.5
+_MIN_ROUNDS, _MAX_ROUNDS = 2, 15
 
 
-def _plan(model: nn.Module, variant: Variant) -> Plan:
-    plan = plan_of(tune(model, variant))
-    assert plan is not None
-    return plan
+class _Contest:
+    """Stands in for the `run` of one layer's kernel, and times all candidates on each input."""
 
+    def __init__(self, layer: PackedLayer, lean: bool) -> None:
+        options, operation = layer.options, layer.operation()
+        kinds = [
+            kind
+            for kind in candidates(operation, options.families)
+            if kind.preference(operation) >= 0 and not (lean and kind.grows_weights)
+        ]
+        # The first is the default, which the others must beat.
+        kinds.sort(key=lambda kind: kind.preference(operation) == 0)
+        self.kernels = [kind(operation, options.prepack) for kind in kinds]
+        self.ratios: dict[Kernel, list[tuple[float, float]]] = defaultdict(list)
+        self.is_counting = False
+        self._calls = 0
+        self._must_be_contiguous = layer.geometry is not None and not options.channels_last
+        self._own_run = layer.kernel.run
+        vars(layer.kernel)["run"] = self.run
 
-def _layers(plan: Plan) -> dict[nn.Module, str]:
-    packed = {layer.name for layer in plan.packed_layers()}
-    return {m: origin.name for m, origin in plan.origins.items() if origin.name in packed}
+    def run(self, x: Tensor, residual: Any, may_overwrite_residual: bool) -> Tensor | None:
+        # The first kernel of a turn finds colder caches than the rest, so each is first in turn.
+        self._calls += 1
+        first = self._calls % len(self.kernels)
+        times = {
+            kernel: self._time(kernel, x, residual, may_overwrite_residual)
+            for kernel in self.kernels[first:] + self.kernels[:first]
+        }
+        default_time = times[self.kernels[0]]
+        if self.is_counting and default_time < math.inf:
+            for rival in self.kernels[1:]:
+                self.ratios[rival].append((times[rival] / default_time, default_time))
+        return self._own_run(x, residual, may_overwrite_residual)
 
-
-def _times(plan: Plan, model: nn.Module, call: Call) -> dict[str, float]:
-    names, times = _layers(plan), defaultdict[str, float](float)
-
-    def tap(module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    def _time(self, kernel: Kernel, x: Tensor, residual: Any, may_overwrite: bool) -> float:
+        if may_overwrite and isinstance(residual, Tensor):
+            residual = residual.clone()
         start = time.perf_counter()
-        output = call.to(forward)
-        times[names[module]] += time.perf_counter() - start
-        return output
+        output = kernel.run(x, residual, may_overwrite)
+        if output is None:
+            return math.inf
+        if self._must_be_contiguous:
+            output.contiguous()
+        return time.perf_counter() - start
 
-    with tapped(names, tap), torch.inference_mode():
-        call.copy().to(model)
-    return times
+    def drop_hopeless_rivals(self) -> None:
+        for rival, pairs in list(self.ratios.items()):
+            if len(pairs) >= _MIN_ROUNDS and min(pairs)[0] > _HOPELESS_RATIO:
+                self.kernels.remove(rival)
+                del self.ratios[rival]
+
+    def winner(self) -> Kernel:
+        best, best_ratio = self.kernels[0], _MAX_WINNING_RATIO
+        for rival, pairs in self.ratios.items():
+            ratio = _weighted_median(pairs)
+            if ratio < best_ratio:
+                best, best_ratio = rival, ratio
+        return best
 
 
 def _weighted_median(pairs: list[tuple[float, float]]) -> float:
     """Of (value, weight) pairs: large requests count for more, and a burst of noise for little."""
-    half = sum(weight for _, weight in pairs) / 2
+    left = sum(weight for _, weight in pairs) / 2
     for value, weight in sorted(pairs):
-        if (half := half - weight) <= 0:
+        left -= weight
+        if left < 0:
             return value
     return 1.0
 
 
+def _kind_of(layer: PackedLayer) -> str:
+    """Layers of one kind share their choice."""
+    shapes = layer.module.weight.shape, layer.options.input_shape
+    return repr((shapes, layer.geometry, layer.dtype, layer.activation))
+
+
 @handles(ChooseKernels)
-def choose(state: State, variant: Variant, seconds: float) -> Layers:
-    """A `kernel` hint for each layer that has a choice, under knobs that include prepacking."""
-    usual = _plan(state.original, variant)
-    linears = [layer for layer in usual.packed_layers() if layer.geometry is None]
-    # Layers of one shape share their samples and their choice.
-    kinds = {
-        layer.name: repr((layer.module.weight.shape, layer.options.input_shape))
-        for layer in linears
-    }
-    rivals = []
-    for kernel in ("torch", "conv") if kinds else ():
-        hinted = variant.with_layers({name: {"kernel": kernel} for name in kinds})
-        plan = _plan(state.original, hinted)
-        rivals.append((dict.fromkeys(kinds, kernel), plan, plan.root))
+def choose(state: State, variant: Variant, seconds: float, lean: bool = False) -> Layers:
+    deadline = time.perf_counter() + seconds
+    model = tune(state.original, variant)
+    plan = plan_of(model)
+    assert plan is not None
+    with torch.inference_mode():
+        # Some blocks are traced, and their kernels built, only on their first call.
+        state.requests.probe("random", "small").copy().to(model)
 
-    model, ratios = usual.root, defaultdict[tuple[str, str], list[tuple[float, float]]](list)
-    pace, deadline = 0.0, time.perf_counter() + seconds
-    for index in range(-1, _MOST_CALLS if rivals else -1):
-        # The first call builds kernels, and is not counted.
-        call = state.requests.get(index) if index >= 0 else state.requests.probe("random", "small")
-        began, size = time.perf_counter(), sum(tensor.numel() for tensor in tensors(call))
-        if index >= 2 and began + size * pace > deadline:
-            continue
-        before = _times(usual, model, call)
-        for trial, plan, rival in rivals:
-            after = _times(plan, rival, call)
-            for name in trial.keys() & before.keys() if index >= 0 else ():
-                ratios[kinds[name], trial[name]].append((after[name] / before[name], before[name]))
-        pace = (time.perf_counter() - began) / max(1, size)
-        if index >= 1 and time.perf_counter() > deadline:
-            break
+    layers = [layer for layer in plan.packed_layers() if layer.options.kind is None]
+    contests: dict[str, _Contest] = {}
+    with torch.no_grad():
+        for layer in layers:
+            if _kind_of(layer) not in contests:
+                contests[_kind_of(layer)] = _Contest(layer, lean)
+    if any(len(contest.kernels) > 1 for contest in contests.values()):
+        _run_rounds(state, model, list(contests.values()), deadline)
 
-    best = defaultdict[str, tuple[float, str]](lambda: (_WORTH, "onednn"))
-    for (kind, kernel), pairs in ratios.items():
-        best[kind] = min(best[kind], (_weighted_median(pairs), kernel))
-    chosen = {name: best[kinds[name]][1] for name in kinds}
-    return {name: {"kernel": k} for name, k in chosen.items() if k != "onednn"}
+    hints = {}
+    for layer in layers:
+        winner = contests[_kind_of(layer)].winner()
+        if winner.name != layer.kernel.name:
+            hints[layer.name] = {"kernel": winner.name}
+    return hints
+
+
+def _run_rounds(
+    state: State, model: torch.nn.Module, contests: list[_Contest], deadline: float
+) -> None:
+    with torch.inference_mode():
+        # Each rival's first call does work that no later one repeats.
+        state.requests.probe("random", "small").copy().to(model)
+        for contest in contests:
+            contest.is_counting = True
+
+        seconds_per_element = 0.0
+        for index in range(_MAX_ROUNDS):
+            call = state.requests.get(index).copy()
+            start, elements = time.perf_counter(), sum(x.numel() for x in tensors(call))
+            if index >= _MIN_ROUNDS and start + elements * seconds_per_element > deadline:
+                continue
+            call.to(model)
+            seconds_per_element = (time.perf_counter() - start) / max(1, elements)
+            for contest in contests:
+                contest.drop_hopeless_rivals()

@@ -1,0 +1,1 @@
+"""What `kernels=native` does beyond putting single layers on a kernel."""

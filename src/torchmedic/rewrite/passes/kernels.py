@@ -1,0 +1,53 @@
+"""Put float32 layers on the native kernels."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchmedic.core.errors import Unavailable
+from torchmedic.core.records import Value
+from torchmedic.kernels.native import library
+from torchmedic.kernels.native.max_pool import max_pool
+from torchmedic.rewrite.layers import no_layers, swap_layers
+from torchmedic.rewrite.native import attention
+from torchmedic.rewrite.native.chains import chain_layers
+from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.tracing.graph import Trace
+
+
+def rewrite(plan: Plan, value: Value) -> None:
+    require_native(plan)
+    families, plan.families = plan.families, ["native", *plan.families]
+    if not swap_layers(plan, (nn.Conv1d, nn.Conv2d, nn.Linear), _is_float32):
+        plan.families = families
+        raise no_layers(plan, "the model has no float32 linear, 1-D or 2-D conv layer for them")
+    plan.prepack = True
+
+    for module, name in plan.names.items():
+        is_pool = type(module) is nn.MaxPool2d and "forward" not in vars(module)
+        if is_pool and not plan.left_alone(name):
+            plan.override(module, functools.partial(max_pool, module))
+    attention.catch_in_python(plan)
+    if "fuse" in plan.graph_passes:
+        plan.add_graph_pass("kernels", _rewrite_graph)
+
+
+def require_native(plan: Plan) -> None:
+    if plan.knobs.get("layout") == "blocked":
+        raise Unavailable("native kernels do not work on blocked tensors")
+    if plan.knobs.get("runtime", "eager") != "eager":
+        raise Unavailable("a runtime brings its own kernels")
+    library.load()
+
+
+def _is_float32(module: Any) -> bool:
+    return bool(module.weight.dtype == torch.float32)
+
+
+def _rewrite_graph(plan: Plan, trace: Trace) -> int:
+    count = attention.replace_in_graph(trace)
+    if plan.knobs.get("layout") == "channels_last":
+        count += chain_layers(plan, trace)
+    return count

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-import shares
+import tasks
 
 import torchmedic
 from torchmedic.catalog.recipe import load_recipe
@@ -58,14 +58,14 @@ def client(tmp_path_factory):
 @pytest.fixture
 def two_hosts(client, monkeypatch):
     client.wait_for_workers(2)
-    client.run(shares.pose_as, {0: "Old CPU", 1: "New CPU (avx2)"})
-    monkeypatch.setattr(connection, "identify", shares.posed)
+    client.run(tasks.pose_as, {0: "Old CPU", 1: "New CPU (avx2)"})
+    monkeypatch.setattr(connection, "identify", tasks.posed)
 
 
 def spread(address, works, workloads=()):
     settings = parse_settings(cluster=address)
     with Session("bench", settings) as session, open_cluster(session, workloads) as cluster:
-        outcomes = dict(cluster.run([Task(f"share {n}", work) for n, work in enumerate(works)]))
+        outcomes = dict(cluster.run([Task(f"task {n}", work) for n, work in enumerate(works)]))
     return session.run, [outcomes[index] for index in range(len(works))]
 
 
@@ -83,18 +83,18 @@ def ended(pid):
         return True
 
 
-def test_a_host_runs_one_share_at_a_time_without_dasks_settings(client, tmp_path):
+def test_a_host_runs_one_task_at_a_time_without_dasks_settings(client, tmp_path):
     for process in [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]:
         assert {c.laddr.ip for c in process.net_connections()} == {"127.0.0.1"}
     assert all(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values())
-    run, outcomes = spread(client.scheduler.address, [partial(shares.alone, tmp_path / "m")] * 2)
+    run, outcomes = spread(client.scheduler.address, [partial(tasks.alone, tmp_path / "m")] * 2)
     assert not run.notes and not outcomes[0].value.keys() & set(DASKS_OWN)
     assert len({result.id for result in run.results}) == 2
     assert {result.host for result in run.results} == set(run.summary["hosts"]) == {os.uname()[1]}
 
 
-def test_shares_that_reach_one_machine_together_still_take_turns(client, two_hosts, tmp_path):
-    run, _ = spread(client.scheduler.address, [partial(shares.alone, tmp_path / "m")] * 2)
+def test_tasks_that_reach_one_machine_together_still_take_turns(client, two_hosts, tmp_path):
+    run, _ = spread(client.scheduler.address, [partial(tasks.alone, tmp_path / "m")] * 2)
     assert len(run.results) == 2 and not run.notes
 
 
@@ -106,13 +106,13 @@ def test_the_target_its_imports_and_the_data_travel_and_other_files_stay(client,
         (tmp_path / "my model" / name).write_text(text)
     workload = Workload(f"{tmp_path}/my model/net.py:build", data="my model/x.npy")
     _, [outcome] = spread(
-        client.scheduler.address, [partial(shares.read, portable(workload))], [workload]
+        client.scheduler.address, [partial(tasks.read, portable(workload))], [workload]
     )
     assert outcome.value == ({"net.py", "__init__.py", "conv.py", "norm.py", "x.npy"}, "tensors")
 
 
 def test_the_doctor_writes_a_recipe_for_each_kind_of_cpu(client, two_hosts, monkeypatch):
-    monkeypatch.setattr(doctor, "_tune", shares.fake_doctor)
+    monkeypatch.setattr(doctor, "_tune", tasks.fake_doctor)
     run = torchmedic.doctor("demo", cluster=client.scheduler.address)
     for name in ("torchmedic.new.toml", "torchmedic.old.toml"):
         assert load_recipe(Path(name)).variant.knobs == {"layout": "channels_last"}
@@ -122,7 +122,7 @@ def test_the_doctor_writes_a_recipe_for_each_kind_of_cpu(client, two_hosts, monk
 
 
 def test_each_host_sweeps_its_own_seeds_and_sends_its_scripts_back(client, two_hosts, monkeypatch):
-    monkeypatch.setattr(sweep, "_sweep", shares.fake_sweep)
+    monkeypatch.setattr(sweep, "_sweep", tasks.fake_sweep)
     run = torchmedic.check("conv2d", sweep=True, repro="out", cluster=client.scheduler.address)
     scripts = {Path(finding.evidence["repro"]).read_text() for finding in run.findings}
     assert scripts == {"0", "500000000"} and len(list(Path("out").iterdir())) == 2
@@ -139,7 +139,7 @@ def test_what_a_cluster_cannot_do_is_refused():
 def test_bench_keeps_each_comparison_on_one_host_and_the_cases_in_order(
     client, two_hosts, monkeypatch
 ):
-    monkeypatch.setattr(bench, "try_case", shares.fake_case)
+    monkeypatch.setattr(bench, "try_case", tasks.fake_case)
     inputs = ["1x3x8x8", "1x3x9x9", "1x3x7x7"]
     run = torchmedic.bench("conv2d", inputs, quick=True, cluster=client.scheduler.address)
     results = [result for result in run.results if result.stage == "bench"]
@@ -159,11 +159,11 @@ def test_cpus_of_one_name_get_recipes_of_different_names():
     ]
 
 
-def test_a_shares_error_comes_back_and_one_that_always_dies_is_given_up(client):
-    _, [outcome] = spread(client.scheduler.address, [shares.refuse])
+def test_a_tasks_error_comes_back_and_one_that_always_dies_is_given_up(client):
+    _, [outcome] = spread(client.scheduler.address, [tasks.refuse])
     assert str(outcome.failure()) == f"on {os.uname()[1]}: it cannot run\nhint: mend it"
     with pytest.raises(TorchmedicError, match=r"lost 3 times.*status 3"):
-        spread(client.scheduler.address, [shares.die])
+        spread(client.scheduler.address, [tasks.die])
 
 
 def test_a_worker_that_left_before_it_got_the_files_is_passed_over(client):
@@ -172,18 +172,18 @@ def test_a_worker_that_left_before_it_got_the_files_is_passed_over(client):
         assert not dispatch.Cluster(session, client, {})._send_files(no_worker)
 
 
-def test_an_interrupt_ends_the_share_on_its_host(client, tmp_path, monkeypatch):
+def test_an_interrupt_ends_the_task_on_its_host(client, tmp_path, monkeypatch):
     def pause(self):
         until((tmp_path / "m").exists)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(dispatch.Cluster, "_pause", pause)
     with pytest.raises(KeyboardInterrupt):
-        spread(client.scheduler.address, [partial(shares.hang_once, tmp_path / "m")])
+        spread(client.scheduler.address, [partial(tasks.hang_once, tmp_path / "m")])
     until(lambda: ended(int((tmp_path / "m").read_text().split()[0])))
 
 
-def test_a_killed_workers_share_ends_and_runs_again(client, tmp_path):
+def test_a_killed_workers_task_ends_and_runs_again(client, tmp_path):
     marker, ours = tmp_path / "m", set(client.run(os.getpid).values())
 
     def kill():
@@ -192,10 +192,10 @@ def test_a_killed_workers_share_ends_and_runs_again(client, tmp_path):
         os.kill(worker, signal.SIGKILL)
 
     (killer := threading.Thread(target=kill)).start()
-    run, [outcome] = spread(client.scheduler.address, [partial(shares.hang_once, marker)])
+    run, [outcome] = spread(client.scheduler.address, [partial(tasks.hang_once, marker)])
     killer.join()
     assert (outcome.value, len(run.results)) == ("done", 1)
-    assert "share 0 was lost" in run.notes[0]
+    assert "task 0 was lost" in run.notes[0]
     assert ended(int(marker.read_text().split()[0]))
 
 
@@ -218,9 +218,9 @@ def test_a_cluster_that_cannot_serve_is_named(monkeypatch):
     with distributed.LocalCluster(n_workers=0, **LOOPBACK) as empty:
         address = empty.scheduler_address
         with pytest.raises(TorchmedicError, match="has had no worker"):
-            spread(address, [shares.die])
+            spread(address, [tasks.die])
     with socket.socket() as deaf, pytest.raises(TorchmedicError, match="cannot be reached"):
         deaf.bind(("127.0.0.1", 0))
-        spread(f"tcp://127.0.0.1:{deaf.getsockname()[1]}", [shares.die])
+        spread(f"tcp://127.0.0.1:{deaf.getsockname()[1]}", [tasks.die])
     with pytest.raises(TorchmedicError, match="not the address of a Dask scheduler"):
         parse_settings(cluster="locall")

@@ -1,1 +1,1 @@
-"""Shares of a command, run on the hosts of a Dask cluster."""
+"""Tasks of a command, run on the hosts of a Dask cluster."""

@@ -1,4 +1,4 @@
-"""`bench --cluster`: each case is a share, so that a comparison stays whole on one host."""
+"""`bench --cluster`: each case is a task, so that a comparison stays whole on one host."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,14 +23,14 @@ def on_hosts(
     session: Session, cases: Sequence[BenchCase], measure: Callable[[Session, BenchCase, float], _T]
 ) -> list[_T]:
     """What `measure` gives for each case. The run lists their results in the cases' order."""
-    shares = [
+    tasks = [
         Task(
             case.label, partial(_measure, measure, replace(case, workload=portable(case.workload)))
         )
         for case in cases
     ]
     with open_cluster(session, [case.workload for case in cases]) as cluster:
-        outcomes = [outcome for _, outcome in sorted(cluster.run(shares), key=lambda pair: pair[0])]
+        outcomes = [outcome for _, outcome in sorted(cluster.run(tasks), key=lambda pair: pair[0])]
     run, labels = session.run, dict[str, list[str]]()
     run.results = [result for outcome in outcomes for result in outcome.run.results]
     for case, outcome in zip(cases, outcomes, strict=True):

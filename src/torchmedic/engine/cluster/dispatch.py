@@ -1,4 +1,4 @@
-"""Hands shares to hosts, one at a time each, and hands a lost one out again."""
+"""Hands tasks to hosts, one at a time each, and hands a lost one out again."""
 
 import math
 import pickle
@@ -31,7 +31,7 @@ class Task:
     work: Callable[[Session], Any]
     # The kind of CPU that it needs, if it needs one.
     cpu: str | None = None
-    # By default, an even part of what the command has left when the share first starts.
+    # By default, an even part of what the command has left when the task first starts.
     budget: float | None = None
     attempts: int = 0
 
@@ -46,7 +46,7 @@ class _Running:
 
 @contextmanager
 def open_cluster(session: Session, workloads: Iterable[Workload] = ()) -> Iterator["Cluster"]:
-    """The files of `workloads` go to each host. Shares name them through `luggage.portable`."""
+    """The files of `workloads` go to each host. Tasks name them through `uploads.portable`."""
     address, files = str(session.settings.cluster), uploads.pack(workloads)
     session.progress.stage(f"connecting to the cluster {address}")
     with connect(address) as client:
@@ -82,33 +82,33 @@ class Cluster:
                 )
             self._pause()
 
-    def run(self, shares: Sequence[Task]) -> Iterator[tuple[int, JobResult]]:
-        """Each share's place and outcome as it ends, with what it measured added to the run."""
-        waiting = list(range(len(shares)))
+    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[int, JobResult]]:
+        """Each task's place and outcome as it ends, with what it measured added to the run."""
+        waiting = list(range(len(tasks)))
         running: list[_Running] = []
         try:
             while waiting or running:
-                hosts = self._hosts.now() if running else self.hosts(shares[i].cpu for i in waiting)
-                for task in [t for t in running if t.future.done() or t.address not in hosts]:
-                    running.remove(task)
-                    if outcome := self._collect(task, shares[task.index]):
-                        yield task.index, outcome
+                hosts = self._hosts.now() if running else self.hosts(tasks[i].cpu for i in waiting)
+                for started in [t for t in running if t.future.done() or t.address not in hosts]:
+                    running.remove(started)
+                    if outcome := self._collect(started, tasks[started.index]):
+                        yield started.index, outcome
                     else:
-                        waiting.insert(0, task.index)
+                        waiting.insert(0, started.index)
                         hosts = self._hosts.now()
                 count = len({host.identity for host in hosts.values()})
                 for address, host in hosts.items():
-                    index = next((i for i in waiting if shares[i].cpu in (None, host.cpu)), None)
-                    busy = any(task.host.identity == host.identity for task in running)
+                    index = next((i for i in waiting if tasks[i].cpu in (None, host.cpu)), None)
+                    busy = any(started.host.identity == host.identity for started in running)
                     if index is not None and not busy and self._send_files(address):
                         turns = math.ceil(len(waiting) / count)
                         waiting.remove(index)
-                        future = self._submit(shares[index], address, host, turns)
+                        future = self._submit(tasks[index], address, host, turns)
                         running.append(_Running(index, address, host, future))
                 self._pause()
         finally:
             if running and self.client.status == "running":
-                self.client.cancel([task.future for task in running])
+                self.client.cancel([started.future for started in running])
 
     def _pause(self) -> None:
         self.session.progress.tick(self.session.left)
@@ -126,40 +126,40 @@ class Cluster:
                 raise
         return address in self._sent
 
-    def _submit(self, share: Task, address: str, host: Host, turns: int) -> Any:
+    def _submit(self, task: Task, address: str, host: Host, turns: int) -> Any:
         session = self.session
-        session.progress.stage(f"{share.label} on {host.name}")
-        if share.budget is None and session.settings.budget:
-            share.budget = max(session.left, 1e-3) / turns
-        share.attempts += 1
+        session.progress.stage(f"{task.label} on {host.name}")
+        if task.budget is None and session.settings.budget:
+            task.budget = max(session.left, 1e-3) / turns
+        task.attempts += 1
         self._jobs += 1
-        settings = replace(
-            session.settings, json=None, html=None, cluster=None, budget=share.budget
-        )
-        job = Job(share.work, session.run.command, settings, f"j{self._jobs}r", Path.cwd())
+        settings = replace(session.settings, json=None, html=None, cluster=None, budget=task.budget)
+        job = Job(task.work, session.run.command, settings, f"j{self._jobs}r", Path.cwd())
         arguments = pickle.dumps(job), self._sent[address]
         return self.client.submit(run_job, *arguments, workers=[address], pure=False)
 
-    def _collect(self, task: _Running, share: Task) -> JobResult | None:
-        """None if the share was lost and is to run again."""
-        run, cause = self.session.run, "its Dask worker left"
-        if task.future.status == "error" and isinstance(task.future.exception(), ChildProcessError):
-            cause = str(task.future.exception())
-        elif task.future.status == "error":
-            cause = repr(task.future.exception())
-        elif task.future.status == "finished":
+    def _collect(self, started: _Running, task: Task) -> JobResult | None:
+        """None if the task was lost and is to run again."""
+        run, future, cause = self.session.run, started.future, "its Dask worker left"
+        if future.status == "error" and isinstance(future.exception(), ChildProcessError):
+            cause = str(future.exception())
+        elif future.status == "error":
+            cause = repr(future.exception())
+        elif future.status == "finished":
             try:
-                return self._merge(task.future.result(self.session.settings.timeout), task.host)
+                return self._merge(future.result(self.session.settings.timeout), started.host)
             except (TimeoutError, CancelledError):
                 pass  # The worker left with the outcome.
-        task.future.cancel()
-        self._sent.pop(task.address, None)
-        if share.attempts >= ATTEMPTS:
+        future.cancel()
+        self._sent.pop(started.address, None)
+        if task.attempts >= ATTEMPTS:
             raise TorchmedicError(
-                f"{share.label} was lost {ATTEMPTS} times, last on {task.host.name}: {cause}",
+                f"{task.label} was lost {ATTEMPTS} times, last on {started.host.name}: {cause}",
                 "read the Dask worker's log; if the host ran out of memory, lower --kill-memory",
             )
-        run.notes.append(f"{share.label} was lost on {task.host.name} ({cause}), and queued again.")
+        run.notes.append(
+            f"{task.label} was lost on {started.host.name} ({cause}), and queued again."
+        )
         return None
 
     def _merge(self, outcome: JobResult, host: Host) -> JobResult:

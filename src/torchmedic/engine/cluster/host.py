@@ -1,6 +1,6 @@
-"""What runs on a host: a Dask task that starts one share in a process of its own.
+"""What runs on a host: Dask starts one of our tasks, in a process of its own.
 
-The share needs its own folder and environment, which a thread of a Dask worker cannot have.
+The task needs its own folder and environment, which a thread of a Dask worker cannot have.
 """
 
 import ctypes
@@ -88,7 +88,7 @@ def _environment(under_nanny: bool) -> dict[str, str]:
 
 @contextmanager
 def _turn(pause: Callable[[], None]) -> Iterator[int]:
-    """This host to ourselves, also against the shares of another command or cluster."""
+    """This host to ourselves, also against the tasks of another command or cluster."""
     machine.require_posix("a host of --cluster")
     import fcntl
 
@@ -116,7 +116,7 @@ def run_job(pickled: bytes, files: dict[str, bytes]) -> JobResult:
     def pause() -> None:
         # Dask cannot stop a running task. It only marks one whose client has given up or gone.
         if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
-            raise InterruptedError("the share was cancelled")
+            raise InterruptedError("the task was cancelled")
         time.sleep(_POLL)
 
     with _turn(pause) as lock, tempfile.TemporaryDirectory(dir=worker.local_directory) as name:
@@ -138,7 +138,7 @@ def run_job(pickled: bytes, files: dict[str, bytes]) -> JobResult:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[lock],  # So that the lock lasts as long as the share does.
+                pass_fds=[lock],  # So that the lock lasts as long as the task does.
                 start_new_session=True,
             )
         try:
@@ -155,7 +155,7 @@ def run_job(pickled: bytes, files: dict[str, bytes]) -> JobResult:
 
 
 def main(parent: int) -> None:
-    """The share's process, which ends its workers and itself when the Dask worker goes."""
+    """The task's process, which ends its workers and itself when the Dask worker goes."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

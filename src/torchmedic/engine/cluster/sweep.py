@@ -43,11 +43,11 @@ def sweep_on_hosts(
     )
     with open_cluster(accuracy.session) as cluster:
         count = len({host.identity for host in cluster.hosts().values()})
-        shares = [
+        tasks = [
             Task(f"part {index + 1} of {count} of the sweep", partial(work, (index, count)))
             for index in range(count)
         ]
-        for _, outcome in cluster.run(shares):
+        for _, outcome in cluster.run(tasks):
             if outcome.error:
                 raise outcome.failure()
             if count > 1:

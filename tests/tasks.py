@@ -1,4 +1,4 @@
-"""Work for the cluster's tests. It is a module of its own so that a share starts quickly."""
+"""Work for the cluster's tests. It is a module of its own so that a task starts quickly."""
 
 import os
 import platform
@@ -27,7 +27,7 @@ def posed(dask_worker):
 
 
 def alone(marker, session):
-    """Fails if another share holds the marker."""
+    """Fails if another task holds the marker."""
     Path(marker).touch(exist_ok=False)
     session.finish(session.add_result(Workload("w"), {}, "test"))
     time.sleep(0.5)

@@ -26,6 +26,7 @@ def compare(
     pairs of equal length that is the t-interval on their log ratios; for unequal ones it gives
     each pair the weight that it has in the total.
     """
+    import numpy
     from scipy.special import stdtrit
 
     old, new = (math.fsum(side) for side in zip(*pairs, strict=True))
@@ -33,7 +34,7 @@ def compare(
     if not freedom:
         return Comparison(baseline, candidate, speedup, None, None, "inconclusive", launches)
     left_out = [math.log((old - a) / (new - b)) for a, b in pairs]
-    error = statistics.pstdev(left_out) * math.sqrt(freedom)
+    error = float(numpy.std(left_out)) * math.sqrt(freedom)
     width = math.exp(min(float(stdtrit(freedom, 1 - alpha / 2)) * error, WIDEST_LOG))
     low, high = speedup / width, speedup * width
     return Comparison(baseline, candidate, speedup, low, high, noise.verdict(low, high), launches)

@@ -32,11 +32,12 @@ class Launch:
     blocks: list[Block] = field(default_factory=list)
     samples: list[measure.Samples] = field(default_factory=list)
     metrics: dict[str, Metric] = field(default_factory=dict)
+    total: Block = field(default=Block(0.0, 0))
 
-    @property
-    def total(self) -> Block:
-        seconds = math.fsum(block.seconds for block in self.blocks)
-        return Block(seconds, sum(block.requests for block in self.blocks))
+    def add(self, block: Block, samples: measure.Samples) -> None:
+        self.blocks.append(block)
+        self.samples.append(samples)
+        self.total = Block(self.total.seconds + block.seconds, self.total.requests + block.requests)
 
 
 class Contender:
@@ -101,8 +102,7 @@ class Contender:
     def run_block(self, start: int, count: int) -> None:
         """Serve `count` requests from number `start`."""
         [samples] = self._ask(self._block_request(start, count))
-        self.launches[-1].samples.append(samples)
-        self.launches[-1].blocks.append(Block(sum(samples["latency"]), count))
+        self.launches[-1].add(Block(sum(samples["latency"]), count), samples)
 
     def read_memory(self) -> dict[str, int]:
         if self.schedule.largest and self.info.varying:
@@ -209,8 +209,7 @@ class WorkerGroup(Contender):
         served = [latency for window in windows for latency in window.latency]
         # The mean, since a server's queue does not run dry while the last request finishes.
         seconds = statistics.fmean(window.elapsed for window in windows)
-        self.launches[-1].samples.append({"latency": served})
-        self.launches[-1].blocks.append(Block(seconds, len(served)))
+        self.launches[-1].add(Block(seconds, len(served)), {"latency": served})
 
     def read_memory(self) -> dict[str, int]:
         """Mapped files count once, however many other processes happen to share them."""
@@ -222,7 +221,7 @@ class WorkerGroup(Contender):
 
     def _record_blocks(self) -> None:
         windows = [block for launch in self.launches for block in launch.blocks]
-        seconds, requests = Launch(windows).total
+        seconds, requests = map(sum, zip(*windows, strict=True))
         self.result.samples["windows"] = [list(window) for window in windows]
         self.result.metrics |= {
             "latency_max": Metric(max(self._all_samples()["latency"]), "s"),

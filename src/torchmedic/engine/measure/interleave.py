@@ -55,6 +55,8 @@ class _Benchmark:
         self.shuffler = random.Random(f"{self.session.settings.seed} {self.baseline.result.id}")
         self.next_request = 0
         self.launched = 0
+        # For the blocks of one launch. Early stopping may extend it.
+        self.seconds = self.schedule.seconds
 
     def run(self) -> None:
         began = self.session.clock()
@@ -176,20 +178,18 @@ class _Benchmark:
         return count
 
     def _has_enough(self, rounds: int, spent: float) -> bool:
-        seconds = self.schedule.seconds
-        if self.schedule.early_stopping:
-            if not early_stopping.is_due(rounds) and spent < seconds:
-                return False
+        look = early_stopping.is_due(rounds) or spent >= self.seconds
+        if self.schedule.early_stopping and look:
             timings = self._drop_hopeless(rounds)
             if self.has_rivals and not timings:
                 return True
             if early_stopping.is_clear(timings, rounds, self.baseline):
                 return True
-            if early_stopping.deserves_more_time(timings):
-                seconds *= early_stopping.PATIENCE
+            patient = early_stopping.deserves_more_time(timings)
+            self.seconds = self.schedule.seconds * (early_stopping.PATIENCE if patient else 1)
         # Over several launches the pairs are launches, which then need fewer rounds each.
         least_rounds = MIN_ROUNDS if self.schedule.launches == 1 else MIN_ROUNDS // 2
-        return spent >= seconds and rounds >= least_rounds
+        return spent >= self.seconds and rounds >= least_rounds
 
     def _drop_hopeless(self, rounds: int) -> list[Comparison]:
         """Returns the estimates of those that go on."""

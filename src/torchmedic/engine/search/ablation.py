@@ -48,9 +48,8 @@ def _gains(state: SearchState, groups: list[list[str]]) -> list[Step | None]:
 
 
 def _is_idle(state: SearchState, gain: Step) -> bool:
-    """The knobs have won once already, so an estimate above the margin is enough to stay."""
     headroom = state.speedup / gain.timing.speedup
-    return not state.improves(gain, noise.may_be_faster, headroom)
+    return not state.improves(gain, noise.may_be_useful, headroom)
 
 
 def _drop(state: SearchState, idle: dict[str, Step]) -> None:

@@ -32,7 +32,7 @@ _FURTHER_TRIALS = 14
 # The requests that one worker should serve in a benchmark. Unlike sizes tell less each.
 _REQUESTS, _VARYING_REQUESTS = 6, 16
 # The share of the budget for the memory replay. With one shape, memory settles in a few requests.
-_REPLAY_SHARE = {"memory": 0.2, "varying": 0.08, "fixed": 0.04}
+_REPLAY_SHARE, _VARYING_REPLAY_SHARE, _MEMORY_GOAL_REPLAY_SHARE = 0.04, 0.12, 0.2
 
 
 def _round_up(seconds: float) -> int:
@@ -56,6 +56,7 @@ class Costs:
 
     def __init__(self, session: Session, info: ModelInfo, goal: Goal) -> None:
         self.session, self.info, self.goal = session, info, goal
+        self.budget_given = session.settings.budget is not None
         # To start a fork, build its model and make its first call.
         self.fork = min(session.launch_time / 2, info.build_time + 1) + info.latency
         # The same for the two fresh workers of a confirmation.
@@ -88,10 +89,13 @@ class Costs:
         return max(2 * self.timing, self.launch / 2, self.least_launch_timing)
 
     def replay(self) -> float:
-        kind = "varying" if self.info.varying else "fixed"
-        share = _REPLAY_SHARE["memory" if self.goal.weighs_memory else kind]
         whole = 2.2 * self.session.settings.requests * self.info.mean_latency + 1
-        return min(whole, share * (self.session.settings.budget or USUAL_BUDGET))
+        budget = self.session.settings.budget or USUAL_BUDGET
+        if self.goal.weighs_memory:
+            return min(whole, _MEMORY_GOAL_REPLAY_SHARE * budget)
+        share = _VARYING_REPLAY_SHARE if self.info.varying else _REPLAY_SHARE
+        # What a slow model is given beyond the usual budget is for timing.
+        return min(whole, share * (budget if self.budget_given else USUAL_BUDGET))
 
     def confirmation(self, in_full: bool) -> float:
         """With the memory replay before it."""

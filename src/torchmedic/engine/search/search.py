@@ -51,7 +51,7 @@ class Search:
             reserve = min(state.costs.searching([{}, *permitted]), _PERMITTED_SHARE * state.left())
         state.deadline -= reserve
         for stage in self.space.likely_stages(memory_first=state.goal.name == "memory"):
-            self._try(stage)
+            self._try(stage, ablations=1)
         self._try(self.space.exact(), ablations=_ABLATIONS)
         ablate(state)
         state.deadline = max(state.deadline, state.session.clock()) + reserve

@@ -20,7 +20,7 @@ from torchmedic.engine.search.space import setup_time
 logger = logging.getLogger(__name__)
 
 # The most of the search's remaining time that one benchmark may take.
-_SHARE_OF_A_BENCHMARK = 0.4
+_SHARE_OF_A_BENCHMARK = 0.25
 # Time to spare buys each worker more timing, and so tells smaller gains from noise.
 _SHARE_OF_A_WORKER = 0.015
 
@@ -86,8 +86,8 @@ class SearchState:
     ) -> tuple[Result, list[Result]]:
         """Interleave the best so far with `variants`, for `effort` times the usual time."""
         session, workers = self.session, len(variants) + 1
-        each = effort * max(self.costs.timing, _SHARE_OF_A_WORKER * self.left())
-        seconds = min(each * workers, _SHARE_OF_A_BENCHMARK * self.left() / PATIENCE)
+        each = max(self.costs.timing, _SHARE_OF_A_WORKER * self.left())
+        seconds = effort * min(each * workers, _SHARE_OF_A_BENCHMARK * self.left() / PATIENCE)
         schedule = Schedule("search", seconds, early_stopping=True)
         if self.goal.weighs_memory:
             # A fork's resident memory is not a real process's, and growth needs many requests.

@@ -6,6 +6,7 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 .PHONY: setup mxnet demo test test-oldest lint schema
 
 setup: .venv/.ready
+	.venv/bin/python -m torchmedic.kernels.native.build
 
 .venv/.ready: pyproject.toml Makefile
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv

@@ -93,7 +93,7 @@ def failed(run: Run) -> bool:
 def _require_a_verdict(run: Run) -> None:
     if not failed(run) and all(result.status != "ok" for result in run.results):
         reason = run.results[0].reason or ""
-        if reason.startswith("not verified"):
+        if "unverified" in run.results[0].details:
             cause, _, advice = reason.partition("; ")
             raise TorchmedicError(cause, advice)
         hint = "give a larger --budget" if "budget" in reason else None
@@ -251,7 +251,7 @@ def _write_scripts(
 
 def _name_the_path(run: Run, reports: list[AccuracyReport]) -> None:
     """Where one switch alone cures a wrong result, the fault is in what it turns off."""
-    finished = [checked for checked in reports if checked.result.status == "ok"]
+    finished = [c for c in reports if c.result.status == "ok" or "unverified" in c.result.details]
     bypasses = [(knob.name, *knob.bypass) for knob in all_knobs().values() if knob.bypass]
     for finding in run.findings:
         if "result" not in finding.evidence:

@@ -17,6 +17,7 @@ from torchmedic.core.workload import Workload
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
 from torchmedic.report.coverage import describe_coverage
+from torchmedic.report.view import view_of
 from torchmedic.worker.handlers import _HANDLERS
 from torchmedic.worker.verify.comparison import compare
 from torchmedic.worker.verify.difference import flatten
@@ -245,6 +246,9 @@ def test_a_fault_in_the_models_own_code_is_found_at_its_module(in_process, name,
     run = torchmedic.check(f"awkward:{name}", vary=["onednn=off"], repro="bugs")
     [finding] = run.findings
     assert failed(run) and (finding.rule, finding.module) == (rule, "1")
+    assert {row[1].partition(",")[0] for row in view_of(run).blocks[0].rows} == {
+        "same as the model"
+    }
     assert rule != "nondeterministic" or "awkward.py:" in finding.message
 
 

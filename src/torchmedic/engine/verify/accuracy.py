@@ -120,7 +120,8 @@ class AccuracyCheck:
             if undecided := next((r.undecided for _, r in seen if r.undecided), None):
                 failure = Failure("skipped", f"no layer is wrong alone, but {undecided}")
             elif self.unverified:
-                failure = Failure("skipped", f"not verified: {self.unverified}")
+                reason = f"not verified: {self.unverified}"
+                failure = Failure("skipped", reason, {"unverified": True})
         if failure is None:
             checked.result.details["passed"] = not checked.faults
         session.finish(checked.result, failure)

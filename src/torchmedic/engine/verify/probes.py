@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 # What these take, in calls of the model: its float64 copy, its plain path, and checking each
 # layer of a variant with a second call of the whole.
 _FLOAT64_COST, _PLAIN_COST, _LAYERS_COST = 6, 2, 4
+# Seconds that each input takes besides the model: a file, a round trip and the comparison.
+_OVERHEAD = 0.005
 # A reference is not timed, so for a model this slow it is worth a launch to use every core.
 _SLOW = 0.5
 # The user's ordinary requests may be many, so they leave a third of the time to float64.
@@ -170,7 +172,7 @@ class _Collector:
 
     def _call_time(self, planned: PlannedProbe) -> float:
         """On the threads that variants have, which may be fewer than this worker's."""
-        return self.info.latency * planned.share
+        return self.info.latency * planned.share + _OVERHEAD
 
     def _is_essential(self, planned: PlannedProbe) -> bool:
         """A recipe claims the whole range, so the top of it is always checked."""

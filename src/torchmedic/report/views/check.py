@@ -70,16 +70,20 @@ def _label(run: Run, result: Result) -> str:
     return f"{label}, set by hand" if by_hand else label
 
 
-def _verdict(result: Result) -> str:
+def _verdict(run: Run, result: Result) -> str:
     if faults := result.details.get("faults"):
         wrong = any(fault.get("wrong", True) for fault in faults)
         return f"{'WRONG' if wrong else 'VARIES'} at {faults[0]['module'] or 'the root'}"
+    if "unverified" in result.details:
+        return "not verified"
     words = {"crashed": "CRASHED", "timeout": "HUNG", "failed": "raised", "skipped": "skipped"}
     probes = result.details.get("probes", [])
     amplified = any(float(probe["error"]) > probe["allowed"] for probe in probes)
     flushed = max((probe.get("flushed", 0) for probe in probes), default=0)
     integers = result.details.get("integers", {})
     right = "right in each layer" if amplified or integers.get("mismatched") else "right"
+    if any("result" not in finding.evidence for finding in run.findings):
+        right = "same as the model"  # It has the fault that is in the model's own code.
     if integers:
         agreeing = integers["total"] - integers["mismatched"]
         right += f", {agreeing:,} of {integers['total']:,} integers agree"
@@ -103,7 +107,7 @@ def _variants(run: Run) -> Table:
     rows = [
         [
             _label(run, result),
-            _verdict(result),
+            _verdict(run, result),
             *(phrases.error(result.value(name)) for name in metrics),
             _strides(result),
         ]
@@ -157,7 +161,7 @@ def _finding(finding: Finding) -> Table:
 def _why_not(result: Result) -> tuple[str, ...]:
     details, reason = result.details, result.reason or ""
     if result.status == "skipped":
-        return () if reason.startswith("not verified") else (reason,)
+        return () if "unverified" in details else (reason,)
     if result.status != "failed":
         raised = list(details.get("exceptions", {}).items())[:2]
         return tuple(f"{phrases.count(times, 'time')}: {text}" for text, times in raised)

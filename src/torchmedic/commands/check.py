@@ -27,7 +27,7 @@ from torchmedic.engine.workloads import user_workload
 # A variant, and whether it is set as users set it rather than through our rewrites.
 Subject = tuple[Variant, bool]
 
-_KERNEL_KNOBS = {"layout", "prepack", "fuse", "onednn", "fastpath"}
+_KERNEL_KNOBS = {"layout", "prepack", "fuse", "kernels", "onednn", "fastpath"}
 _LAST: Knobs = {"layout": "channels_last"}
 _SWEPT: list[Knobs] = [{}, _LAST, _LAST | {"onednn": "off"}]
 # Without a budget: the seconds for all references, and for shrinking one finding.
@@ -136,7 +136,8 @@ def _usual(info: ModelInfo) -> list[Knobs]:
         variants.append({"layout": "blocked"})
     both: Knobs = {"prepack": "on", "fuse": "on"}
     convs = info.has("Conv1d", "Conv2d", "Conv3d")
-    return [*variants, {"prepack": "on"}, {"fuse": "on"}, _LAST | both if convs else both]
+    fullest = _LAST | both if convs else both
+    return [*variants, {"prepack": "on"}, {"fuse": "on"}, fullest, fullest | {"kernels": "native"}]
 
 
 def _subjects(accuracy: AccuracyCheck, grid: list[Knobs], recipe: Recipe | None) -> list[Subject]:

@@ -9,7 +9,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchmedic.catalog.knobs import environment
+from torchmedic.catalog.knobs import environment, get_knob
 from torchmedic.core.case import Case, describe, script, tensors_of
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_writable, write_text
@@ -158,7 +158,7 @@ class Reducer:
             origin += "All values are random: none of a model's weights or data are here."
         isa = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
         settings = {k: v for k, v in machine["environment"].items() if k in isa}
-        settings |= environment({k: v for k, v in knobs.items() if k == "isa"}, {})
+        settings |= environment({k: v for k, v in knobs.items() if get_knob(k).changes_numbers}, {})
         return script(case, title, origin, settings, min(_STARTUP, 2 * self.patience))
 
     def _confirm(self, text: str) -> str | None:

@@ -26,7 +26,7 @@ def randomised(model):
 def tuned(model, knobs, layers=None, inputs=()):
     """Every knob must find something to act on."""
     fast = tune(model, Variant(knobs, layers or {}), inputs)
-    assert not plan_of(fast).skipped
+    assert not plan_of(fast).skipped, plan_of(fast).skipped
     return fast
 
 

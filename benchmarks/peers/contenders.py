@@ -16,7 +16,9 @@ from torch import nn
 import torchmedic
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.passes.runtime import Flat, example_inputs, export_onnx, import_runtime
+from torchmedic.rewrite.runtimes.engines import import_runtime
+from torchmedic.rewrite.runtimes.export import export_onnx
+from torchmedic.rewrite.runtimes.flat import Flat
 from torchmedic.worker.load.requests import Call, make_requests
 from torchmedic.worker.load.targets import load_target
 
@@ -33,6 +35,11 @@ def _arrays(args, kwargs) -> list:
     return [tensor.numpy() for tensor in (*args, *kwargs.values())]
 
 
+def _exported(model: nn.Module, specs) -> bytes:
+    flat = Flat(model, specs)
+    return export_onnx(flat, specs, flat.example_inputs())
+
+
 def _compiled(model: nn.Module, specs) -> nn.Module:
     torch._inductor.config.freezing = True
     return Bare(torch.compile(model, dynamic=any(spec.varying for spec in specs)))
@@ -43,7 +50,7 @@ def _onnxruntime(model: nn.Module, specs) -> nn.Module:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = torch.get_num_threads()
-    exported = export_onnx(Flat(model, specs), specs)
+    exported = _exported(model, specs)
     session = ort.InferenceSession(exported, options, ["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
     return Bare(lambda *a, **k: session.run(None, dict(zip(names, _arrays(a, k), strict=True))))
@@ -53,7 +60,7 @@ def _openvino(model: nn.Module, specs) -> nn.Module:
     core = import_runtime("openvino").Core()
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
     settings["INFERENCE_NUM_THREADS"] = torch.get_num_threads()
-    exported = core.read_model(export_onnx(Flat(model, specs), specs))
+    exported = core.read_model(_exported(model, specs))
     request = core.compile_model(exported, "CPU", settings).create_infer_request()
     shared = {"share_inputs": True, "share_outputs": True}
     return Bare(lambda *a, **k: request.infer(_arrays(a, k), **shared).to_tuple())
@@ -67,7 +74,7 @@ def _ncnn(model: nn.Module, specs) -> nn.Module:
     for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
         setattr(net.opt, f"use_{option}", False)
     with tempfile.TemporaryDirectory() as folder:
-        example = example_inputs(specs)
+        example = Flat(model, specs).example_inputs()
         torch.jit.trace(Flat(model, specs), example).save(f"{folder}/model.pt")
         converter = Path(sys.executable).with_name("pnnx")
         subprocess.run(

@@ -34,11 +34,12 @@ class Calls:
         self.thread = _ThreadState()
         self._counts: Counter[str | None] = Counter()
         self._said: set[str] = set()
+        self.warned_of_inputs = False
 
-    def fall_back(self, reason: str) -> None:
+    def fall_back(self, reason: str, quietly: bool = False) -> None:
         """Note that the running call, or a part of it, goes to plain torch."""
         self.thread.fallback = reason
-        if reason not in self._said:
+        if not quietly and reason not in self._said:
             self._said.add(reason)
             warn(f"a call ran on plain torch, because {reason}; torchmedic.stats() counts these")
 

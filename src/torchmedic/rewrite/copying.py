@@ -48,13 +48,28 @@ def faithful_copy(model: nn.Module) -> nn.Module:
 
 
 def trial_copy(model: nn.Module) -> nn.Module:
-    """A copy to run on made-up inputs, of which the user's state and hooks must see nothing."""
+    """An untuned copy to run on made-up inputs, of which the user's hooks must see nothing.
+
+    The root's own hooks are left out, since they run around whatever stands in for its `forward`.
+    """
     twin = faithful_copy(model)
-    for module in twin.modules():
+    for name, module in twin.named_modules():
+        _remove_tuning(module)
         for table in (module._forward_hooks, module._forward_pre_hooks):
-            if any(not is_torch_hook(hook) for hook in table.values()):
-                raise Unavailable("the model has hooks, which would see runs on made-up inputs")
+            for key in [key for key, hook in table.items() if not is_torch_hook(hook)]:
+                if module is not twin:
+                    raise Unavailable(f"there is a hook on {name}, which must see the real calls")
+                del table[key]
     return twin
+
+
+def _remove_tuning(module: nn.Module) -> None:
+    for name, value in list(vars(module).items()):
+        owner = value.__self__ if type(value) is MethodType else value
+        if type(owner).__module__.startswith("torchmedic.rewrite."):
+            del vars(module)[name]
+            if name == "forward" and value.own is not None:
+                vars(module)[name] = value.own
 
 
 def is_torch_hook(hook: Any) -> bool:

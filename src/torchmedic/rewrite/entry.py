@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.rewrite.calls import Calls
+from torchmedic.rewrite.calls import Calls, warn
 from torchmedic.rewrite.guards import Guards
 from torchmedic.rewrite.layout import OutputLayout
 from torchmedic.rewrite.nested import map_tensors, tensors
@@ -57,7 +57,7 @@ class Entry:
 
     def call_root(self, run: Run, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         thread = self.calls.thread
-        if self.verified.watching or torch.is_grad_enabled():
+        if torch.is_grad_enabled() or (self.verified.specs and not self.calls.warned_of_inputs):
             self._check_inputs([t for value in (*args, *kwargs.values()) for t in tensors(value)])
         thread.fallback = None
         output = run(*args, **kwargs) if thread.inside else self.call(run, args, kwargs, True)
@@ -100,8 +100,10 @@ class Entry:
     def _check_inputs(self, given: list[Tensor]) -> None:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
             raise RuntimeError(f"an input requires gradients, and {FOR_INFERENCE}; detach it")
-        if self.verified.watching:
-            self.verified.warn_if_outside(given)
+        watching = self.verified.specs and not self.calls.warned_of_inputs
+        if watching and (objection := self.verified.objection(given)):
+            self.calls.warned_of_inputs = True
+            warn(objection)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a tuned model has weights of its own.

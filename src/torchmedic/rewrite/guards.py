@@ -76,12 +76,16 @@ class Guards:
             self._types.append(type(value))
         return type(value)
 
+    def length(self, container: Any) -> None:
+        if self._is_new("length", container):
+            self._containers.append(container)
+            self._lengths.append(len(container))
+
     def contents(self, container: Any) -> None:
         """Guard the elements of a list, a set or a dict, and their order."""
         if not self._is_new("contents", container):
             return
-        self._containers.append(container)
-        self._lengths.append(len(container))
+        self.length(container)
         if container:
             self._filled.append(container)
             self._elements.extend(container)

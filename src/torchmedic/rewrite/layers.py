@@ -12,6 +12,7 @@ from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.shapes import MAX_TENSOR_BYTES
 from torchmedic.kernels.onednn import operators
 from torchmedic.kernels.operation import NO_ACTIVATION, Activation
+from torchmedic.rewrite import parametrizations
 from torchmedic.rewrite.entry import Run
 from torchmedic.rewrite.overrides import is_plain, need_gradients, torch_intervenes
 from torchmedic.rewrite.packed import Norm, Options, PackedLayer
@@ -29,7 +30,8 @@ def obstacle(plan: Plan, module: nn.Module) -> str | None:
     if plan.left_alone(name):
         return "the recipe leaves it alone"
     if weight is None or "bias" not in module._parameters:
-        return "its weight is recomputed on each call"
+        method = parametrizations.describe(module)
+        return f"its weight is recomputed by {method}" if method else "its weight is no parameter"
     if type(module) not in LAYERS:
         return f"it is a {type(module).__name__}, a subclass that may compute something else"
     if getattr(own_forward, "own", own_forward) is not None:

@@ -95,14 +95,14 @@ def _rewrite(plan: Plan) -> None:
     if plan.graph_passes:
         _install_blocks(plan, forwards)
     _install_layers(plan, forwards)
+    protect(plan, dtype)
+    vars(plan.root)[_PLAN] = plan
     if plan.outermost:
         plan.wrap(plan.root, plan.outermost)
     for module, wrappers in plan.wrappers.items():
         for wrap in wrappers if module in forwards else ():
             forwards[module].run = wrap(forwards[module].run)
     plan.wrappers, plan.outermost = {}, None
-    protect(plan, dtype)
-    vars(plan.root)[_PLAN] = plan
 
 
 def _install_forwards(plan: Plan) -> dict[nn.Module, Forward]:

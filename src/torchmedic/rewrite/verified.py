@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from torchmedic.core.shapes import parse_input
-from torchmedic.rewrite.calls import warn
 from torchmedic.rewrite.structure import dtype_name
 
 # Groups of (input, dimension) whose sizes were equal in every verified call.
@@ -17,8 +16,6 @@ class VerifiedInputs:
     def __init__(self, inputs: Sequence[str], tied: Tied) -> None:
         self.specs = [parse_input(text) for text in inputs]
         self.tied = tied
-        # Until the first call outside them, since that is said only once.
-        self.watching = bool(self.specs)
         self._last_checked: list[Any] = []
 
     def admit(self, inputs: Sequence[Any]) -> bool:
@@ -33,11 +30,11 @@ class VerifiedInputs:
             return False
         return spec.admits(value.shape) and spec.dtype in (None, dtype_name(value.dtype))
 
-    def warn_if_outside(self, given: list[Tensor]) -> None:
-        """`given` are all the tensors of a call. Keywords may come in any order."""
+    def objection(self, given: list[Tensor]) -> str | None:
+        """Why a call with these tensors was not verified. Keywords may come in any order."""
         forms = [((), t.dtype) if t.is_nested else (t.shape, t.dtype) for t in given]
         if forms == self._last_checked:
-            return
+            return None
         self._last_checked = forms
         unmatched, ordered = list(given), []
         for index in range(len(self.specs)):
@@ -46,11 +43,10 @@ class VerifiedInputs:
                     ordered.append(unmatched.pop(position))
                     break
         if not unmatched and len(ordered) == len(self.specs) and self.admit(ordered):
-            return
-        self.watching = False
+            return None
         seen = ", ".join(f"{'x'.join(map(str, s))}:{dtype_name(d)}" for s, d in forms)
         verified = ", ".join(map(str, self.specs)) + (", with tied sizes" if self.tied else "")
-        warn(
+        return (
             f"the input {seen} is outside what the recipe verified ({verified}); "
             "run the doctor with it as --input"
         )

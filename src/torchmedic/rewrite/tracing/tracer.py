@@ -31,6 +31,7 @@ from torchmedic.rewrite.tracing.standins import (
     held,
     is_constant,
     node_of,
+    unpack,
 )
 
 # In the arguments of `Tracer.run`, a tensor that the graph takes as an input.
@@ -306,6 +307,8 @@ class Tracer:
             return issubclass(self._guards.type_of(held(value).value), kinds)
         if type(value) is not Symbol:
             return isinstance(value, kinds)
+        if _is_size(node_of(value)):
+            return issubclass(int, kinds)
         if not held(value).is_tensor or any(
             k is not Tensor and issubclass(k, Tensor) for k in kinds
         ):
@@ -345,6 +348,14 @@ class Tracer:
         owner = size.meta["owner"]
         held(owner).value = node_of(self.record(require_rank, owner, rank))
 
+    def _named_children(self, module: Any) -> Any:
+        """torch's own method tells modules apart by their hashes, which stand-ins do not have."""
+        children = self._guards.item(vars(held(module).value), "_modules")
+        self._guards.contents(children)
+        return iter(
+            [(name, self.wrap(child)) for name, child in held(module).value.named_children()]
+        )
+
     def _dropout(self, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
         return input if training is False else self.record(F.dropout, input, p, training, inplace)
 
@@ -355,11 +366,25 @@ _SPECIAL: list[tuple[Any, Callable[..., Any]]] = [
     (hasattr, Tracer._hasattr),
     (super, Tracer._super),
     (torch._assert, Tracer._assert),
+    (nn.Module.named_children, Tracer._named_children),
     (F.dropout, Tracer._dropout),
     # A graph never runs under torch's own tracers.
     (is_tracing, lambda tracer: False),
     (torch.compiler.is_compiling, lambda tracer: False),
 ]
+
+
+def _is_size(node: fx.Node) -> bool:
+    """Whether `node` is one entry of a tensor's shape."""
+    if node.target is not operator.getitem or type(node.args[1]) is not int:
+        return False
+    source: Any = node.args[0]
+    while source.target in (unpack, operator.getitem) and type(source.args[-1]) in (int, slice):
+        if source.target is operator.getitem and type(source.args[-1]) is int:
+            return False
+        source = source.args[0]
+    is_shape = source.target is getattr and source.args[1] == "shape"
+    return is_shape or (source.target == "size" and len(source.args) == 1 and not source.kwargs)
 
 
 def _wraps_class_forward(forward: Any, module: nn.Module) -> bool:

@@ -24,5 +24,9 @@ class Dtype(Knob):
         widens = value == "float32" and info.dtype != "float64"
         return None if widens or value in (self.default, info.dtype) else "lossy"
 
+    def conflicts(self, value: Value) -> tuple[str, ...]:
+        """The native kernels compute in float32 only."""
+        return () if value == "float32" else ("kernels", "winograd")
+
 
 KNOB = Dtype()

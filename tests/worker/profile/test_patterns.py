@@ -19,7 +19,7 @@ def whatever_the_times(monkeypatch):
     """Every suspect has its cure run, and every operator of these small models is tiny."""
     monkeypatch.setattr(causes, "_LEAST_SHARE", 0)
     monkeypatch.setattr(causes, "_LEAST_SLOWNESS", -math.inf)
-    monkeypatch.setattr(loops, "_TINY_SECONDS", 1.0)
+    monkeypatch.setattr(loops, "_TINY_CALLS", 10**6)
     torch.manual_seed(0)
 
 

@@ -3,9 +3,9 @@
 Each call from Python costs microseconds before it computes anything. No kernel, layout or thread
 count helps with that. Fewer and larger calls do.
 
-Evidence: the operators that take under 50 us a call, and the Python between them. It fires where
-they take half of the time, and number a hundred in a loop or a thousand without one. How the
-tensors flow shows whether the loop's rounds need each other.
+Evidence: the operators that take less than 30 calls of the cheapest one, and the Python between
+them. It fires where they take half of the time, and number a hundred in a loop or a thousand
+without one. How the tensors flow shows whether the loop's rounds need each other.
 
 Cost: that time.
 
@@ -37,7 +37,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         f"{found.operators:,} tiny operators and their Python take {cost(found.seconds, seen)}"
     )
     at = where(found.module, found.line)
-    message += f"; a loop runs the code {at} {found.repeats} times" if looped else f", most {at}"
+    message += f"; a loop runs the code {at} {found.repeats:,} times" if looped else f", most {at}"
     if found.cure and pays(found.cure):
         fix = timed_fix(found.cure, min(found.seconds, found.cure.seconds), seen)
     elif found.independent:

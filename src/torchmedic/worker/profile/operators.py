@@ -61,25 +61,32 @@ class OperatorProfiler(Tracer):
         self.events: list[onednn_log.Event] = []
         self._finders, self._sample = [*finders, self.loops], sample
         self._read_log: Callable[[], list[onednn_log.Event]] = list
+        self._log_is_behind = False
         self._deadline = math.inf
 
     def profile(self, seconds: float) -> Any:
         """Run the request and return its output. After `seconds`, loops are no longer followed."""
         self._deadline = time.perf_counter() + seconds
         with onednn_log.listening() as self._read_log:
-            return self.trace()
+            output = self.trace()
+            self.events += self._read_log()
+        return output
 
     def on_module(self, name: str, forward: Callable[..., Any], call: Call) -> Any:
         self.loops.enter(name, self.running[-2], self.line())
         return call.to(forward)
 
     def on_operator(self, site: Site, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        info = self.sites.get(site) or self.sites.setdefault(site, SiteInfo())
+        if info.calls >= _ENOUGH_CALLS and time.perf_counter() > self._deadline:
+            self._log_is_behind = True
+            return function(*args, **kwargs)
+        if self._log_is_behind:
+            self.events += self._read_log()
+            self._log_is_behind = False
         result = function(*args, **kwargs)
         events = self._read_log()
         self.events += events
-        info = self.sites.setdefault(site, SiteInfo())
-        if info.calls >= _ENOUGH_CALLS and time.perf_counter() > self._deadline:
-            return result
         info.calls += 1
         call = OperatorCall(site, function, args, kwargs, result)
         if not call.outputs:

@@ -42,6 +42,8 @@ class Timings:
 
     costs: dict[Site, Cost]
     spans: list[Span]
+    # What the cheapest call of an operator from Python takes on this machine.
+    call_seconds: float
 
     @property
     def seconds(self) -> float:
@@ -113,13 +115,14 @@ def _untraced(subject: Subject) -> float:
     return rates.once(lambda: request.to(subject.model))
 
 
-def _overheads(timer: _Timer) -> dict[Site, float]:
-    """What tracing added to each site, going by what it adds to trivial operators."""
+def _calibrate(timer: _Timer) -> tuple[float, dict[Site, float]]:
+    """The time of a trivial operator, and what tracing added to each site if it adds as much."""
     trivial = Subject(_TrivialOperators(), {}, Call((torch.zeros(1),), {}))
     traced = min((_timed(trivial) for _ in range(3)), key=lambda timer: timer.seconds)
     between = traced.costs[Site("", PYTHON, "")].seconds
-    within = max(0.0, traced.seconds - between - min(_untraced(trivial) for _ in range(3)))
-    return {
+    untraced = min(_untraced(trivial) for _ in range(3))
+    within = max(0.0, traced.seconds - between - untraced)
+    return untraced / _CALIBRATION_OPERATORS, {
         site: cost.calls * (between if site.operator == PYTHON else within) / _CALIBRATION_OPERATORS
         for site, cost in timer.costs.items()
     }
@@ -133,7 +136,7 @@ def time_operators(subject: Subject, seconds: float, latency: float) -> Timings:
     """
     start = time.perf_counter()
     timers = [_timed(subject)]
-    overheads = _overheads(timers[0])
+    call_seconds, overheads = _calibrate(timers[0])
     untraced = []
     if 2 * latency < seconds or sum(overheads.values()) > _NEGLIGIBLE_OVERHEAD * timers[0].seconds:
         untraced.append(_untraced(subject))
@@ -156,7 +159,7 @@ def time_operators(subject: Subject, seconds: float, latency: float) -> Timings:
         for cost in costs.values():
             cost.seconds *= scale
     timers.sort(key=lambda timer: timer.seconds)
-    return Timings(costs, timers[len(timers) // 2].spans)
+    return Timings(costs, timers[len(timers) // 2].spans, call_seconds)
 
 
 def _medians(timers: list[_Timer]) -> dict[Site, Cost]:

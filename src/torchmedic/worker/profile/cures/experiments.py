@@ -115,5 +115,5 @@ class Batching(Experiment):
             batches = iter(joined(list(self._calls)))
             return tensors(map_tensors(lambda _: next(batches), self._calls[0]).to(self._module))
 
-        change = f"call {self._name} once, on the torch.{join.__name__} of its inputs"
+        change = f"call module {self._name} once, on the torch.{join.__name__} of its inputs"
         return Candidate(change, original, cured)

@@ -10,9 +10,8 @@ from torchmedic.worker.profile.memory_tracker import owner
 from torchmedic.worker.profile.timer import PYTHON, Timings
 from torchmedic.worker.profile.tracing import OperatorCall, Site
 
-# Calling an operator from Python costs 2 to 10 us, and its set-up as much again. One that is over
-# in this time spends much of it on those.
-_TINY_SECONDS = 50e-6
+# An operator that is over within this many of the cheapest calls spends much of that on set-up.
+_TINY_CALLS = 30
 # A site that runs this often in one request is in a loop.
 LEAST_REPEATS = 8
 # A recurrence also has steps that need no earlier round, such as the product of its input.
@@ -55,16 +54,16 @@ class LoopFinder:
             self._deepened[call.site] += 1
 
     def found(self, timings: Timings) -> Loop | None:
-        costs = timings.costs
+        costs, limit = timings.costs, _TINY_CALLS * timings.call_seconds
         python = {site for site in costs if site.operator == PYTHON}
         tiny = {
-            s for s, cost in costs.items() if cost.seconds < _TINY_SECONDS * cost.calls
+            s for s, cost in costs.items() if cost.seconds < limit * cost.calls
         } - python
         if not tiny:
             return None
         operators = sum(costs[site].calls for site in tiny)
         # Python that takes longer than this is doing work of its own, or waiting.
-        seconds = timings.of(tiny) + min(timings.of(python), operators * _TINY_SECONDS)
+        seconds = timings.of(tiny) + min(timings.of(python), operators * limit)
         looped = {site for site in tiny if costs[site].calls >= LEAST_REPEATS}
         if 2 * sum(costs[site].calls for site in looped) < operators:
             worst = max(tiny, key=lambda site: costs[site].seconds)

@@ -219,6 +219,8 @@ class Observation:
     activation_module: str = ""
     # The costliest first. Their times add up to `seconds`, as those of the layers do.
     operators: list[OperatorProfile] = field(default_factory=list)
+    # Under a recipe, why each of these modules runs as the user wrote it.
+    unreached: dict[str, str] = field(default_factory=dict)
     # The rest is looked for only in the model as it is, and is present where it applies.
     attention: list[Attention] = field(default_factory=list)
     recomputed: list[RecomputedWeights] = field(default_factory=list)

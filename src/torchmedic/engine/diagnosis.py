@@ -13,6 +13,7 @@ from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol.profile import Observe
 from torchmedic.core.records import Finding, Knobs, Variant
 from torchmedic.core.workload import Workload
+from torchmedic.engine.idle_knobs import find_idle_knobs
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 
@@ -95,6 +96,9 @@ class Diagnosis:
             replay = run.result(run.result(results[side]).details["memory_result"])
             if replay.status == "ok":
                 self.summary["memory"][side] = asdict(split_memory(replay, seen))
+        self._judge()
+        held = Variant(run.recipe["knobs"], self.info.layers)
+        self.summary["idle"] = find_idle_knobs(self.session, self.workload, held, self._findings)
         self._judge()
 
     def _judge(self) -> None:

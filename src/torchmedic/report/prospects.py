@@ -1,20 +1,40 @@
 """What the recipe did not reach, and what else would probably pay."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
+from torchmedic.catalog.rules import place
 from torchmedic.core.observation import Observation
 from torchmedic.core.records import Run
+from torchmedic.core.units import format_time
 
 # Good runtimes reach about two thirds of the peak in products, and hide the rest behind them.
 _RUNTIME_SLOWNESS = 1.5
 # A smaller expected gain is not worth another run.
 _LEAST_GAIN = 1.2
+# Layers that share a reason, and less of the recipe's time than this, are not worth a line.
+_LEAST_SHARE = 0.1
+_MOST_REASONS = 2
 
 
 def prospects(run: Run, sides: dict[str, Observation]) -> list[str]:
     before = sides["before"]
     best = sides.get("after", before)
-    return [*_runtimes(run, before, best), *_narrow_types(run, before)]
+    return [*_unreached(before, best), *_runtimes(run, before, best), *_narrow_types(run, before)]
+
+
+def _unreached(before: Observation, after: Observation) -> Iterator[str]:
+    # A layer that became part of its block's graph has no time of its own after, but is unchanged.
+    seconds = {row.module: row.seconds for row in (*before.layers, *after.layers)}
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for name in sorted(after.unreached, key=lambda name: -seconds.get(name, 0)):
+        groups[after.unreached[name]].append(name)
+    totals = {why: sum(seconds.get(name, 0) for name in names) for why, names in groups.items()}
+    for reason in sorted(totals, key=lambda reason: -totals[reason])[:_MOST_REASONS]:
+        if totals[reason] >= _LEAST_SHARE * after.seconds:
+            first, *others = groups[reason]
+            names = place(first) + (f" and {len(others)} more" if others else "")
+            yield f"Not rewritten: {names} ({format_time(totals[reason])}): {reason}"
 
 
 def _untried(run: Run, permission: str) -> list[tuple[str, str]]:

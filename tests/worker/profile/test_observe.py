@@ -101,10 +101,12 @@ def test_times_add_up_to_the_request_however_often_it_was_called(clock, latency)
 
 
 def test_a_slow_model_is_called_twice(clock):
-    calls = []
+    calls, cache = [], []
 
     def slow(x):
         calls.append(x.shape)
+        if not cache:
+            cache.append(x * 2)
         clock.now += 5
         return x + 1
 
@@ -177,6 +179,10 @@ def test_a_growing_attribute_is_a_leak_and_a_bounded_one_is_not():
     kept = profile(nn.Sequential(Keeper([])).eval(), torch.randn(256)).kept
     assert (kept.module, kept.attribute, kept.per_request) == ("0", "history", 1024)
     assert profile(nn.Sequential(Keeper(deque(maxlen=2))).eval(), torch.randn(256)).kept is None
+
+
+def test_a_slow_models_leak_is_found_too():
+    assert profile(Keeper([]).eval(), torch.randn(256), latency=5).kept.per_request == 1024
 
 
 def test_a_buffer_that_is_concatenated_is_named():

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from torchmedic.catalog.knobs import require_in_effect
 from torchmedic.core.errors import TorchmedicError
@@ -18,7 +19,7 @@ from torchmedic.core.protocol.load import InspectModel, InspectTorch, TorchBuild
 from torchmedic.core.records import Knobs, Layers
 from torchmedic.core.workload import Workload
 from torchmedic.kernels.onednn import operators
-from torchmedic.rewrite import layout
+from torchmedic.rewrite import layout, parametrizations
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import CONVS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker.failures import running_module, summarise
@@ -26,6 +27,7 @@ from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import tapped
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.requests import Call, Requests
+from torchmedic.worker.load.sizes import check_sizes
 from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 
@@ -34,7 +36,7 @@ _PRELOAD = ("torchvision", "timm", "transformers")
 
 
 class _Inspection:
-    """Watches one call of the user's own model."""
+    """Follows one call of the user's own model."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -49,7 +51,7 @@ class _Inspection:
 
     def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         name, inputs = self.names[module], [t for t in tensors(call) if not t.is_nested]
-        self.kinds[type(module).__name__] += 1
+        self.kinds[parametrize.type_before_parametrizations(module).__name__] += 1
         sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]
         self.largest_input = max([self.largest_input, *sizes])
         if inputs and inputs[0].numel() and isinstance(module, (*CONVS, nn.Linear)):
@@ -99,6 +101,7 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
     variant.build(state, workload)
     built = time.perf_counter()
     require_in_effect(knobs)
+    check_sizes(state)
     model, requests = state.original, state.requests
     kind = "data" if requests.has_data else "random"
     inspection, generator = _Inspection(model), torch.get_rng_state()
@@ -132,6 +135,7 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         typical_rows=next((t.shape[2] for t in tensors(call)[:1] if t.dim() > 2), 0),
         largest_unfolded=inspection.largest_unfolded,
         random=not torch.equal(generator, torch.get_rng_state()),
+        parametrized=any(map(parametrizations.describe, model.modules())),
         narrow_dtypes=["bfloat16"] if operators.supports(torch.bfloat16) else [],
         layers=inspection.layers,
         preload=[name for name in sys.modules if name.partition(".")[0] in _PRELOAD],

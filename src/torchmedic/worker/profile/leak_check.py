@@ -17,9 +17,7 @@ _MOST_REPEATS = 300
 
 
 def find_leak(subject: Subject, memory: MemoryTracker, seconds: float) -> Leak | None:
-    """Repeat the request while live memory rises. `memory` has followed one call so far."""
-    if not memory.total:
-        return None
+    """Repeat the request while live memory rises. `memory` has followed the calls so far."""
     gc.freeze()  # The collector then passes over the million objects that torch's import left.
     try:
         return _repeat(subject, memory, time.perf_counter() + seconds)
@@ -37,7 +35,7 @@ def _repeat(subject: Subject, memory: MemoryTracker, deadline: float) -> Leak | 
             gc.collect()
         totals.append(memory.total)
         # Two calls back, since some models keep something on every other call.
-        if totals[-1] <= totals[max(0, len(totals) - 3)]:
+        if len(totals) > 2 and totals[-1] <= totals[-3]:
             return None
     gc.collect()
     calls = len(totals) - 1

@@ -14,10 +14,11 @@ from torchmedic.core.protocol.profile import Observe, Profile
 from torchmedic.kernels.onednn import operators as onednn
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
+from torchmedic.rewrite.tuning import plan_of
 from torchmedic.rewrite.weights import own_tensors
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.requests import Given
-from torchmedic.worker.profile import onednn_costs, rates, tables, training_mode
+from torchmedic.worker.profile import onednn_costs, rates, reach, tables, training_mode
 from torchmedic.worker.profile.causes import Causes
 from torchmedic.worker.profile.leak_check import find_leak
 from torchmedic.worker.profile.memory_tracker import size_of
@@ -26,7 +27,7 @@ from torchmedic.worker.profile.padding import measure_padding
 from torchmedic.worker.profile.patterns import Finder
 from torchmedic.worker.profile.patterns.layout_drops import LayoutDrops
 from torchmedic.worker.profile.patterns.views import ViewFinder
-from torchmedic.worker.profile.timer import time_operators
+from torchmedic.worker.profile.timer import time_once, time_operators
 from torchmedic.worker.profile.tracing import Subject
 from torchmedic.worker.sparse.weights import time_formats
 from torchmedic.worker.state import State
@@ -70,10 +71,16 @@ def observe(
         activation_bytes=profiler.memory.peak + size_of(tensors(request)),
         activation_module=profiler.memory.peak_module,
         pinned=pinned,
-        kept=find_leak(subject, profiler.memory, _SMALL_CHECK * seconds) if baseline else None,
     )
 
-    timings = time_operators(subject, _TIMING * seconds, latency)
+    memory, left_alive = profiler.memory, profiler.memory.total if baseline else 0
+    first = time_once(subject, memory if left_alive else None)
+    if left_alive and (memory.total > left_alive or not slow):
+        seen = replace(seen, kept=find_leak(subject, memory, _SMALL_CHECK * seconds))
+    timings = time_operators(first, _TIMING * seconds, latency)
+    plan = plan_of(subject.model)
+    if plan:
+        timings = reach.name_native_kernels(plan, profiler, timings)
     seen = replace(
         seen,
         seconds=timings.seconds,
@@ -81,6 +88,8 @@ def observe(
         operators=tables.by_operator(profiler, timings),
         drops=drops.seconds(),
     )
+    if plan:
+        seen = replace(seen, unreached=reach.unreached(plan, seen.layers))
     seen = _with_machine(seen, state.original, _MACHINE * seconds, baseline)
     if causes:
         seen = _with_checks(seen, state, profiler, seconds, slow)

@@ -1,9 +1,11 @@
 """The line of the model's own code that is running."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
@@ -40,8 +42,8 @@ def current_line(caller: FrameType | None) -> str:
     return ""
 
 
-def first_line(function: object) -> str:
+def first_line(function: Callable[..., object]) -> str:
     """Where a function of the model's code is defined."""
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function), "__code__", None)
     name = _shown_name(code.co_filename) if code else ""
     return f"{name}:{code.co_firstlineno}" if code and name else ""

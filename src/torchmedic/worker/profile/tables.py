@@ -1,5 +1,6 @@
 """One request's time by module, and by operator and line."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -46,7 +47,7 @@ def operator_groups(profiler: OperatorProfiler, timings: Timings) -> list[list[S
 def _line(site: Site, modules: Mapping[str, nn.Module]) -> str:
     """The time between operators belongs to the whole `forward`."""
     if site.operator == PYTHON and site.module in modules:
-        return first_line(getattr(type(modules[site.module]), "forward", None))
+        return first_line(inspect.getattr_static(type(modules[site.module]), "forward"))
     return site.line
 
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile import rates
-from torchmedic.worker.profile.tracing import Site, Subject, Tracer
+from torchmedic.worker.profile.memory_tracker import MemoryTracker
+from torchmedic.worker.profile.tracing import OperatorCall, Site, Subject, Tracer
 
 # The operator of a site that stands for a module's time outside torch's operators.
 PYTHON = "python"
@@ -53,11 +54,15 @@ class Timings:
         return sum(self.costs[site].seconds for site in sites if site in self.costs)
 
 
-class _Timer(Tracer):
-    """Charges each stretch of one call, and its page faults, to one site."""
+class Timer(Tracer):
+    """Charges each stretch of one call, and its page faults, to one site.
 
-    def __init__(self, subject: Subject) -> None:
+    It can follow `memory` too, off the clock, which spares a slow model a call for that alone.
+    """
+
+    def __init__(self, subject: Subject, memory: MemoryTracker | None = None) -> None:
         super().__init__(subject)
+        self._memory = memory
         self.costs: defaultdict[Site, Cost] = defaultdict(Cost)
         self.spans: list[Span] = []
         self._start, self._since, self._faults = 0.0, 0.0, 0
@@ -93,9 +98,13 @@ class _Timer(Tracer):
     def on_operator(self, site: Site, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._charge(Site(site.module, PYTHON, ""))
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         finally:
             self._charge(site)
+        if self._memory:
+            self._memory.add(OperatorCall(site, function, args, kwargs, result))
+            self._since = time.perf_counter()
+        return result
 
 
 class _TrivialOperators(nn.Module):
@@ -104,8 +113,8 @@ class _TrivialOperators(nn.Module):
             x.add(x)
 
 
-def _timed(subject: Subject) -> _Timer:
-    timer = _Timer(subject)
+def time_once(subject: Subject, memory: MemoryTracker | None = None) -> Timer:
+    timer = Timer(subject, memory)
     timer.trace()
     return timer
 
@@ -115,10 +124,10 @@ def _untraced(subject: Subject) -> float:
     return rates.once(lambda: request.to(subject.model))
 
 
-def _calibrate(timer: _Timer) -> tuple[float, dict[Site, float]]:
+def _calibrate(timer: Timer) -> tuple[float, dict[Site, float]]:
     """The time of a trivial operator, and what tracing added to each site if it adds as much."""
     trivial = Subject(_TrivialOperators(), {}, Call((torch.zeros(1),), {}))
-    traced = min((_timed(trivial) for _ in range(3)), key=lambda timer: timer.seconds)
+    traced = min((time_once(trivial) for _ in range(3)), key=lambda timer: timer.seconds)
     between = traced.costs[Site("", PYTHON, "")].seconds
     untraced = min(_untraced(trivial) for _ in range(3))
     within = max(0.0, traced.seconds - between - untraced)
@@ -128,22 +137,21 @@ def _calibrate(timer: _Timer) -> tuple[float, dict[Site, float]]:
     }
 
 
-def time_operators(subject: Subject, seconds: float, latency: float) -> Timings:
-    """Medians over the calls that fit in `seconds`. A slow model is called just once.
+def time_operators(first: Timer, seconds: float, latency: float) -> Timings:
+    """Medians over `first` and the further calls that fit in `seconds`.
 
     Untraced calls in between give the time of the request. What the traced ones took more is
     overhead, which is taken off each site by how often it ran.
     """
-    start = time.perf_counter()
-    timers = [_timed(subject)]
-    call_seconds, overheads = _calibrate(timers[0])
+    subject, timers, start = first.subject, [first], time.perf_counter() - first.seconds
+    call_seconds, overheads = _calibrate(first)
     untraced = []
-    if 2 * latency < seconds or sum(overheads.values()) > _NEGLIGIBLE_OVERHEAD * timers[0].seconds:
+    if 2 * latency < seconds or sum(overheads.values()) > _NEGLIGIBLE_OVERHEAD * first.seconds:
         untraced.append(_untraced(subject))
     while untraced and len(timers) < _MOST_CALLS:
         if (time.perf_counter() - start) * (1 + 1 / len(timers)) > seconds:
             break
-        timers.append(_timed(subject))
+        timers.append(time_once(subject))
         untraced.append(_untraced(subject))
 
     costs = _medians(timers)
@@ -162,7 +170,7 @@ def time_operators(subject: Subject, seconds: float, latency: float) -> Timings:
     return Timings(costs, timers[len(timers) // 2].spans, call_seconds)
 
 
-def _medians(timers: list[_Timer]) -> dict[Site, Cost]:
+def _medians(timers: list[Timer]) -> dict[Site, Cost]:
     """A median passes over a call that was interrupted."""
     medians = {}
     for site in dict.fromkeys(site for timer in timers for site in timer.costs):

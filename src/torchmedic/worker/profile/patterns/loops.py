@@ -56,9 +56,7 @@ class LoopFinder:
     def found(self, timings: Timings) -> Loop | None:
         costs, limit = timings.costs, _TINY_CALLS * timings.call_seconds
         python = {site for site in costs if site.operator == PYTHON}
-        tiny = {
-            s for s, cost in costs.items() if cost.seconds < limit * cost.calls
-        } - python
+        tiny = {s for s, cost in costs.items() if cost.seconds < limit * cost.calls} - python
         if not tiny:
             return None
         operators = sum(costs[site].calls for site in tiny)

@@ -1,0 +1,128 @@
+"""From a real model to the report's words, with workers in this process."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import inprocess
+import pytest
+import torch
+from profiled import profile
+from torch import nn
+
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.observation import LayerProfile, Observation, OperatorProfile
+from torchmedic.core.records import Finding, Result, Run, Variant
+from torchmedic.core.workload import Workload
+from torchmedic.engine.idle_knobs import find_idle_knobs
+from torchmedic.kernels.onednn.operators import supports
+from torchmedic.report.causes import causes
+
+needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
+
+
+def workload(body, inputs):
+    Path("net.py").write_text(f"import torch\nfrom torch import nn\n{body}\n")
+    return Workload("net.py:net", inputs)
+
+
+def test_a_refused_size_ends_the_first_look():
+    halves = workload("net = nn.PixelUnshuffle(2)", ["1x1x8..64x8"])
+    with inprocess.session() as session, pytest.raises(TorchmedicError) as caught:
+        session.describe(halves)
+    assert "at 1x1x9x8" in caught.value.message and "1x1x8..64/2x8" in caught.value.hint
+
+
+def test_a_parametrized_conv_counts_as_a_conv_and_invites_folding():
+    normed = workload("net = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 1))", ["1x2x8"])
+    with inprocess.session() as session:
+        info = session.describe(normed)
+    assert info.parametrized and info.has("Conv1d")
+
+
+@needs_onednn
+def test_advice_that_the_search_never_reached_is_tried_on_the_model_first():
+    normed = workload("net = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))", ["1x2"])
+    fixes = [{"prepack": "on"}, {"parametrizations": "fold"}, {"fuse": "on"}]
+    finding = Finding("slow-kernel", "", fixes[0], "", {"proposed": fixes})
+    with inprocess.session() as session:
+        idle = find_idle_knobs(session, normed, Variant(), [finding])
+    assert list(idle) == ["prepack=on"] and "recomputed" in idle["prepack=on"]
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(self.conv(x)) if x.sum() < 1e9 else x
+
+
+@needs_onednn
+def test_each_layer_that_a_recipe_missed_has_its_reason():
+    layers = nn.Conv2d(4, 4, 1), nn.ReLU(), Standardised(4, 4, 1), nn.ConvTranspose2d(4, 4, 1)
+    model = nn.Sequential(*layers, Branching()).eval()
+    found = profile(model, torch.randn(1, 4, 6, 6), knobs={"prepack": "on", "fuse": "on"}).unreached
+    assert found.keys() == {"2", "3", "4.norm"}
+    assert "Standardised" in found["2"] and "ConvTranspose2d" in found["3"]
+    assert "not fused" in found["4.norm"] and "test_causes.py" in found["4.norm"]
+
+
+CONV = OperatorProfile("conv2d", "net.py:9", "a", "product", calls=2, seconds=0.08, flops=2e9)
+SEEN = Observation(
+    [LayerProfile(name, "Conv2d", 0.04, 0.4) for name in "ab"]
+    + [LayerProfile("", "Net", 0.02, 0.2)],
+    seconds=0.1,
+    peak_gflops=100.0,
+    bandwidth=1e10,
+    operators=[CONV, OperatorProfile("cat", "net.py:12", kind="copy", seconds=0.02)],
+)
+PERMISSIONS = [
+    {"knob": "runtime", "value": "onnxruntime", "allow": "runtime"},
+    {"knob": "dtype", "value": "bfloat16", "allow": "lossy"},
+]
+
+
+def report(before, after=None, results=(), allow=()):
+    sides = {"before": asdict(before)} | ({"after": asdict(after)} if after else {})
+    layers = {side: seen.pop("layers") for side, seen in sides.items()}
+    summary = {"observed": sides, "layers": layers, "needs_permission": PERMISSIONS, "allow": allow}
+    return causes(Run("doctor", results=list(results), summary=summary))
+
+
+def test_the_report_has_operators_with_their_lines_and_totals_by_kind():
+    _, operators, text = report(SEEN)
+    assert operators.rows == [
+        ["conv2d", "80.0 ms 80%", "2", "net.py:9"],
+        ["cat", "20.0 ms 20%", "1", "net.py:12"],
+    ]
+    assert text.lines[0] == "Time by kind of layer: Conv2d 80%, Net 20%"
+
+
+def test_hot_layers_that_the_recipe_missed_share_a_line():
+    after = replace(SEEN, unreached=dict.fromkeys("ab", "it has a forward of its own"))
+    assert (
+        "Not rewritten: module a and 1 more (80.0 ms): it has a forward of its own"
+        in report(SEEN, after)[-1].lines
+    )
+
+
+def test_a_runtime_is_suggested_only_where_it_has_room_and_was_not_tried():
+    def suggested(*args, **options):
+        return "--allow runtime (onnxruntime)" in " ".join(report(*args, **options)[-1].lines)
+
+    assert suggested(SEEN)
+    assert not suggested(SEEN, replace(SEEN, seconds=0.03))
+    assert not suggested(SEEN, allow=["runtime"])
+    assert not suggested(SEEN, results=[Result("r0", "w", knobs={"runtime": "onnxruntime"})])
+
+
+@pytest.mark.parametrize(("speedup", "suggested"), [(2.0, True), (0.4, False)])
+def test_bfloat16_is_suggested_only_where_this_cpu_is_faster_in_it(speedup, suggested):
+    lines = report(replace(SEEN, narrow_speedups={"bfloat16": speedup}))[-1].lines
+    assert ("--allow lossy" in " ".join(lines)) == suggested

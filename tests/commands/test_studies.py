@@ -34,7 +34,9 @@ def test_shapes_draws_the_known_heights_on_one_thread():
     assert (statistics.fmean(heights), percentile(heights, 50)) == (1031.131, 284)
     assert (percentile(heights, 95), len(set(heights))) == (pytest.approx(5561.4), 463)
     assert settings.threads == 1
-    assert case.variants == [{}, {"layout": "blocked"}, {"bucket": "tiered:200"}, {"cache": 128}]
+    *others, native = case.variants
+    assert others == [{}, {"layout": "blocked"}, {"bucket": "tiered:200"}, {"cache": 128}]
+    assert native["kernels"] == "native"
     assert planned("shapes", mkldnn=True)[1][0].variants == [{}, {"layout": "blocked"}]
 
 

@@ -1,3 +1,6 @@
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -46,3 +49,14 @@ def test_a_kernel_outside_the_allowed_families_is_not_taken():
     operation, _ = layer("linear")
     assert select(operation, (), "onednn") is TorchKernel
     assert select(operation, FAMILIES, "torch") is TorchKernel
+
+
+@pytest.mark.parametrize("kind", ["linear", "conv"])
+@pytest.mark.parametrize("name", ["relu", "hardsigmoid", "hardswish", "swish", "sigmoid", "tanh"])
+def test_a_kernel_that_says_it_keeps_nan_does(kind, name):
+    operation, x = layer(kind)
+    operation = replace(operation, activation=Activation(name))
+    for candidate in candidates(operation, FAMILIES):
+        kernel = candidate(operation)
+        if kernel.keeps_nan:
+            assert kernel.run(torch.full_like(x, math.nan)).isnan().all(), candidate

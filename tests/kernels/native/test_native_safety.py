@@ -119,6 +119,8 @@ def test_a_failed_build_is_the_reason_why_the_library_is_missing(tmp_path, monke
         build.build()
     with pytest.raises(Unavailable, match=r"not built: .*'no-such-compiler' cannot be run"):
         library.load.__wrapped__()
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    assert "no-such-compiler" in library.status() and build.__name__ in library.status()
 
 
 def test_a_library_built_from_other_source_is_not_loaded(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ _VARIANTS: list[Knobs] = [
     {"layout": "channels_last"},
     {"layout": "contiguous", "prepack": "on"},
     {"layout": "channels_last", "prepack": "on"},
+    {"layout": "channels_last", "kernels": "native"},
 ]
 
 

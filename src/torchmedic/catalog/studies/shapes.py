@@ -11,6 +11,7 @@ from torchmedic.core.workload import Workload
 _MOST_REQUESTS = 1_000_000
 # Room for the kernels of a few shapes of a ResNet, where the default keeps those of dozens.
 _CAPPED: Knobs = {"cache": 128}
+_NATIVE: Knobs = {"layout": "channels_last", "fuse": "on", "kernels": "native"}
 
 
 def _cases(values: Values) -> list[BenchCase]:
@@ -30,7 +31,8 @@ def _cases(values: Values) -> list[BenchCase]:
     asked = [knobs for name, knobs in [("mkldnn", blocked), ("bin", binned)] if values[name]]
     if asked[1:]:
         asked.append(blocked | binned)
-    return [BenchCase(str(spec), workload, [{}, *(asked or [blocked, binned, _CAPPED])], "replay")]
+    variants = asked or [blocked, binned, _CAPPED, _NATIVE]
+    return [BenchCase(str(spec), workload, [{}, *variants], "replay")]
 
 
 STUDY = Study(

@@ -15,6 +15,8 @@ class TorchBuild(TypedDict):
     isa: str
     onednn: str | None
     onednn_dtypes: list[str]
+    # The instruction set that they use, or why there are none.
+    native_kernels: str
 
 
 @dataclass(frozen=True)

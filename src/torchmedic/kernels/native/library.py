@@ -144,3 +144,11 @@ def is_available() -> bool:
     except Unavailable:
         return False
     return True
+
+
+def status() -> str:
+    """The instruction set in use, or why `kernels=native` is skipped."""
+    try:
+        return load().instructions.name
+    except Unavailable as error:
+        return "; ".join(filter(None, [error.message, error.hint]))

@@ -22,7 +22,7 @@ class OneDnnConv(Kernel):
 
     def __init__(self, operation: Operation, prepack: bool = True) -> None:
         super().__init__(operation)
-        self.keeps_nan = operation.activation == NO_ACTIVATION
+        self.keeps_nan = operators.keeps_nan(operation.activation)
         assert operation.geometry is not None
         self._geometry = operation.geometry
         self._bias = operation.bias

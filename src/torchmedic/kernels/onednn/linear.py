@@ -32,7 +32,7 @@ class OneDnnLinear(Kernel):
 
     def __init__(self, operation: Operation, prepack: bool = True) -> None:
         super().__init__(operation)
-        self.keeps_nan = operation.activation == NO_ACTIVATION
+        self.keeps_nan = operators.keeps_nan(operation.activation)
         self._bias = operation.bias
         self._dtype = operation.weight.dtype
         self._in_features = operation.in_channels

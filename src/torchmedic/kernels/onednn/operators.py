@@ -33,6 +33,11 @@ def supports(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(probe and probe())
 
 
+def keeps_nan(activation: Activation) -> bool:
+    """oneDNN's activations that clamp turn a NaN into one of their limits."""
+    return activation.name not in ("relu", "hardtanh", "hardsigmoid")
+
+
 def can_pack(operation: Operation) -> bool:
     weight = operation.weight
     return is_dense(weight, weight.dtype) and supports(weight.dtype)

@@ -20,6 +20,9 @@ def view(run: Run) -> View:
         ["torch", f"{machine['torch']}, {torch['isa']} kernels, {torch['threads']} threads"],
         ["oneDNN", f"{torch['onednn']}, for {', '.join(torch['onednn_dtypes']) or 'no dtype'}"],
     ]
+    # Format 1 run files have no such entry.
+    if "native_kernels" in torch:
+        rows.append(["native kernels", torch["native_kernels"]])
     blocks = [
         Table("", [], rows),
         Table("Environment", [], [list(item) for item in machine["environment"].items()]),

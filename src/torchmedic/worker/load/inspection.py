@@ -18,6 +18,7 @@ from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol.load import InspectModel, InspectTorch, TorchBuild
 from torchmedic.core.records import Knobs, Layers
 from torchmedic.core.workload import Workload
+from torchmedic.kernels.native import library
 from torchmedic.kernels.onednn import operators
 from torchmedic.rewrite import layout, parametrizations
 from torchmedic.rewrite.nested import tensors
@@ -161,4 +162,5 @@ def torch_build(state: State) -> TorchBuild:
         "isa": torch.backends.cpu.get_cpu_capability(),
         "onednn": libraries[1] if libraries else None,
         "onednn_dtypes": [dtype_name(dtype) for dtype in dtypes if operators.supports(dtype)],
+        "native_kernels": library.status(),
     }

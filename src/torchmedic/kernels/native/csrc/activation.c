@@ -16,17 +16,18 @@ INLINE vec hyperbolic_tangent(vec x) {
     return grown / (grown + 2.0f);
 }
 
-/* The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 7.5e-8. */
+/* x times the normal distribution function, from that distribution's tail beyond |x|. */
 INLINE vec gelu(vec x) {
-    const float density_at_zero = 0.398942280f;
-    /* Beyond 10 the tail is negligible, and it would soon be a slow subnormal number. */
-    vec distance = at_most(at_least(x, -x), splat(10));
-    vec t = 1.0f / (distance * 0.2316419f + 1.0f);
-    vec series = t * 1.330274429f - 1.821255978f;
-    series = series * t + 1.781477937f;
-    series = series * t - 0.356563782f;
-    series = series * t + 0.319381530f;
-    vec tail = series * t * density_at_zero * exponential(distance * distance * -0.5f);
+    /* Beyond 9 the tail is negligible, and it would soon be a slow subnormal number. */
+    vec distance = at_most(at_least(x, -x), splat(9));
+    /* A minimax fit of the tail's base-2 logarithm, which keeps the result within 7e-8. */
+    vec series = distance * 6.4674626e-6f - 3.61852448e-5f;
+    series = series * distance - 4.79460242e-4f;
+    series = series * distance + 7.47753544e-3f;
+    series = series * distance - 5.27529243e-2f;
+    series = series * distance - 4.59136267e-1f;
+    series = series * distance - 1.15111166f;
+    vec tail = power_of_two(series * distance - 1.0f);
     return at_least(x, splat(0)) - distance * tail;
 }
 
@@ -35,38 +36,43 @@ INLINE vec gelu_tanh(vec x) {
     return times_sigmoid(x, sqrt_8_over_pi * x * (x * x * 0.044715f + 1.0f));
 }
 
-INLINE vec evaluate(int32_t kind, float slope, vec x) {
-    switch (kind) {
-    case LEAKY_RELU:
-        return at_least(x, splat(0)) + slope * at_most(x, splat(0));
-    case SILU:
-        return times_sigmoid(x, x);
-    case GELU:
-        return gelu(x);
-    case GELU_TANH:
-        return gelu_tanh(x);
-    case HARDSWISH:
-        return x * hard_sigmoid(x);
-    case HARDSIGMOID:
-        return hard_sigmoid(x);
-    case SIGMOID:
-        return times_sigmoid(splat(1), x);
-    case TANH:
-        return hyperbolic_tangent(x);
-    default:
-        return x;
+/* Each function gets a loop of its own, so that its constants stay in registers. */
+#define FOR_EACH_VALUE(result)                                                                     \
+    for (int64_t row = 0; row < rows; row++) {                                                     \
+        for (int64_t column = 0; column < columns; column += LANES) {                              \
+            float *at = values + row * stride + column;                                            \
+            vec x = load_up_to(at, columns - column);                                              \
+            store_up_to(at, result, columns - column);                                             \
+        }                                                                                          \
     }
-}
 
 void apply_function(const struct activation *activation, float *values, int64_t rows,
                     int64_t columns, int64_t stride) {
-    int32_t kind = activation->kind;
     float slope = activation->slope;
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t column = 0; column < columns; column += LANES) {
-            float *at = values + row * stride + column;
-            int64_t left = columns - column;
-            store_up_to(at, evaluate(kind, slope, load_up_to(at, left)), left);
-        }
+    switch (activation->kind) {
+    case LEAKY_RELU:
+        FOR_EACH_VALUE(at_least(x, splat(0)) + slope * at_most(x, splat(0)));
+        break;
+    case SILU:
+        FOR_EACH_VALUE(times_sigmoid(x, x));
+        break;
+    case GELU:
+        FOR_EACH_VALUE(gelu(x));
+        break;
+    case GELU_TANH:
+        FOR_EACH_VALUE(gelu_tanh(x));
+        break;
+    case HARDSWISH:
+        FOR_EACH_VALUE(x * hard_sigmoid(x));
+        break;
+    case HARDSIGMOID:
+        FOR_EACH_VALUE(hard_sigmoid(x));
+        break;
+    case SIGMOID:
+        FOR_EACH_VALUE(times_sigmoid(splat(1), x));
+        break;
+    case TANH:
+        FOR_EACH_VALUE(hyperbolic_tangent(x));
+        break;
     }
 }

@@ -10,7 +10,7 @@
 #include "threads.h"
 
 /* The buffers of a band together stay in the second-level cache. */
-static const int64_t BAND_FLOATS = 48 * 1024;
+static const int64_t BAND_FLOATS = 64 * 1024;
 /* Up to this size, an image's buffers are left whole, and each layer shares out its own work. */
 static const int64_t WHOLE_FLOATS = 192 * 1024;
 

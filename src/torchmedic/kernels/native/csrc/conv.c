@@ -13,10 +13,11 @@
  * first. Larger ones come from memory once for each block, so blocks are as large as will stay in
  * the second, and never so small that the arithmetic would wait for the weights. */
 static const int64_t CACHED_WEIGHT_FLOATS = 64 * 1024;
-static const int64_t MIN_ROWS_FOR_CACHING = 256;
 static const int64_t SMALL_BLOCK_ROWS = 48;
 static const int64_t LARGE_BLOCK_FLOATS = 100 * 1024;
-static const int64_t MIN_LARGE_BLOCK_ROWS = 96;
+static const int64_t MIN_LARGE_BLOCK_ROWS = 132;
+/* With fewer rows, even small weights take longer to arrive than the rows do. */
+static const int64_t MIN_ROWS_FOR_CACHING = 1024;
 /* The part of a panel that all rows of a block go through before the next part. */
 static const int64_t MAX_PASS_DEPTH = 512;
 

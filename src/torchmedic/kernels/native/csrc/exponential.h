@@ -1,45 +1,45 @@
-/* The exponential function, to about one unit in the last place. A NaN stays a NaN. */
+/* Exponential functions. A NaN stays a NaN. */
 #pragma once
 
 #include "vector.h"
 
-/* e^x = power * (1 + excess), where `power` is a power of two. */
+#define LOG2_E 1.44269504f
+
+/* 2^x = power * (1 + excess), where `power` is a power of two. */
 struct exponential {
     vec power, excess;
 };
 
-INLINE struct exponential split_exponential(vec x) {
-    const float log2_e = 1.44269504f;
-    /* The first part has so few bits that its product with `n` is exact. */
-    const float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
-    /* Adding 1.5 * 2^23 rounds to a whole number, which is left in the low bits. */
-    const float rounder = 12582912.0f;
-    const uint32_t exponent_bias = 127, mantissa_bits = 23;
+/* For x from -127, where `power` is zero, to 128, where it is infinite. */
+INLINE struct exponential split_power_of_two(vec x) {
+    /* Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits. With the
+     * exponent's bias added as well, those bits are the exponent of `power`. */
+    const float rounder = 12582912.0f + 127;
+    const int mantissa_bits = 23;
+    vec shifted = x + rounder;
+    vec fraction = x - (shifted - rounder);
 
-    /* At these limits `power` becomes zero and infinity. */
-    x = clamp(x, -88.0f, 89.0f);
-    vec shifted = x * log2_e + rounder;
-    vec n = shifted - rounder;
-    vec r = x - n * ln2_high - n * ln2_low;
-
-    /* Taylor's series, for |r| <= ln(2) / 2. */
-    vec series = r * (1.0f / 5040) + 1.0f / 720;
-    series = series * r + 1.0f / 120;
-    series = series * r + 1.0f / 24;
-    series = series * r + 1.0f / 6;
-    series = series * r + 1.0f / 2;
-    series = series * r + 1.0f;
-    vec power = (vec)(((vec_bits)shifted + exponent_bias) << mantissa_bits);
-    return (struct exponential){power, series * r};
+    /* A minimax fit of (2^f - 1) / f for |f| <= 1/2, with a relative error of 1e-8. */
+    vec series = fraction * 1.54035215e-4f + 1.33907407e-3f;
+    series = series * fraction + 9.61823749e-3f;
+    series = series * fraction + 5.55035742e-2f;
+    series = series * fraction + 2.40226498e-1f;
+    series = series * fraction + 6.93147188e-1f;
+    return (struct exponential){(vec)((vec_bits)shifted << mantissa_bits), series * fraction};
 }
 
-INLINE vec exponential(vec x) {
-    struct exponential parts = split_exponential(x);
+/* For x from -127 to 128. */
+INLINE vec power_of_two(vec x) {
+    struct exponential parts = split_power_of_two(x);
     return parts.power * (parts.excess + 1.0f);
 }
 
-/* e^x - 1, which keeps its precision near zero. */
+INLINE vec exponential(vec x) {
+    return power_of_two(clamp(x * LOG2_E, -127, 128));
+}
+
+/* e^x - 1, which keeps its precision near zero. For |x| up to 87. */
 INLINE vec exponential_minus_one(vec x) {
-    struct exponential parts = split_exponential(x);
+    struct exponential parts = split_power_of_two(x * LOG2_E);
     return parts.power * parts.excess + (parts.power - 1.0f);
 }

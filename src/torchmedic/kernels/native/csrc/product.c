@@ -72,6 +72,13 @@ INLINE void multiply_rows(int rows, int vectors, const struct product *p, int64_
         const float *end = input + p->depth;
         if (p->ahead) {
             uintptr_t address = p->ahead->address, step = p->ahead->step;
+            /* A narrow panel has so little arithmetic a step that the loop itself would count. */
+            for (; width <= PANEL / 2 && input < end - 1; input += 2, panel += 2 * width) {
+                prefetch(address);
+                address += step;
+                add_outer_product(rows, vectors, sums, input, stride, panel);
+                add_outer_product(rows, vectors, sums, input + 1, stride, panel + width);
+            }
             for (; input < end; input++, panel += width, address += step) {
                 prefetch(address);
                 add_outer_product(rows, vectors, sums, input, stride, panel);

@@ -11,6 +11,8 @@
 static const int64_t MIN_WORK_PER_THREAD = 32 * 1024;
 /* With this many tasks each, one task more or less does not matter to a thread. */
 static const int64_t AMPLE_TASKS_PER_THREAD = 8;
+/* Each block reads all the weights. For smaller blocks that costs more than uneven shares do. */
+static const int64_t MIN_BLOCK_ITEMS = 24;
 
 static parallel_for_function *pool_parallel_for;
 static thread_count_function *pool_thread_count;
@@ -73,6 +75,8 @@ int64_t count_blocks(int64_t items, int64_t block_limit, int64_t tasks_per_block
     for (; blocks < items; blocks++) {
         int64_t tasks = blocks * tasks_per_block;
         if (tasks % threads == 0 || tasks >= AMPLE_TASKS_PER_THREAD * threads)
+            break;
+        if (tasks >= threads && items < (blocks + 1) * MIN_BLOCK_ITEMS)
             break;
     }
     return blocks;

@@ -29,7 +29,7 @@ class BenchCase:
     launches: int = 5
     # For each variant in each launch.
     seconds: float = 0.2
-    # For the gate's references.
+    # For the reference outputs.
     reference_seconds: float = 15.0
 
     def launches_within(self, seconds: float, overhead: float) -> int:

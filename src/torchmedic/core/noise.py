@@ -36,6 +36,8 @@ _SHORTEST_CURVE = 20
 # An interval that is looked at again and again misses more often than ALPHA. So the looks share
 # ALPHA out: the first gets this much, and each later one half of what the one before it got.
 _FIRST_LOOK_ALPHA = 0.015
+# Two launches give an interval too wide to exclude anything.
+LEAST_LAUNCHES = 3
 # The first look is after this many launches, and each later one after half as many again.
 FIRST_LOOK = 5
 _LOOK_SPACING = 1.5

@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from torchmedic.core import noise, stats
 from torchmedic.core.records import Metric, Result
 
-# Two launches give an interval too wide to exclude anything.
-_LEAST_LAUNCHES = 3
 _STRETCHES = 5
 
 
@@ -34,7 +32,7 @@ def varies(result: Result) -> bool:
 
 
 def launched(result: Result) -> bool:
-    return len(result.samples.get("blocks", ())) >= _LEAST_LAUNCHES
+    return len(result.samples.get("blocks", ())) >= noise.LEAST_LAUNCHES
 
 
 def _batches(result: Result, count: int | None = None) -> list[range]:

@@ -62,6 +62,20 @@ def test_what_stays_open_is_inconclusive_and_the_budget_that_it_names_settles_it
     assert doctor(unsteady(gain=1.1, spread=0.25), budget=budget)[1].knobs == {"fuse": "on"}
 
 
+def test_a_machine_that_slows_down_still_gets_three_launches():
+    launcher = FakeLauncher(machine(fuse=("on", 2)), noise=0.02)
+    start = launcher.start
+
+    def start_slowly(knobs, fresh, timeout):
+        launcher.now += 4 * fresh
+        return start(knobs, fresh, timeout)
+
+    launcher.start = start_slowly
+    run, recipe, _ = doctor(launcher, budget=60)
+    assert confirmed(run).launches >= noise.LEAST_LAUNCHES and "fuse" in recipe.knobs
+    assert launcher.now <= 1.2 * 60
+
+
 def test_a_recipe_that_saves_memory_claims_no_speed_that_is_open():
     def growth(knobs):
         return 20 * MIB if "fuse" in knobs else 400 * MIB

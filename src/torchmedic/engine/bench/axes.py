@@ -13,7 +13,7 @@ from torchmedic.core.errors import TorchmedicError
 
 Given = Mapping[str, Any] | Sequence[str] | str
 Axes = dict[str, list[Any]]
-# Each variant is a live process during its race, and each case takes seconds.
+# Each variant is a live process while it is timed, and each case takes seconds.
 MOST_VARIANTS, MOST_CASES = 32, 1000
 _SWITCHES = {"true": True, "false": False, "on": True, "off": False}
 # A size may be 0 only in these, and only a dimension's number may be negative.

@@ -18,7 +18,7 @@ from torchmedic.engine.session import Session
 logger = logging.getLogger(__name__)
 
 # The part of the budget by which a benchmark may overrun it, to finish what it has begun.
-_SLACK = 0.1
+_SLACK = 0.12
 _MOST_REQUESTS_IN_A_BLOCK = 1000
 
 
@@ -83,6 +83,8 @@ class _Benchmark:
             return False
         if self.has_rivals and self.schedule.settled and not self._rivals():
             return False
+        if self.schedule.settled and self.launched < noise.LEAST_LAUNCHES:
+            return True  # Without it there is no answer at all, so it is worth the attempt.
         each = spent / self.launched
         # Only the launches up to the first look may use the slack.
         left = self._time_left() if self.launched < noise.FIRST_LOOK else self.session.left

@@ -20,8 +20,6 @@ USUAL_BUDGET = 180.0
 BUDGET_CAP = 20 * 60.0
 # No model can be loaded, searched and confirmed in less.
 _LEAST_BUDGET = 15
-# Two launches give an interval too wide to exclude anything.
-LEAST_LAUNCHES = 3
 # After the search, a winner is set up for the last check, the memory replay and each launch.
 LATER_SETUPS = 2 + noise.FIRST_LOOK
 # The references, the accuracy checks and the profiles take about this many calls and workers.
@@ -102,7 +100,7 @@ class Costs:
         if in_full:
             timed = noise.FIRST_LOOK * (self.launch + self.launch_timing)
         else:
-            timed = LEAST_LAUNCHES * (self.launch + self.least_launch_timing)
+            timed = noise.LEAST_LAUNCHES * (self.launch + self.least_launch_timing)
         return self.launch + self.replay() + timed
 
     def searching(self, changes: Sequence[Knobs]) -> float:

@@ -9,7 +9,7 @@ from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.contenders import Contender, WorkerGroup
 from torchmedic.engine.measure.interleave import benchmark, interleave
 from torchmedic.engine.measure.schedule import Schedule
-from torchmedic.engine.search.budget import LEAST_LAUNCHES, Costs
+from torchmedic.engine.search.budget import Costs
 
 # Only the clock or a verdict should end a confirmation.
 _MOST_LAUNCHES = 1000
@@ -31,14 +31,13 @@ def confirmation_schedule(
     costs: Costs, seconds: float, settled: Callable[[Comparison], bool] = has_verdict
 ) -> Schedule:
     """Launches go on until the answer is `settled`, or until `seconds` are spent."""
-    for launches in range(noise.FIRST_LOOK, LEAST_LAUNCHES - 1, -1):
+    for launches in range(noise.FIRST_LOOK, noise.LEAST_LAUNCHES - 1, -1):
         timing = seconds / launches - costs.launch
         if timing >= costs.least_launch_timing:
             break
     timing = max(costs.least_launch_timing, min(0.9 * timing, costs.launch_timing))
-    total = max(seconds, 1.1 * LEAST_LAUNCHES * (costs.launch + timing))
     return Schedule(
-        "confirm", timing, _MOST_LAUNCHES, fresh=True, settled=settled, total_seconds=total
+        "confirm", timing, _MOST_LAUNCHES, fresh=True, settled=settled, total_seconds=seconds
     )
 
 

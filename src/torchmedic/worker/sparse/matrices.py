@@ -133,7 +133,7 @@ def prepare(
         exact = (lhs if kept == inner else lhs[:, arrays["rhs_rows"]]).astype(np.float64)
         arrays["product"] = (exact @ arrays["rhs_block"]).astype(np.float32)
         gap = np.abs(exact.astype(np.float32) @ arrays["rhs_block"] - arrays["product"]).max()
-        # As in the gate: a long sum in another order may cost a small multiple of the plain error.
+        # A long sum in another order may cost a small multiple of the plain error.
         plain_error = float(gap / (np.abs(arrays["product"]).max() or 1))
         found["allowed_error"] = max(1e-4, 16 * plain_error)
     for name, array in arrays.items():

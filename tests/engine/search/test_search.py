@@ -193,6 +193,11 @@ def test_allowing_more_never_gives_less(allow, latency):
     assert recipe.knobs == {"prepack": "on", "allocator": "glibc-tuned"}
 
 
+def test_a_runtime_that_was_allowed_is_tried_under_a_short_budget():
+    launcher = FakeLauncher(machine(runtime=("openvino", 3), prepack=("on", 1.2)))
+    assert doctor(launcher, allow=["runtime"], budget=70)[1].knobs == {"runtime": "openvino"}
+
+
 def test_a_lossy_type_that_a_runtime_gets_wrong_is_kept_on_torchs_layers():
     launcher = FakeLauncher(
         machine(dtype=("bfloat16", 3), runtime=("openvino", 2)),

@@ -59,7 +59,7 @@ def make_recipe(costs: Costs, confirmed: Confirmation, winner: AccuracyReport | 
         run.summary["gate"] = winner.result.id
     run.summary["environment"] = environment(variant.knobs, session.launcher.base_environment)
     run.recipe = vars(variant) | {"baseline": confirmed.before.id, "candidate": after.id}
-    return Recipe(variant, verified)
+    return Recipe(variant, {} if run.summary["outcome"] == "unverifiable" else verified)
 
 
 def _tidy(variant: Variant) -> Variant:

@@ -38,6 +38,8 @@ class Search:
     def __init__(self, state: SearchState, space: SearchSpace, accuracy: AccuracyCheck) -> None:
         self.state, self.space, self.accuracy = state, space, accuracy
         self.untried: list[Knobs] = []
+        # In this part of the search: the exact one, or that of what the user has allowed.
+        self._has_measured = False
         # The variants to fall back to if the best is refused, the next best first.
         self._runners_up: list[Variant] = []
         # Those that looked faster, though by too little to tell from noise.
@@ -55,6 +57,7 @@ class Search:
         self._try(self.space.exact(), ablations=_ABLATIONS)
         ablate(state)
         state.deadline = max(state.deadline, state.session.clock()) + reserve
+        self._has_measured = False
         self._try(permitted)
         ablate(state)
 
@@ -87,9 +90,14 @@ class Search:
         state = self.state
         measuring = state.cost({}) + sum(state.cost(proposal.change) for proposal in batch)
         if_one_wins = LATER_SETUPS * max(setup_time(proposal.change) for proposal in batch)
-        # Even a search that is short of time tries its likeliest winner.
-        is_first = len(batch) == 1 and not self._runners_up and not state.rejected
-        return (is_first and not if_one_wins) or measuring + if_one_wins + reserve < state.left()
+        if measuring + if_one_wins + reserve < state.left():
+            return True
+        # The likeliest winner, and the first thing that the user has allowed, are worth a shorter
+        # confirmation.
+        if len(batch) > 1 or self._has_measured:
+            return False
+        spare = state.session.left - state.costs.confirmation(in_full=False)
+        return measuring + if_one_wins < spare or not (if_one_wins or state.chosen())
 
     def _measure(self, batch: list[Proposal]) -> tuple[list[_Candidate], list[Proposal]]:
         """The candidates that beat the best so far, and repaired ones to be measured again."""
@@ -97,6 +105,7 @@ class Search:
         state.session.progress.stage(f"trying {', '.join(map(str, batch))}")
         variants = [proposal.on_top_of(state.best) for proposal in batch]
         best, results = state.measure(variants)
+        self._has_measured = True
         winners, repaired = [], []
         for proposal, variant, result in zip(batch, variants, results, strict=True):
             step = state.step(best, result)

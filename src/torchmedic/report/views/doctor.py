@@ -99,6 +99,8 @@ def _why_empty(run: Run, before: Result) -> str:
 def _figures(run: Run, before: Result, after: Result) -> Table:
     sides = [before] if after is before else [before, after]
     checks = [run.summary.get("baseline_gate"), run.summary.get("gate")][: len(sides)]
+    if run.summary.get("coverage", {}).get("float64") == 0:
+        checks[0] = None  # The model was its own reference, so an error of 0 would say nothing.
     served = run.result(before.details["memory_result"]).value("requests") or 0
     names = {"latency_mean": "mean latency", "latency_p50": "p50", "latency_p95": "p95"}
     names |= {

@@ -11,9 +11,6 @@ from torchmedic.kernels.native.library import CKernel, CLayer, CWindow
 from torchmedic.kernels.native.tensors import is_readable
 from torchmedic.kernels.operation import Activation, Operation
 
-# Products of such settings with an image's sizes stay far inside 64 bits.
-_MAX_SETTING = 2**20
-
 
 class NativeKernel(Kernel):
     """A subclass names its C kernel, and packs the weight as that expects."""
@@ -76,7 +73,7 @@ def _has_valid_geometry(operation: Operation) -> bool:
         and len(padding) == len(stride) == len(dilation) == 2
         and min(padding) >= 0
         and min(*stride, *dilation, groups) >= 1
-        and max(*padding, *stride, *dilation) <= _MAX_SETTING
+        and max(*padding, *stride, *dilation) <= library.MAX_SETTING
         and operation.out_channels % groups == 0
     )
 

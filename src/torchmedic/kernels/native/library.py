@@ -16,6 +16,8 @@ from torchmedic.kernels.native import build
 from torchmedic.kernels.operation import Activation
 
 MAX_CHAIN = 4
+# The largest stride, padding or dilation. Its products with an image's sizes fit in 64 bits.
+MAX_SETTING = 2**20
 OUT_OF_MEMORY = "a native kernel could not allocate its scratch memory"
 
 
@@ -102,7 +104,7 @@ class Library:
                 "they need torch 2.10 or later",
             )
         path = build.library_path(instructions)
-        hint = f"with GCC or Clang installed, run: {sys.executable} -m {build.__name__}"
+        hint = f"with GCC installed, run: {sys.executable} -m {build.__name__}"
         if not path.exists():
             raise Unavailable(f"the native kernels are not built{_build_failure()}", hint)
         try:

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.kernels.native.chain import Chain
-from torchmedic.kernels.native.library import CKernel, CLayer, CWindow
+from torchmedic.kernels.native.library import MAX_SETTING, CKernel, CLayer, CWindow
 from torchmedic.kernels.native.tensors import is_readable
 
 Windows = tuple[tuple[int, int, int], ...]
-_MAX_SETTING = 2**20
 
 
 def _pair(setting: Any) -> tuple[int, ...] | None:
     values = tuple(setting) if isinstance(setting, tuple | list) else (setting, setting)
-    valid = len(values) == 2 and all(type(v) is int and 0 <= v <= _MAX_SETTING for v in values)
+    valid = len(values) == 2 and all(type(v) is int and 0 <= v <= MAX_SETTING for v in values)
     return values if valid else None
 
 

@@ -18,7 +18,7 @@ from torchmedic.kernels.operation import Operation
 # With fewer channels, the transforms cost more than the multiplications that they save.
 _MIN_CHANNELS = 16
 # With fewer output pixels, reading four times the weights takes longer than transforming them.
-_MIN_PIXELS_FOR_TRANSFORMED = 400
+_MIN_PIXELS_FOR_TRANSFORMED = 128
 
 
 def _output_pixels(operation: Operation) -> float:

@@ -23,9 +23,10 @@ from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 
-# A rival must take less than this share of the default kernel's time, which is beyond the noise of
-# so few calls.
+# To beat the noise of so few calls, a rival must take less than this share of the default kernel's
+# time, and do so in most of the work.
 _MAX_WINNING_RATIO = 0.93
+_MOST_OF_THE_WORK = 0.7
 # A rival that has been this much slower every time is not timed again.
 _HOPELESS_RATIO = 1.5
 _MIN_ROUNDS, _MAX_ROUNDS = 2, 15
@@ -61,8 +62,10 @@ class _Contest:
         }
         default_time = times[self.kernels[0]]
         if self.is_counting and default_time < math.inf:
+            # The best time says how large the input is, and is the least disturbed by noise.
+            work = min(times.values())
             for rival in self.kernels[1:]:
-                self.ratios[rival].append((times[rival] / default_time, default_time))
+                self.ratios[rival].append((times[rival] / default_time, work))
         return self._own_run(x, residual, may_overwrite_residual)
 
     def _time(self, kernel: Kernel, x: Tensor, residual: Any, may_overwrite: bool) -> float:
@@ -85,15 +88,15 @@ class _Contest:
     def winner(self) -> Kernel:
         best, best_ratio = self.kernels[0], _MAX_WINNING_RATIO
         for rival, pairs in self.ratios.items():
-            ratio = _weighted_median(pairs)
+            ratio = _weighted_quantile(pairs, _MOST_OF_THE_WORK)
             if ratio < best_ratio:
                 best, best_ratio = rival, ratio
         return best
 
 
-def _weighted_median(pairs: list[tuple[float, float]]) -> float:
-    """Of (value, weight) pairs: large requests count for more, and a burst of noise for little."""
-    left = sum(weight for _, weight in pairs) / 2
+def _weighted_quantile(pairs: list[tuple[float, float]], share: float) -> float:
+    """Of (value, weight) pairs: the value that `share` of the weight does not exceed."""
+    left = share * sum(weight for _, weight in pairs)
     for value, weight in sorted(pairs):
         left -= weight
         if left < 0:

@@ -32,38 +32,38 @@ INLINE void add_outer_product(int rows, int vectors, vec sums[][PANEL_VECTORS], 
     }
 }
 
+// clang-format off
+#define FOR_EACH_SUM(row, v) \
+    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++)
+// clang-format on
+#define COLUMNS(v) ((v) == vectors - 1 ? last_lanes : LANES)
+
 /* `last_lanes` is the number of columns in the last vector. */
 INLINE void write_sums(int rows, int vectors, int64_t last_lanes, vec sums[][PANEL_VECTORS],
                        const struct product *p, int64_t first_row) {
     int64_t stride = p->output_stride;
     float *output = p->output + first_row * stride;
-#define FOR_EACH_SUM                                                                               \
-    UNROLL                                                                                         \
-    for (int row = 0; row < rows; row++)                                                           \
-        UNROLL                                                                                     \
-    for (int v = 0; v < vectors; v++)
-#define COLUMNS(v) ((v) == vectors - 1 ? last_lanes : LANES)
     if (p->bias) {
-        FOR_EACH_SUM
-        sums[row][v] += load_up_to(p->bias + v * LANES, COLUMNS(v));
+        FOR_EACH_SUM (row, v)
+            sums[row][v] += load_up_to(p->bias + v * LANES, COLUMNS(v));
     }
     if (p->addend) {
         const float *addend = p->addend + first_row * stride;
-        FOR_EACH_SUM
-        sums[row][v] += load_up_to(addend + row * stride + v * LANES, COLUMNS(v));
+        FOR_EACH_SUM (row, v)
+            sums[row][v] += load_up_to(addend + row * stride + v * LANES, COLUMNS(v));
     }
     if (p->activation) {
-        FOR_EACH_SUM
-        sums[row][v] = clamp(sums[row][v], p->activation->low, p->activation->high);
+        FOR_EACH_SUM (row, v)
+            sums[row][v] = clamp(sums[row][v], p->activation->low, p->activation->high);
     }
-    FOR_EACH_SUM
-    store_up_to(output + row * stride + v * LANES, sums[row][v], COLUMNS(v));
+    FOR_EACH_SUM (row, v)
+        store_up_to(output + row * stride + v * LANES, sums[row][v], COLUMNS(v));
 }
 
 INLINE void multiply_rows(int rows, int vectors, const struct product *p, int64_t first_row) {
     vec sums[REGISTER_ROWS][PANEL_VECTORS];
-    FOR_EACH_SUM
-    sums[row][v] = splat(0);
+    FOR_EACH_SUM (row, v)
+        sums[row][v] = splat(0);
 
     int64_t stride = p->input_stride, width = vectors * LANES;
     const float *panel = p->panel;

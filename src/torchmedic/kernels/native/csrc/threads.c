@@ -17,8 +17,8 @@ static const int64_t MIN_BLOCK_ITEMS = 24;
 static parallel_for_function *pool_parallel_for;
 static thread_count_function *pool_thread_count;
 
-/* A thread keeps its scratch memory until it ends. The size depends on the layer and not on the
- * input, beyond the width of an image, so varying shapes do not make it grow. */
+/* A thread keeps its scratch memory until it ends. It holds one block of work and never a whole
+ * large input, and it only grows, so varying shapes leave no holes in the heap. */
 struct scratch {
     int64_t capacity;
     _Alignas(CACHE_LINE) float floats[];

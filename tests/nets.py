@@ -1,8 +1,12 @@
 """Small models for the tests of rewrites."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
+import torchmedic
+from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.records import Variant
 from torchmedic.rewrite.groups import FusedGroup
 from torchmedic.rewrite.nested import tensors
@@ -28,6 +32,12 @@ def tuned(model, knobs, layers=None, inputs=()):
     fast = tune(model, Variant(knobs, layers or {}), inputs)
     assert not plan_of(fast).skipped, plan_of(fast).skipped
     return fast
+
+
+def apply(model, knobs, layers=None, inplace=False, **verified):
+    """Through a recipe file in the current folder."""
+    save_recipe(Recipe(Variant(knobs, layers or {}), verified), Path("recipe.toml"))
+    return torchmedic.apply(model, "recipe.toml", inplace=inplace)
 
 
 def skipped(model, knobs, inputs=()):

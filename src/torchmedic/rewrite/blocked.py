@@ -9,9 +9,9 @@ from torch import Tensor, fx, nn
 from torchmedic.kernels.kernel import Kernel
 from torchmedic.kernels.onednn import operators
 from torchmedic.kernels.operation import Operation
-from torchmedic.rewrite.finite import finite_nodes
+from torchmedic.rewrite.finite import finite_nodes, has_finite_weights
 from torchmedic.rewrite.groups import FusedGroup
-from torchmedic.rewrite.layers import no_layers, packed_layer, require_onednn, swap_layers
+from torchmedic.rewrite.layers import no_layers, obstacle, packed_layer, require_onednn, swap_layers
 from torchmedic.rewrite.origin import Origin
 from torchmedic.rewrite.packed import conv_geometry
 from torchmedic.rewrite.plan import Plan
@@ -120,7 +120,8 @@ def _as_groups(plan: Plan, trace: Trace) -> set[fx.Node]:
     for node in list(trace.graph.nodes):
         module = trace.target(node)
         one_input = len(node.all_input_nodes) == 1 and not node.kwargs
-        if one_input and isinstance(module, nn.Conv2d) and plan.kinds.get(module) is BlockedConv:
+        is_conv = isinstance(module, nn.Conv2d) and plan.kinds.get(module) is BlockedConv
+        if one_input and is_conv and not obstacle(plan, module) and has_finite_weights(module):
             layer = packed_layer(plan, module)
             layer.add_guards(trace.guards)
             as_written = subgraph([node], node.all_input_nodes)
@@ -132,6 +133,7 @@ def _as_groups(plan: Plan, trace: Trace) -> set[fx.Node]:
         for node in trace.graph.nodes
         if isinstance(group := trace.target(node), FusedGroup)
         and group.layer.options.kind is BlockedConv
+        and not group.layer.outer_padding
     }
 
 

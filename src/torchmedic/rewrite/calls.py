@@ -35,6 +35,8 @@ class Calls:
         self._counts: Counter[str | None] = Counter()
         self._said: set[str] = set()
         self.warned_of_inputs = False
+        # Why every call falls back, where a runtime could not be built.
+        self.standing_reason: str | None = None
 
     def fall_back(self, reason: str, quietly: bool = False) -> None:
         """Note that the running call, or a part of it, goes to plain torch."""

@@ -59,7 +59,7 @@ class Entry:
         thread = self.calls.thread
         if torch.is_grad_enabled() or (self.verified.specs and not self.calls.warned_of_inputs):
             self._check_inputs([t for value in (*args, *kwargs.values()) for t in tensors(value)])
-        thread.fallback = None
+        thread.fallback = self.calls.standing_reason
         output = run(*args, **kwargs) if thread.inside else self.call(run, args, kwargs, True)
         self.calls.count()
         return output

@@ -34,6 +34,11 @@ def is_finite(tensor: Tensor) -> bool:
     return math.isfinite(tensor.sum(dtype=torch.float32 if tensor.itemsize < 4 else None))
 
 
+def has_finite_weights(module: nn.Module) -> bool:
+    """Only such a layer may start a fused group, so that no group makes a NaN of its own."""
+    return all(is_finite(placeholder.values(weight)) for weight in module.parameters())
+
+
 def finite_nodes(trace: Trace) -> set[fx.Node]:
     """The nodes that are finite whenever the graph's inputs are."""
     finite: set[fx.Node] = set()

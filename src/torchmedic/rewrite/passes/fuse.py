@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 
 from torchmedic.core.records import Value
 from torchmedic.kernels.operation import NO_ACTIVATION
-from torchmedic.rewrite import activations, placeholder
-from torchmedic.rewrite.finite import finite_nodes, is_finite
+from torchmedic.rewrite import activations
+from torchmedic.rewrite.finite import finite_nodes, has_finite_weights, is_finite
 from torchmedic.rewrite.groups import FusedGroup
 from torchmedic.rewrite.layers import LAYERS, obstacle, packed_layer
 from torchmedic.rewrite.origin import Origin
@@ -133,11 +133,6 @@ def _is_private(trace: Trace, value: fx.Node, add: fx.Node) -> bool:
     return made_here and all(user < add and _is_pure(trace, user) for user in others)
 
 
-def _has_finite_weights(module: nn.Module, norm: Norm | None) -> bool:
-    weights = [*map(placeholder.values, module.parameters())]
-    return all(map(is_finite, [*weights, *(norm.scale_and_shift() if norm else ())]))
-
-
 def _fuse_from(plan: Plan, trace: Trace, start: fx.Node) -> bool:
     module, inputs = trace.target(start), list(start.all_input_nodes)
     norm_nodes, norm = _norm_after(plan, trace, start)
@@ -156,7 +151,9 @@ def _fuse_from(plan: Plan, trace: Trace, start: fx.Node) -> bool:
         if after and (found := activations.recognise(after, trace.target(after))):
             activation = found
             nodes.append(after)
-    if len(nodes) == 1 or not _has_finite_weights(module, norm):
+    if len(nodes) == 1 or not has_finite_weights(module):
+        return False
+    if norm and not all(map(is_finite, norm.scale_and_shift())):
         return False
 
     layer = packed_layer(plan, module, norm, activation)

@@ -26,7 +26,11 @@ def rewrite(plan: Plan, value: Value) -> None:
             for spec in inputs.specs
         ]
     served = Served(plan.root, str(value), inputs, entry.calls)
-    served.prepare()
+    try:
+        served.prepare()
+    except Unavailable as error:
+        entry.calls.standing_reason = error.message
+        raise
     plan.wrap(plan.root, served.attach)
     channels_last = any(map(is_channels_last, plan.root.parameters()))
     entry.layout = entry.layout or OutputLayout(plan.hint("", "output_order", []), channels_last)

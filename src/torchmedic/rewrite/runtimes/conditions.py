@@ -58,6 +58,9 @@ class Conditions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in ("all", "any") and args and args[0].dtype != torch.uint8:
+            # On other types, the exporter writes a graph that ONNX does not allow.
+            args = (args[0].to(torch.bool), *args[1:])
         # These come first, since the function may write to its arguments.
         self._check_indices(func, name, args, kwargs)
         estimate = self._estimate(name.strip("_"), args) if self._max_integer else None

@@ -116,10 +116,13 @@ def architectures():
     for name in SEGMENTERS.split():
         found[f"torchvision:{name}"] = partial(vision, name, weights_backbone=None), images
     # With no threshold there are detections to compare, and with few of them there are no ties.
-    detecting = {"min_size": 96, "max_size": 96, "score_thresh": 0.0, "detections_per_img": 3}
+    detecting = {"score_thresh": 0.0, "detections_per_img": 3}
     detecting |= {"box_score_thresh": 0.0, "box_detections_per_img": 3, "weights_backbone": None}
     for name in DETECTORS.split():
-        found[f"torchvision:{name}"] = partial(vision, name, **detecting), partial(images, 96)
+        # SSD has one fixed size.
+        sizes = {} if name.startswith("ssd") else {"min_size": 96, "max_size": 96}
+        build = partial(vision, name, **detecting, **sizes)
+        found[f"torchvision:{name}"] = build, partial(images, 96)
     for name in TIMM.split():
         size = 160 if name == "test_vit" else 64
         build = partial(timm.create_model, name, num_classes=10)

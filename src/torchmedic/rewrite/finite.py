@@ -5,14 +5,12 @@ once, and a kernel tests its own input only if some operator on the way could ha
 """
 
 import math
-import operator
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from torchmedic.rewrite import activations, placeholder
-from torchmedic.rewrite.tracing.graph import Trace
+from torchmedic.rewrite.tracing.graph import Trace, function_name, writes_in_place
 
 # Layers, functions and methods that give finite values for finite inputs and weights.
 _FINITE_LAYERS = (
@@ -45,20 +43,10 @@ def finite_nodes(trace: Trace) -> set[fx.Node]:
     for node in trace.graph.nodes:
         if finite.issuperset(node.all_input_nodes) and _stays_finite(trace, node):
             finite.add(node)
-        elif _writes(node) and not finite.isdisjoint(node.all_input_nodes):
+        elif writes_in_place(node, None) and not finite.isdisjoint(node.all_input_nodes):
             # It may spoil an earlier value, and any view of that.
             return set()
     return finite
-
-
-def _writes(node: fx.Node) -> bool:
-    name = _name(node.target) if node.op != "call_module" else ""
-    augmented = name.startswith("i") and hasattr(operator, name)
-    return augmented or name.endswith("_") or name == "setitem" or "out" in node.kwargs
-
-
-def _name(target: Any) -> str:
-    return target if isinstance(target, str) else getattr(target, "__name__", "")
 
 
 def _stays_finite(trace: Trace, node: fx.Node) -> bool:
@@ -75,7 +63,7 @@ def _stays_finite(trace: Trace, node: fx.Node) -> bool:
     if isinstance(target, nn.Module):
         known = type(target).__name__.startswith(_FINITE_LAYERS)
         return known and _are_finite(trace, [*target.parameters(), *target.buffers()])
-    return _name(target) in _FINITE_FUNCTIONS
+    return function_name(node) in _FINITE_FUNCTIONS
 
 
 def _are_finite(trace: Trace, weights: list[Tensor]) -> bool:

@@ -32,7 +32,8 @@ class Forward:
         if not entry.calls.thread.inside:
             return entry.call(self.run, args, kwargs)
         if entry.layout and self.module._forward_hooks:
-            return entry.restore_layout(self.run(*args, **kwargs), args, kwargs)
+            # The arguments are in the recipe's layout here, so they say nothing of the original's.
+            return entry.restore_layout(self.run(*args, **kwargs), (), {})
         return self.run(*args, **kwargs)
 
     # Libraries read the signature, the name and the annotations of `model.forward`.

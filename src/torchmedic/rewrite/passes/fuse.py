@@ -4,10 +4,8 @@ A group is a run of consecutive nodes, so fusing never changes the order of oper
 """
 
 import operator
-from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from torchmedic.core.records import Value
 from torchmedic.kernels.operation import NO_ACTIVATION
@@ -15,11 +13,11 @@ from torchmedic.rewrite import activations
 from torchmedic.rewrite.finite import finite_nodes, has_finite_weights, is_finite
 from torchmedic.rewrite.groups import FusedGroup
 from torchmedic.rewrite.layers import LAYERS, obstacle, packed_layer
+from torchmedic.rewrite.norms import norm_after
 from torchmedic.rewrite.origin import Origin
-from torchmedic.rewrite.packed import Norm
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import NORMS
-from torchmedic.rewrite.tracing.graph import ADDS, Trace, require_rank, subgraph
+from torchmedic.rewrite.tracing.graph import ADDS, Trace, follower, subgraph
 
 NO_EFFECT = "no conv or linear layer is followed by a batch norm, an add or an activation"
 # Layers whose output is a new tensor, and which neither change their input nor keep it.
@@ -58,67 +56,7 @@ def _can_start(plan: Plan, trace: Trace, node: fx.Node) -> bool:
         return False
     if reason := obstacle(plan, module):
         plan.reasons[plan.names[module]] = reason
-    return reason is None and not _is_touched(trace, list(module.parameters()), node)
-
-
-def _is_touched(trace: Trace, tensors: list[Tensor], user: fx.Node) -> bool:
-    """Whether a node other than `user` takes one of these, and so might write to it."""
-    ids = set(map(id, tensors))
-    reads = trace.graph.find_nodes(op="get_attr")
-    return any(id(trace.objects[n.target]) in ids and n.users.keys() != {user} for n in reads)
-
-
-def _follower(node: fx.Node) -> fx.Node | None:
-    """The next operator, if it is the only user of `node`."""
-    after = node.next
-    while after.op == "get_attr":
-        after = after.next
-    return after if list(node.users) == [after] else None
-
-
-def _norm(plan: Plan, trace: Trace, node: fx.Node) -> Norm | None:
-    """The batch norm that `node` applies, if that uses its running statistics."""
-    target = trace.target(node)
-    if type(target) in NORMS and not target.training:
-        owner = target
-        terms = [target.running_mean, target.running_var, target.weight, target.bias, target.eps]
-    elif target is F.batch_norm:
-        names = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum")
-        given: dict[str, Any] = dict(zip((*names, "eps"), node.args, strict=False)) | node.kwargs
-        sources = [given.get(name) for name in names[1:5]]
-        stored = all(source is None or source.op == "get_attr" for source in sources)
-        if given.get("training", False) is not False or not stored or sources[0] is None:
-            return None
-        owner = plan.root.get_submodule(sources[0].target.rpartition(".")[0])
-        terms = [source and trace.objects[source.target] for source in sources]
-        terms.append(given.get("eps", 1e-5))
-    else:
-        return None
-    mean, variance, gain, bias, eps = terms
-    if mean is None or variance is None or isinstance(eps, fx.Node):
-        return None
-    norm = Norm(mean, variance, gain, bias, eps, owner._buffers.get("num_batches_tracked"))
-    return None if _is_touched(trace, norm.tensors, node) else norm
-
-
-def _norm_after(plan: Plan, trace: Trace, start: fx.Node) -> tuple[list[fx.Node], Norm | None]:
-    """The nodes of a batch norm over the channels of the layer `start`, and that norm."""
-    module, nodes = trace.target(start), []
-    rank, after = module.weight.dim(), _follower(start)
-    if after and after.target is require_rank and after.args[1] == rank:
-        nodes.append(after)
-        after = _follower(after)
-    norm = _norm(plan, trace, after) if after else None
-    if after is None or norm is None or norm.mean.shape != module.weight.shape[:1]:
-        return [], None
-    # A norm looks for channels in dimension 1. A linear layer has them there only at rank 2.
-    usual_shape = plan.hint(plan.names[module], "shape")
-    ranks = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
-    if rank not in ranks.get(type(trace.target(after)), (rank,)):
-        return [], None
-    if usual_shape and len(usual_shape) != rank:
-        return [], None
-    return [*nodes, after], norm
+    return reason is None and not trace.is_touched(module.parameters(), ())
 
 
 def _is_pure(trace: Trace, node: fx.Node) -> bool:
@@ -135,11 +73,11 @@ def _is_private(trace: Trace, value: fx.Node, add: fx.Node) -> bool:
 
 def _fuse_from(plan: Plan, trace: Trace, start: fx.Node) -> bool:
     module, inputs = trace.target(start), list(start.all_input_nodes)
-    norm_nodes, norm = _norm_after(plan, trace, start)
+    norm_nodes, norm = norm_after(plan, trace, start)
     nodes, activation, may_overwrite = [start, *norm_nodes], NO_ACTIVATION, False
     # Kernels for blocked tensors take no further operators.
     if plan.knobs.get("layout") != "blocked":
-        after = _follower(nodes[-1])
+        after = follower(nodes[-1])
         if after and after.target in ADDS and len(after.all_input_nodes) == 2 and not after.kwargs:
             [other] = [node for node in after.all_input_nodes if node is not nodes[-1]]
             may_overwrite = other not in inputs and _is_private(trace, other, after)
@@ -147,7 +85,7 @@ def _fuse_from(plan: Plan, trace: Trace, start: fx.Node) -> bool:
             if len(after.args) == 2 and (may_overwrite or not writes_other):
                 nodes.append(after)
                 inputs.append(other)
-        after = _follower(nodes[-1])
+        after = follower(nodes[-1])
         if after and (found := activations.recognise(after, trace.target(after))):
             activation = found
             nodes.append(after)

@@ -1,7 +1,7 @@
 """A traced forward pass, and the Python function that runs it."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,14 @@ class Trace:
             return None if node.target in self.exempt else self.objects[str(node.target)]
         return node.target if node.op in ("call_function", "call_method") else None
 
+    def is_touched(self, tensors: Iterable[Tensor], users: Collection[fx.Node]) -> bool:
+        """Whether a node that is not among `users` takes one of these, and so might write to it."""
+        ids = set(map(id, tensors))
+        reads = [
+            n for n in self.graph.find_nodes(op="get_attr") if id(self.objects[n.target]) in ids
+        ]
+        return any(user not in users for read in reads for user in read.users)
+
     def replace(self, nodes: list[fx.Node], module: nn.Module, inputs: list[fx.Node]) -> None:
         """Call `module` on `inputs` in place of `nodes`, of which only the last is used outside."""
         name = f"{type(module).__name__}{len(self.objects)}"
@@ -67,11 +75,29 @@ class Trace:
         return _Writer(self.objects).function(graph or self.graph)
 
 
+def follower(node: fx.Node) -> fx.Node | None:
+    """The next operator, if it is the only user of `node`."""
+    after = node.next
+    while after.op == "get_attr":
+        after = after.next
+    return after if list(node.users) == [after] else None
+
+
+def function_name(node: fx.Node) -> str:
+    """The name of the function or the method that `node` calls; empty for any other node."""
+    if node.op == "call_method":
+        return str(node.target)
+    return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+
+
 def writes_in_place(node: fx.Node, target: Any) -> bool:
-    """Whether an add or an activation overwrites its first argument."""
-    name = target if isinstance(target, str) else getattr(target, "__name__", "")
-    flag = getattr(target, "inplace", False) or node.kwargs.get("inplace", False)
-    return target is operator.iadd or name.endswith("_") or bool(flag)
+    """Whether `node`, which calls `target`, may overwrite one of its arguments."""
+    name = function_name(node)
+    augmented = name.startswith("i") and hasattr(operator, name)
+    # An `inplace` argument may also come by position, as True.
+    flagged = getattr(target, "inplace", False) or any(value is True for value in node.args)
+    flagged = flagged or node.kwargs.get("inplace", False) or "out" in node.kwargs
+    return augmented or name.endswith("_") or name == "setitem" or bool(flagged)
 
 
 def subgraph(nodes: Collection[fx.Node], inputs: Collection[fx.Node]) -> fx.Graph:

@@ -131,6 +131,8 @@ class Reference(_StandIn):
     __slots__ = ()
     __setitem__ = _refuses("it stores into a container that outlives the call")
 
+    __next__ = _refuses("it advances an iterator that outlives the call")
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return held(self).tracer.call(held(self).value, args, kwargs)
 

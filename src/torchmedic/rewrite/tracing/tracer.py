@@ -211,7 +211,7 @@ class Tracer:
             operands = (function.owner, *args)
             return Symbol(self, self._add("call_method", function.name, operands, kwargs))
         if type(function) is _Method:
-            return self.container_method(function.owner, function.name, *args, **kwargs)
+            return self.container_method(function.owner, function.name, *args, *kwargs.values())
         if type(function) is MethodType:
             return self.call(function.__func__, (self.wrap(function.__self__), *args), kwargs)
         if type(function) is functools.partial:

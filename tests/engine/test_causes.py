@@ -11,11 +11,13 @@ from torch import nn
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.observation import LayerProfile, Observation, OperatorProfile
-from torchmedic.core.records import Finding, Result, Run, Variant
+from torchmedic.core.records import Comparison, Finding, Result, Run, Variant
 from torchmedic.core.workload import Workload
+from torchmedic.engine.diagnosis import Diagnosis
 from torchmedic.engine.idle_knobs import find_idle_knobs
 from torchmedic.kernels.onednn.operators import supports
 from torchmedic.report.causes import causes
+from torchmedic.rewrite.tuning import plan_of, tune
 
 needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
 
@@ -88,11 +90,11 @@ PERMISSIONS = [
 ]
 
 
-def report(before, after=None, results=(), allow=()):
+def report(before, after=None, results=(), allow=(), **fields):
     sides = {"before": asdict(before)} | ({"after": asdict(after)} if after else {})
     layers = {side: seen.pop("layers") for side, seen in sides.items()}
     summary = {"observed": sides, "layers": layers, "needs_permission": PERMISSIONS, "allow": allow}
-    return causes(Run("doctor", results=list(results), summary=summary))
+    return causes(Run("doctor", results=list(results), summary=summary, **fields))
 
 
 def test_the_report_has_operators_with_their_lines_and_totals_by_kind():
@@ -102,6 +104,25 @@ def test_the_report_has_operators_with_their_lines_and_totals_by_kind():
         ["cat", "20.0 ms 20%", "1", "net.py:12"],
     ]
     assert text.lines[0] == "Time by kind of layer: Conv2d 80%, Net 20%"
+
+
+def test_the_times_after_cannot_contradict_the_confirmed_gain():
+    confirmed = [Comparison("r0", "r1", 2.0, 1.9, 2.1, "faster")]
+    layers = report(SEEN, SEEN, recipe={"candidate": "r1"}, comparisons=confirmed)[0]
+    assert (layers.rows[0][1], layers.rows[0][4]) == ("40.0 ms 40%", "20.0 ms 40%")
+
+
+def test_a_layer_on_a_native_kernel_is_named_and_has_its_arithmetic():
+    net = workload("net = nn.Sequential(nn.Linear(64, 32))", ["8x64"])
+    if not plan_of(tune(nn.Linear(64, 32), Variant({"kernels": "native"}))).packed_layers():
+        pytest.skip("the native kernels are not built")
+    with inprocess.session() as session:
+        diagnosis = Diagnosis(session, net, session.describe(net))
+        diagnosis.observe("before", Variant())
+        diagnosis.observe("after", Variant({"kernels": "native"}))
+    (row,) = [row for row in diagnosis.summary["layers"]["after"] if row["module"] == "0"]
+    assert row["kernel"].startswith("native ")
+    assert row["gflops"] * row["seconds"] * 1e9 == pytest.approx(2 * 8 * 64 * 32)
 
 
 def test_hot_layers_that_the_recipe_missed_share_a_line():

@@ -65,6 +65,16 @@ class Diagnosis:
         seen = asdict(profile.observation)
         self.spans[side], self.summary["layers"][side] = profile.spans, seen.pop("layers")
         self.summary["observed"][side] = seen
+        if not baseline:
+            self._count_native_arithmetic()
+
+    def _count_native_arithmetic(self) -> None:
+        """torch cannot see into a native kernel, but it does the work of the layer as written."""
+        layers = self.summary["layers"]
+        work = {row["module"]: (row["gflops"] or 0) * row["seconds"] for row in layers["before"]}
+        for row in layers["after"]:
+            if row["kernel"].startswith("native ") and work.get(row["module"]):
+                row["gflops"] = work[row["module"]] / row["seconds"]
 
     def _builds_its_own(self) -> bool:
         """The mode of a hub's model, or of a saved one, says nothing of the user's code."""

@@ -1,6 +1,7 @@
 """The part of the doctor's report that says where the time and the memory go."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from torchmedic.catalog.knobs import all_knobs
@@ -26,8 +27,33 @@ def causes(run: Run) -> list[Block]:
     if "before" not in sides or not sides["before"].layers:
         return [Text("", memory)]
     before = sides["before"]
+    speedup = _confirmed_speedup(run)
+    if "after" in sides and speedup and sides["after"].seconds:
+        sides["after"] = _scaled(sides["after"], before.seconds / speedup)
     lines = [_kinds(before), *memory, *prospects(run, sides)]
-    return [_layers(before, sides.get("after")), _operators(before), Text("", lines)]
+    return [
+        _layers(before, sides.get("after"), "after, scaled" if speedup else "after"),
+        _operators(before),
+        Text("", lines),
+    ]
+
+
+def _confirmed_speedup(run: Run) -> float | None:
+    """None for several workers, whose speed-up is not that of one request."""
+    if run.recipe is None or "workers" in run.summary:
+        return None
+    timing = run.comparison(run.recipe["candidate"])
+    return timing.speedup if timing else None
+
+
+def _scaled(seen: Observation, seconds: float) -> Observation:
+    """The two profiles are taken minutes apart, so only their shares compare as they are."""
+    factor = seconds / seen.seconds
+    layers = [
+        replace(row, seconds=row.seconds * factor, gflops=row.gflops and row.gflops / factor)
+        for row in seen.layers
+    ]
+    return replace(seen, layers=layers, seconds=seconds)
 
 
 def _short(kernel: str | None) -> str:
@@ -46,7 +72,7 @@ def _cells(row: LayerProfile | None) -> list[str]:
     return [f"{format_time(row.seconds)} {row.share:.0%}", _short(row.kernel), rate]
 
 
-def _layers(before: Observation, after: Observation | None) -> Table:
+def _layers(before: Observation, after: Observation | None, heading: str) -> Table:
     top = sorted(before.layers, key=lambda row: -row.seconds)[:_TOP_LAYERS]
     top = top[:1] + [row for row in top[1:] if row.share >= min(_LEAST_SHARE, top[0].share / 10)]
     peaks = [side.peak_gflops or 0 for side in (before, after) if side]
@@ -58,7 +84,7 @@ def _layers(before: Observation, after: Observation | None) -> Table:
     rows = [[f"{row.module} ({row.type})".lstrip(), *_cells(row)] for row in top]
     later = {row.module: row for row in after.layers} if after else {}
     if any(row.module in later for row in top):  # Another runtime shows no layers.
-        columns += ["after", "kernel", "GFLOP/s"]
+        columns += [heading, "kernel", "GFLOP/s"]
         for cells, row in zip(rows, top, strict=True):
             cells += _cells(later.get(row.module))
     return Table("", columns, rows)

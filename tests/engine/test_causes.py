@@ -139,6 +139,7 @@ def test_a_runtime_is_suggested_only_where_it_has_room_and_was_not_tried():
 
     assert suggested(SEEN)
     assert not suggested(SEEN, replace(SEEN, seconds=0.03))
+    assert not suggested(replace(SEEN, operators=[replace(CONV, seconds=0.001, flops=1e3)]))
     assert not suggested(SEEN, allow=["runtime"])
     assert not suggested(SEEN, results=[Result("r0", "w", knobs={"runtime": "onnxruntime"})])
 

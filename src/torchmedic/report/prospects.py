@@ -15,12 +15,21 @@ _LEAST_GAIN = 1.2
 # Layers that share a reason, and less of the recipe's time than this, are not worth a line.
 _LEAST_SHARE = 0.1
 _MOST_REASONS = 2
+_LEAST_PRODUCTS = 0.3
 
 
 def prospects(run: Run, sides: dict[str, Observation]) -> list[str]:
     before = sides["before"]
     best = sides.get("after", before)
-    return [*_unreached(before, best), *_runtimes(run, before, best), *_narrow_types(run, before)]
+    lines = list(_unreached(before, best))
+    # No flag helps where nothing can be verified, or where the time is not in convs and products.
+    if run.summary.get("outcome") != "unverifiable" and _product_share(before) >= _LEAST_PRODUCTS:
+        lines += [*_runtimes(run, before, best), *_narrow_types(run, before)]
+    return lines
+
+
+def _product_share(seen: Observation) -> float:
+    return sum(row.seconds for row in seen.operators if row.kind == "product") / (seen.seconds or 1)
 
 
 def _unreached(before: Observation, after: Observation) -> Iterator[str]:
@@ -64,7 +73,7 @@ def _runtimes(run: Run, before: Observation, best: Observation) -> Iterator[str]
 
 
 def _narrow_types(run: Run, before: Observation) -> Iterator[str]:
-    share = sum(row.seconds for row in before.operators if row.kind == "product") / before.seconds
+    share = _product_share(before)
     for _, value in _untried(run, "lossy"):
         speedup = before.narrow_speedups.get(value, 1.0)
         if 1 / (1 - share + share / speedup) >= _LEAST_GAIN:

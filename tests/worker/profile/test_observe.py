@@ -65,6 +65,16 @@ def test_fused_layers_keep_their_names_and_their_arithmetic(layout):
     assert work(layers["0"]) == 2 * 64 * 16 * 72 and layers["0"].kernel.startswith("oneDNN")
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_padded_batch_in_torchs_encoder_counts_its_real_tokens():
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1
+    ).eval()
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    seen = profile(encoder, {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding})
+    assert work(by_name(seen)["layers.0"]) == 2 * 8 * 512 + 4 * 8 * (25 + 9)
+
+
 class Clock:
     """Time that passes only where a model says so."""
 

@@ -64,6 +64,13 @@ def test_padding_to_a_fixed_length_counts_too():
     assert (found.positions, found.padded) == (240, 178)
 
 
+def test_a_gain_is_marked_as_an_estimate_where_not_every_batch_could_be_timed():
+    calls = requests(lambda real: {"attention_mask": real}) * 3
+    with torch.inference_mode():
+        found = measure_padding(Pool(), calls, seconds=0, latency=0)
+    assert found.estimated and found.cure.equal
+
+
 def test_a_model_whose_answer_depends_on_its_padding_is_seen_to():
     found = measure(Pool(masks=False), requests(lambda real: {"attention_mask": real}))
     assert not found.cure.equal

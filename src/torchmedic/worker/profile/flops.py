@@ -58,6 +58,9 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 
 def count(name: str, args: Sequence[Any], output: Tensor) -> float:
+    if output.is_nested and name in _ATTENTION_LAYERS:
+        # With a padding mask, torch's encoder runs each sequence at its own length.
+        return sum(count(name, [x, *args[1:]], x) for x in args[0].unbind())
     if output.is_nested or not output.numel():
         return 0
     if pair := operands(name, args):

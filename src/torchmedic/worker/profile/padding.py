@@ -24,7 +24,9 @@ _LEAST_SHARE = 0.1
 # One large batch has nothing to be sorted into, unless it is split.
 _LEAST_BATCHES = 4
 # The fewest batches through whose times a line is drawn for the others.
-_LEAST_TIMED = 8
+_LEAST_TIMED = 6
+# A batch with this many times the positions of a middling one is large.
+_LARGE = 2
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,9 @@ def _time_all(
     """The time of each job, given with its positions, and whether some had to be estimated."""
     order = list(range(len(jobs)))
     random.Random(0).shuffle(order)
+    # The largest batches come last, so that it is they that are estimated if time runs out.
+    middle = statistics.median(size for size, _ in jobs)
+    order.sort(key=lambda index: jobs[index][0] > _LARGE * middle)
     deadline, clock = time.perf_counter() + seconds, rates.steady_clock()
     times: dict[int, float] = {}
     for index in order:

@@ -99,7 +99,7 @@ def _operators(seen: Observation) -> Iterator[Symptom]:
         elif any(word in row.operator for word in _SPATIAL_WORDS):
             yield Symptom(row.module, message, asdict(row), share, fixes=_FIXES)
         else:
-            fix = "No faster way to write it was found. Give it less data, or try --allow runtime."
+            fix = "No faster way to write it is known. Give it less data, or try --allow runtime."
             yield Symptom(row.module, message, asdict(row), share, edit=fix)
 
 

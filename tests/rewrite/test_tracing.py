@@ -169,16 +169,50 @@ def test_a_frozen_norm_is_folded_and_follows_its_statistics():
     assert_same(model, fast, X)
 
 
-def test_a_view_that_is_written_to_is_never_replaced_by_a_copy():
+def writing_through(reshape):
     def forward(self, x):
         y = self.unit(x)
-        y.view(len(x), -1).mul_(2)
-        return y
+        reshape(y).mul_(2)
+        return self.conv(y)
 
-    with pytest.raises(RuntimeError, match="view size is not compatible"):
-        tuned(Net(forward), FAST)(X)
-    model = Net(forward)
-    assert_same(model, tune(model, Variant(FAST, {"norm": {"output": "contiguous"}})), X)
+    return forward
+
+
+def writes_through_reshape_in_python(self, x):
+    y = self.unit(x)
+    if x.sum() != 0:
+        flat = y.reshape(len(x), -1)
+        flat *= 2
+    return self.conv(y)
+
+
+def keeps_a_map(self, x):
+    self.kept = self.unit(x)
+    return self.conv(self.kept)
+
+
+@pytest.mark.parametrize("inner", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        writing_through(lambda y: y.view(len(y), -1)),
+        writing_through(lambda y: y.flatten(1)[:, :9]),
+        writing_through(lambda y: y.contiguous()),
+        writes_through_reshape_in_python,
+        keeps_a_map,
+        lambda self, x: self.unit(x).as_strided((9,), (1,)) + 0,
+        lambda self, x: self.unit(x).view(len(x), -1) if len(x) > 1 else x,
+        lambda self, x: self.unit(x) + x.view(-1).relu_().sum(),
+    ],
+)
+def test_code_that_could_notice_the_layout_gets_contiguous_tensors(function, inner):
+    model = net = Net(function)
+    if inner:
+        model = Net(lambda self, x: (y := self.unit(x), self.inner(y), y * 1)[1:])
+        model.inner = net
+    fast = tune(model, Variant(FAST))
+    assert_same(model, fast, X)
+    assert getattr(fast.inner if inner else fast, "kept", X).is_contiguous()
 
 
 def test_forward_keeps_its_signature():

@@ -16,6 +16,7 @@ from torchmedic.rewrite.entry import Run
 from torchmedic.rewrite.finite import is_finite
 from torchmedic.rewrite.guards import Guards
 from torchmedic.rewrite.layers import LAYERS
+from torchmedic.rewrite.layout_leaks import leak_in_graph
 from torchmedic.rewrite.overrides import is_plain, need_gradients, torch_intervenes
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import is_builtin
@@ -40,6 +41,8 @@ class _Version:
     guards: Guards
     function: Run | None = None
     needs_finite_inputs: bool = False
+    # Whether the trace showed that the Python could notice the channels-last layout.
+    leaks_layout: bool = False
 
 
 class Survey:
@@ -64,6 +67,8 @@ class Block:
         if signature is None or torch_intervenes(self.plan.entry.calls):
             return self.as_written(*args, **kwargs)
         version = self._find(signature)
+        if version and version.leaks_layout:
+            return self.plan.entry.run_on_contiguous(self.as_written, *args, **kwargs)
         if version is None or version.function is None or need_gradients(version.guards.tensors):
             return self.as_written(*args, **kwargs)
         if version.needs_finite_inputs and not all(map(is_finite, inputs)):
@@ -86,7 +91,7 @@ class Block:
             elif _is_sequence(self.module) and signature == _ONE_TENSOR:
                 version = self._split_sequence(survey)
             else:
-                version = _Version(signature, trace.guards)
+                version = _Version(signature, trace.guards, leaks_layout=trace.leaks_layout)
             if problem and self.module in self.plan.names:
                 self.plan.unfused[self.plan.names[self.module]] = problem
             self.versions.append(version)
@@ -164,7 +169,9 @@ def _try_trace(plan: Plan, module: nn.Module, signature: Signature) -> tuple[Tra
         tracer.run(module, tuple(values[:count]), dict(zip(keywords, values[count:], strict=True)))
     except Untraceable as error:
         return tracer.trace, str(error)
-    return tracer.trace, None
+    leak = leak_in_graph(tracer.trace) if plan.hides_layout else None
+    tracer.trace.leaks_layout = leak is not None
+    return tracer.trace, leak
 
 
 def _likely_signature(module: nn.Module) -> Signature:
@@ -190,4 +197,5 @@ def make_block(plan: Plan, module: nn.Module, as_written: Run, survey: Survey) -
     block = Block(plan, module, as_written)
     if module in survey.traced:
         return block if survey.traced[module] else None
-    return block if block.trace(_likely_signature(module), survey).function else None
+    version = block.trace(_likely_signature(module), survey)
+    return block if version.function or version.leaks_layout else None

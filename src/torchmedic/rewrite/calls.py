@@ -23,6 +23,8 @@ class Stats:
 class _ThreadState(threading.local):
     # Whether this thread is within a call of the model or of one of its modules.
     inside = False
+    # Whether the code that is running must get contiguous tensors from the modules that it calls.
+    contiguous = False
     fallback: str | None = None
 
     def __reduce__(self) -> Any:

@@ -100,6 +100,10 @@ def _copy(model: nn.Module) -> tuple[nn.Module, Memo]:
             twin, memo = _deepcopy(model, dict(memo))
         except (TypeError, RuntimeError):
             twin, memo = _deepcopy(model, memo | _uncopyable(model, memo))
+        for module in twin.modules():
+            # A parametrized RNN is copied with its weak references to the original's weights.
+            if isinstance(module, nn.RNNBase):
+                module._init_flat_weights()
         for weight in twin.parameters():
             if weight.is_leaf:
                 weight.requires_grad_(False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from operator import is_not
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from torchmedic.rewrite.calls import Calls, warn
 from torchmedic.rewrite.guards import Guards
-from torchmedic.rewrite.layout import OutputLayout
+from torchmedic.rewrite.layout import OutputLayout, has_channels_innermost
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.verified import VerifiedInputs
 
@@ -81,15 +82,48 @@ class Entry:
                 output = run(*args, **kwargs)
         finally:
             thread.inside = False
-        return self.restore_layout(output, args, kwargs, is_root) if self.layout else output
-
-    def restore_layout(
-        self, output: Any, args: Sequence[Any], kwargs: dict[str, Any], is_root: bool = False
-    ) -> Any:
-        assert self.layout
-        if self.layout.is_usual(output, is_root):
+        if self.layout is None or self.layout.is_usual(output, is_root):
             return output
         return self.layout.restore(output, (args, kwargs), _containers(args, kwargs), is_root)
+
+    def call_for_users_code(self, run: Run, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run an inner module whose output goes to code that expects the original's layout."""
+        assert self.layout
+        thread = self.calls.thread
+        before, thread.contiguous = thread.contiguous, False
+        try:
+            output = run(*args, **kwargs)
+        finally:
+            thread.contiguous = before
+        if self.layout.is_usual(output, is_root=False):
+            return output
+        return self.layout.restore(output, (), _containers(args, kwargs), is_root=False)
+
+    def run_on_contiguous(self, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+        """Run Python that could notice the layout, on contiguous tensors only."""
+        copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def contiguous(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                items = list(map(contiguous, value))
+                return type(value)(items) if any(map(is_not, items, value)) else value
+            if not isinstance(value, Tensor) or not has_channels_innermost(value):
+                return value
+            if id(value) not in copies:
+                with torch.inference_mode(False):  # So that torch counts writes to it.
+                    copies[id(value)] = value, value.contiguous()
+            return copies[id(value)][1]
+
+        args, kwargs = contiguous(args), {name: contiguous(v) for name, v in kwargs.items()}
+        thread = self.calls.thread
+        before, thread.contiguous = thread.contiguous, True
+        try:
+            return run(*args, **kwargs)
+        finally:
+            thread.contiguous = before
+            for original, copy in copies.values():
+                if copy._version:
+                    original.copy_(copy)
 
     def _call_in_contexts(self, run: Run, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with ExitStack() as stack:

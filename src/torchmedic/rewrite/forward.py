@@ -31,9 +31,8 @@ class Forward:
             return entry.call_root(self.run, args, kwargs)
         if not entry.calls.thread.inside:
             return entry.call(self.run, args, kwargs)
-        if entry.layout and self.module._forward_hooks:
-            # The arguments are in the recipe's layout here, so they say nothing of the original's.
-            return entry.restore_layout(self.run(*args, **kwargs), (), {})
+        if entry.layout and (entry.calls.thread.contiguous or self.module._forward_hooks):
+            return entry.call_for_users_code(self.run, args, kwargs)
         return self.run(*args, **kwargs)
 
     # Libraries read the signature, the name and the annotations of `model.forward`.

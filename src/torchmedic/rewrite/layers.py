@@ -31,7 +31,11 @@ def obstacle(plan: Plan, module: nn.Module) -> str | None:
         return "the recipe leaves it alone"
     if weight is None or "bias" not in module._parameters:
         method = parametrizations.describe(module)
-        return f"its weight is recomputed by {method}" if method else "its weight is no parameter"
+        return (
+            f"its weight is recomputed by {method}, which parametrizations=fold folds"
+            if method
+            else "its weight is no parameter"
+        )
     if type(module) not in LAYERS:
         return f"it is a {type(module).__name__}, a subclass that may compute something else"
     if getattr(own_forward, "own", own_forward) is not None:

@@ -17,6 +17,13 @@ def is_channels_last(tensor: Tensor) -> bool:
     return dense and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
 
 
+def has_channels_innermost(tensor: Tensor) -> bool:
+    """As a channels-last conv of any rank leaves its output, or a slice of that."""
+    if tensor.dim() < 3 or tensor.is_nested or tensor.layout != torch.strided:
+        return False
+    return tensor.stride(1) == 1 and tensor.shape[1] > 1 and not tensor.is_contiguous()
+
+
 def dimension_order(tensor: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     dims = list(range(tensor.dim()))
@@ -59,8 +66,7 @@ class OutputLayout:
             if len(order) == tensor.dim():
                 return in_order(tensor, order)
             # Within the model, an output in any other order is likely to be meant so.
-            from_conv = tensor.dim() > 2 and dimension_order(tensor)[-1] == 1
-            if is_root or from_conv:
+            if is_root or has_channels_innermost(tensor):
                 return in_order(tensor, usual_order(tensor, channels_last))
             return tensor
 

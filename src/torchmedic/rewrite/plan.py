@@ -47,6 +47,8 @@ class Plan:
         # The families of kernels that layers may use besides torch's, the best first.
         self.families = [] if self.knobs.get("onednn") == "off" else ["onednn"]
         self.prepack = False
+        # Whether code that could notice the channels-last layout must get contiguous tensors.
+        self.hides_layout = False
         # The conv and linear layers that run on a kernel even where they are not fused.
         self.swapped: set[nn.Module] = set()
         # Kernels that a pass brings along for some layers, in place of the registry's choice.

@@ -1,5 +1,6 @@
 """Runs a recipe's passes on a model, and installs what they asked for."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,7 @@ from torchmedic.rewrite.calls import Stats
 from torchmedic.rewrite.copying import faithful_copy, shares_storage
 from torchmedic.rewrite.forward import Forward, Method
 from torchmedic.rewrite.layers import LayerForward
+from torchmedic.rewrite.layout_leaks import python_may_leak
 from torchmedic.rewrite.passes import find_pass
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.protection import protect
@@ -114,8 +116,10 @@ def _install_forwards(plan: Plan) -> dict[nn.Module, Forward]:
         else:
             has_forward = "forward" in vars(module) or type(module).forward is not nn.Module.forward
         if has_forward:
-            forwards[module] = Forward(module, plan.entry, is_root=module is plan.root)
-            vars(module)["forward"] = forwards[module]
+            forward = forwards[module] = Forward(module, plan.entry, is_root=module is plan.root)
+            if plan.hides_layout and python_may_leak(module):
+                forward.run = functools.partial(plan.entry.run_on_contiguous, forward.run)
+            vars(module)["forward"] = forward
     for name in plan.entry_methods:
         vars(plan.root)[name] = Method(plan.root, name, plan.entry)
     return forwards

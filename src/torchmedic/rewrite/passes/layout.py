@@ -4,19 +4,19 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from torchmedic.core.records import Value
 from torchmedic.rewrite import blocked
 from torchmedic.rewrite.entry import Run
-from torchmedic.rewrite.groups import FusedGroup
-from torchmedic.rewrite.layers import LAYERS, no_layers, swap_layers
+from torchmedic.rewrite.layers import no_layers, swap_layers
 from torchmedic.rewrite.layout import FORMATS, OutputLayout, is_channels_last
+from torchmedic.rewrite.layout_leaks import VIEW_OR_COPY
 from torchmedic.rewrite.nested import map_tensors
 from torchmedic.rewrite.packed import has_wide_padding
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import CONVS
-from torchmedic.rewrite.tracing.graph import Trace, writes_in_place
+from torchmedic.rewrite.tracing.graph import Trace, function_name
 
 
 def rewrite(plan: Plan, value: Value) -> None:
@@ -25,6 +25,9 @@ def rewrite(plan: Plan, value: Value) -> None:
         blocked.convert(plan)
     else:
         _to_channels_last(plan)
+        if not was_channels_last:
+            plan.hides_layout = True
+            plan.add_graph_pass("layout", reshape_for_view)
     plan.entry.layout = OutputLayout(plan.hint("", "output_order", []), was_channels_last)
     for module, name in plan.names.items():
         if not plan.hint(name, "rewrite", True):
@@ -47,34 +50,18 @@ def _to_channels_last(plan: Plan) -> None:
         converted.append(module)
     if not converted:
         raise no_layers(plan, "the model has no conv layer to convert")
-    plan.add_graph_pass("layout", reshape_for_view)
 
 
 def reshape_for_view(plan: Plan, trace: Trace) -> int:
-    """`view` raises on many channels-last tensors, where `reshape` makes a copy.
+    """A graph gets here only if a copy will do wherever it reshapes.
 
-    The copy will do wherever nothing writes to either of the two afterwards.
+    Each such place counts, since the graph then spares the Python its contiguous tensors.
     """
-
-    def is_fresh(node: Any) -> bool:
-        return isinstance(node, fx.Node) and isinstance(trace.target(node), (*LAYERS, FusedGroup))
-
-    writes = [node for node in trace.graph.nodes if writes_in_place(node, trace.target(node))]
-    count = 0
-    for view in [n for n in trace.graph.nodes if n.op == "call_method" and n.target == "view"]:
-        written: list[Any] = [
-            n.kwargs.get("out") or n.args[0] for n in writes if n > view and n.args
-        ]
-        takes_sizes = not view.kwargs and not any(map(_may_be_dtype, view.args[1:]))
-        stored = view.args[0].op in ("placeholder", "get_attr")
-        if takes_sizes and not stored and all(is_fresh(node) and node > view for node in written):
-            view.target = "reshape"
-            count += 1
-    return count
-
-
-def _may_be_dtype(value: Any) -> bool:
-    return isinstance(value, torch.dtype) or (isinstance(value, fx.Node) and "dtype" in value.args)
+    nodes = [node for node in trace.graph.nodes if function_name(node) in VIEW_OR_COPY]
+    for node in nodes:
+        if node.target == "view":
+            node.target = "reshape"
+    return len(nodes)
 
 
 def _has_conv_weight(module: nn.Module) -> bool:

@@ -35,6 +35,8 @@ class Trace:
     modules: set[nn.Module] = field(default_factory=set)
     # Whether the graph is right only for inputs without NaN and infinity.
     needs_finite_inputs: bool = False
+    # Whether its result would change with the channels-last layout.
+    leaks_layout: bool = False
     # Modules that the recipe exempts. The graph calls them, and passes leave those calls alone.
     exempt: set[str] = field(default_factory=set)
 

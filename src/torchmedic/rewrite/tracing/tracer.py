@@ -36,6 +36,11 @@ from torchmedic.rewrite.tracing.standins import (
 
 # In the arguments of `Tracer.run`, a tensor that the graph takes as an input.
 TENSOR: Any = type("Tensor", (), {})()
+# Attributes of torch's layers that no pass depends on.
+_DESCRIPTIVE = {
+    *("in_channels", "out_channels", "in_features", "out_features", "num_features"),
+    *("transposed", "output_padding", "momentum", "track_running_stats"),
+}
 _CONTAINERS = (list, dict, OrderedDict)
 
 
@@ -283,7 +288,7 @@ class Tracer:
     def _guard_settings(self, layer: nn.Module) -> None:
         """Passes read a layer's settings and weights, and may replace its call altogether."""
         for name in vars(layer):
-            if not name.startswith("_"):
+            if not name.startswith("_") and name not in _DESCRIPTIVE:
                 self._guards.item(vars(layer), name)
         for table in (layer._parameters, layer._buffers):
             for name in table:

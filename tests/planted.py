@@ -1,6 +1,7 @@
 """Small models with faults of their own making, which show only in the channels-last layout."""
 
 import itertools
+import operator
 import os
 import random
 import signal
@@ -188,7 +189,8 @@ class Viewer(nn.Module):
 
     def forward(self, x):
         body, side = F.relu(self.body(x)), self.side(x)
-        return self.head(body.view(len(x), -1)), side
+        # Spelled so that the layout pass cannot see it coming.
+        return self.head(operator.methodcaller("view", len(x), -1)(body)), side
 
 
 def viewer():

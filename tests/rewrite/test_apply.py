@@ -263,6 +263,13 @@ def test_a_model_that_was_built_in_inference_mode_is_tuned_too():
             assert len(fused(fast)) == 8
 
 
+def test_a_parametrized_recurrent_layer_is_copied():
+    model = nn.utils.parametrizations.weight_norm(nn.GRU(4, 6), "weight_hh_l0").eval()
+    fast = apply(model, {})
+    assert fast is not model
+    assert_same(model, fast, torch.randn(5, 1, 4))
+
+
 class Forces(nn.Sequential):
     def forward(self, x):
         with torch.enable_grad():

@@ -79,6 +79,16 @@ def test_convs_keep_their_padding_rank_and_groups(conv, shape, knobs):
     assert_same(model, tuned(model, knobs, {"0": {"shape": list(shape)}}), torch.randn(shape))
 
 
+@pytest.mark.parametrize("knobs", [FAST, {"prepack": "on"}, {"layout": "channels_last"}], ids=str)
+@pytest.mark.parametrize(("taps", "stride", "padding"), [(3, 2, 1), (5, 3, 0), (2, 4, 0)])
+def test_a_one_channel_conv_is_right_at_every_width(knobs, taps, stride, padding):
+    """oneDNN's channels-last kernel gives garbage where the output is one column wide."""
+    model = nn.Sequential(nn.Conv2d(1, 16, (3, taps), (1, stride), padding), nn.ReLU()).eval()
+    fast = tuned(model, knobs)
+    for width in reversed(range(taps - 2 * padding, 10)):
+        assert_same(model, fast, torch.randn(2, 1, 128, width))
+
+
 def test_blocked_leaves_reflected_padding_alone():
     reflecting = nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect")
     assert "zero padding" in skipped(nn.Sequential(reflecting), {"layout": "blocked"})

@@ -24,6 +24,11 @@ def has_channels_innermost(tensor: Tensor) -> bool:
     return tensor.stride(1) == 1 and tensor.shape[1] > 1 and not tensor.is_contiguous()
 
 
+def with_plain_strides(tensor: Tensor) -> Tensor:
+    """Contiguous, also in the strides of size-1 dimensions, from which torch guesses the layout."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
+
+
 def dimension_order(tensor: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     dims = list(range(tensor.dim()))

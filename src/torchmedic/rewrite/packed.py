@@ -2,19 +2,20 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchmedic.kernels.eager import TorchKernel
 from torchmedic.kernels.kernel import Kernel
 from torchmedic.kernels.operation import NO_ACTIVATION, Activation, Geometry, Operation
 from torchmedic.kernels.registry import select
 from torchmedic.rewrite import placeholder
 from torchmedic.rewrite.guards import Guards
-from torchmedic.rewrite.layout import FORMATS, is_channels_last
+from torchmedic.rewrite.layout import FORMATS, is_channels_last, with_plain_strides
 
 _build_lock = threading.RLock()
 _CONV_SETTINGS = (
@@ -99,6 +100,7 @@ class PackedLayer:
         if self.rank > 2:
             self.geometry, self.outer_padding = conv_geometry(module)
             self._padding_mode = module.padding_mode.replace("zeros", "constant")
+            self._min_width = _min_safe_width(module, self.geometry)
         self._channels_last = options.channels_last or is_channels_last(
             placeholder.values(self._weight)
         )
@@ -175,6 +177,10 @@ class PackedLayer:
         channels_last = self._channels_last or is_channels_last(x)
         if self.outer_padding:
             x = F.pad(x, self.outer_padding, self._padding_mode)
+        if x.shape[-1] < self._min_width and kernel.family != "native" and not x.is_mkldnn:
+            operation = self.operation()
+            kernel = TorchKernel(replace(operation, weight=with_plain_strides(operation.weight)))
+            x = with_plain_strides(x)
         if self.rank == 3:
             if residual is not None and residual.dim() != 3:
                 return None
@@ -209,6 +215,19 @@ class PackedLayer:
         if self._scale is not None:
             weight = (weight / self._scale).to(self.dtype)
         return weight.contiguous()
+
+
+def has_narrow_fault(conv: Any) -> bool:
+    """Whether oneDNN's channels-last kernel may give garbage for an output one column wide."""
+    return bool(conv.in_channels == conv.groups and conv.stride[-1] > 1)
+
+
+def _min_safe_width(conv: Any, geometry: Geometry) -> int:
+    """The narrowest input with two columns of output, for a conv that has that fault."""
+    if not has_narrow_fault(conv):
+        return 0
+    window: int = geometry.dilation[-1] * (conv.kernel_size[-1] - 1) + 1
+    return window + geometry.stride[-1] - 2 * geometry.padding[-1]
 
 
 def has_wide_padding(conv: Any) -> bool:

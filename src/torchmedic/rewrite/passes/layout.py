@@ -10,10 +10,10 @@ from torchmedic.core.records import Value
 from torchmedic.rewrite import blocked
 from torchmedic.rewrite.entry import Run
 from torchmedic.rewrite.layers import no_layers, swap_layers
-from torchmedic.rewrite.layout import FORMATS, OutputLayout, is_channels_last
+from torchmedic.rewrite.layout import FORMATS, OutputLayout, is_channels_last, with_plain_strides
 from torchmedic.rewrite.layout_leaks import VIEW_OR_COPY
 from torchmedic.rewrite.nested import map_tensors
-from torchmedic.rewrite.packed import has_wide_padding
+from torchmedic.rewrite.packed import has_narrow_fault, has_wide_padding
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import CONVS
 from torchmedic.rewrite.tracing.graph import Trace, function_name
@@ -42,7 +42,7 @@ def _to_channels_last(plan: Plan) -> None:
     for module, name in plan.names.items():
         if module in plan.swapped or plan.left_alone(name) or not _has_conv_weight(module):
             continue
-        if isinstance(module, CONVS) and has_wide_padding(module):
+        if isinstance(module, CONVS) and _may_meet_a_fault(module):
             plan.wrap(module, lambda run: functools.partial(_on_contiguous_input, run))
             continue
         weight = module.get_parameter("weight")
@@ -64,6 +64,11 @@ def reshape_for_view(plan: Plan, trace: Trace) -> int:
     return len(nodes)
 
 
+def _may_meet_a_fault(conv: Any) -> bool:
+    """For a conv that runs its own forward, which we cannot steer around oneDNN's faults."""
+    return has_wide_padding(conv) or (conv.in_channels == 1 and has_narrow_fault(conv))
+
+
 def _has_conv_weight(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     convs = (*CONVS, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -73,8 +78,7 @@ def _has_conv_weight(module: nn.Module) -> bool:
 def _contiguous(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.dim() < 3:
         return tensor
-    # The view also resets the strides of size-1 dimensions, from which torch guesses the layout.
-    return tensor.contiguous().view(-1).view(tensor.shape)
+    return with_plain_strides(tensor)
 
 
 def _on_contiguous_input(run: Run, /, *args: Any, **kwargs: Any) -> Any:

@@ -140,11 +140,12 @@ def test_the_winograd_knob_takes_only_the_convs_that_it_names():
     assert_same(model, fast, torch.randn(1, 3, 40, 40))
 
 
-def test_without_the_library_the_knob_is_skipped_with_the_reason(monkeypatch):
-    def missing():
-        raise Unavailable("the native kernels are not built")
+def missing_library():
+    raise Unavailable("the native kernels are not built")
 
-    monkeypatch.setattr(library, "load", missing)
+
+def test_without_the_library_the_knob_is_skipped_with_the_reason(monkeypatch):
+    monkeypatch.setattr(library, "load", missing_library)
     assert "not built" in skipped(residual_net(), FAST | NATIVE)
 
 
@@ -180,3 +181,14 @@ def test_an_error_in_an_attention_module_leaves_no_mode_behind():
     with pytest.raises(RuntimeError):
         fast(torch.randn(3, 10, 5), None)
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_pickled_model_works_where_the_library_is_missing(monkeypatch):
+    cases = [
+        (mobile_net(), FAST | NATIVE, [torch.randn(1, 3, 40, 40)]),
+        (Attention(traceable=False).eval(), NATIVE, [torch.randn(3, 10, 16), torch.zeros(10, 10)]),
+    ]
+    saved = [pickle.dumps(tuned(model, knobs)) for model, knobs, _ in cases]
+    monkeypatch.setattr(library, "load", missing_library)
+    for (model, _, inputs), data in zip(cases, saved, strict=True):
+        assert_same(model, pickle.loads(data), *inputs)

@@ -46,6 +46,9 @@ def attend(
         return None
     if queries < _MIN_QUERIES or not 0 < keys * depth <= _MAX_HEAD_FLOATS or not (batch and heads):
         return None
+    # A pickled model may have come to a machine that lacks the library.
+    if not library.is_available():
+        return None
     mask = None
     if attn_mask is not None:
         mask = _additive_mask(attn_mask, (batch, heads, queries, keys))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.kernels.native import library
 from torchmedic.kernels.native.chain import Chain
 from torchmedic.kernels.native.library import MAX_SETTING, CKernel, CLayer, CWindow
 from torchmedic.kernels.native.tensors import is_readable
@@ -48,4 +49,5 @@ def max_pool(pool: nn.MaxPool2d, x: Tensor) -> Tensor | None:
     windows = windows_of(pool)
     if windows is None or not x.is_contiguous(memory_format=torch.channels_last):
         return None
-    return _chain(windows, x.shape[1]).run(x)
+    # A pickled model may have come to a machine that lacks the library.
+    return _chain(windows, x.shape[1]).run(x) if library.is_available() else None

@@ -156,6 +156,7 @@ def test_a_finding_gives_the_line_the_cost_and_the_cure_with_its_gain():
         ({"faults": 999, "seconds": 0.0019}, False),
         ({"cure": None, "bytes": 1e6, "kind": "unknown"}, False),
         ({"calls": 100}, False),
+        ({"cure": None, "bytes": 500}, False),
     ],
 )
 def test_an_operator_is_slow_only_against_a_known_limit_or_a_faster_way(changes, fires):

@@ -75,6 +75,15 @@ def test_a_padded_batch_in_torchs_encoder_counts_its_real_tokens():
     assert work(by_name(seen)["layers.0"]) == 2 * 8 * 512 + 4 * 8 * (25 + 9)
 
 
+def test_an_operator_that_runs_others_counts_as_one():
+    def branch(x):
+        return torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    assert "cond" in [
+        row.operator for row in profile(Calls(branch).eval(), torch.ones(3)).operators
+    ]
+
+
 class Clock:
     """Time that passes only where a model says so."""
 

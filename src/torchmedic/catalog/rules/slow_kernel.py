@@ -33,8 +33,8 @@ _MOST_OF_PEAK, _LEAST_SHARE = 0.15, 0.1
 # How many times its least possible time an operator must take, with a faster way and without one.
 _SLOW_WITH_CURE, _SLOW_WITHOUT_CURE = 3, 25
 _LEAST_GAIN, _LEAST_SHARE_WITHOUT_CURE = 1.5, 0.25
-# A shorter call is mostly set-up, which says nothing of its kernel.
-_LEAST_CALL_SECONDS = 3e-4
+# A shorter or a smaller call is mostly set-up, which says nothing of its kernel.
+_LEAST_CALL_SECONDS, _LEAST_CALL_BYTES = 3e-4, 16 * 1024
 # The layout decides which kernel these take.
 _SPATIAL_WORDS = ("conv", "pool", "upsample")
 _FIXES: list[Knobs] = [
@@ -79,7 +79,12 @@ def _rate(row: OperatorProfile, seen: Observation) -> str:
 
 def _operators(seen: Observation) -> Iterator[Symptom]:
     for row in seen.operators:
-        if row.kind not in ("product", "other") or row.seconds < _LEAST_CALL_SECONDS * row.calls:
+        if row.kind not in ("product", "other"):
+            continue
+        if (
+            row.seconds / row.calls < _LEAST_CALL_SECONDS
+            or row.bytes / row.calls < _LEAST_CALL_BYTES
+        ):
             continue
         cure = row.cure if row.cure and row.cure.equal and row.cure.speedup >= _LEAST_GAIN else None
         least = _LEAST_SHARE if cure else _LEAST_SHARE_WITHOUT_CURE

@@ -22,7 +22,7 @@ def count_subnormals(values: Iterable[Tensor], sample: bool = False) -> tuple[in
     """The subnormal values and all that were examined: with `sample`, part of a large tensor."""
     some = total = 0
     for tensor in values:
-        if tensor.dtype not in _BITS or tensor.is_nested or tensor.is_mkldnn:
+        if tensor.dtype not in _BITS or tensor.is_nested or tensor.is_mkldnn or tensor.is_meta:
             continue
         integer, exponent = _BITS[tensor.dtype]
         stored = stored_values(tensor.detach())

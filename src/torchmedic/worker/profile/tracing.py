@@ -62,6 +62,9 @@ class OperatorCall:
         tensors = (*self.inputs, *self.outputs)
         return all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
 
+    def has_tag(self, tag: torch.Tag) -> bool:
+        return tag in getattr(self.function, "tags", ())
+
     @property
     def in_place(self) -> bool:
         return self.name.endswith("_") or "out" in self.kwargs
@@ -83,6 +86,9 @@ class Tracer(TorchDispatchMode):
 
     Under inference mode, operators arrive as the user called them, such as `linear` and `lstm`.
     """
+
+    # One such as torch.cond counts as a single operator, with all that it runs.
+    supports_higher_order_operators = True
 
     def __init__(self, subject: Subject) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -124,5 +130,5 @@ class Tracer(TorchDispatchMode):
             self.running.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        site = Site(self.running[-1], func.overloadpacket.__name__, self.line())
+        site = Site(self.running[-1], getattr(func, "overloadpacket", func).__name__, self.line())
         return self.on_operator(site, func, args, kwargs or {})

@@ -93,4 +93,4 @@ class AttentionFinder:
 
 
 def _is_step(call: OperatorCall) -> bool:
-    return call.name.removesuffix("_") in _STEPS or torch.Tag.pointwise in call.function.tags
+    return call.name.removesuffix("_") in _STEPS or call.has_tag(torch.Tag.pointwise)

@@ -38,7 +38,7 @@ class RecomputedFinder:
         inputs = call.inputs[:1] if call.name.endswith("_as") else call.inputs
         labels = [self._constants.get(owner(tensor)) for tensor in inputs]
         known: list[_Constant] = [label for label in labels if label]
-        if len(known) == len(labels) and not _is_random(call):
+        if len(known) == len(labels) and not call.has_tag(torch.Tag.nondeterministic_seeded):
             sites = frozenset({call.site}.union(*(label.sites for label in known)))
             for output in call.outputs:
                 from_weights = any(label.from_weights for label in known)
@@ -69,10 +69,6 @@ class RecomputedFinder:
                     RecomputedWeights(user.module, worst.line, seconds, len(names), method)
                 )
         return found
-
-
-def _is_random(call: OperatorCall) -> bool:
-    return torch.Tag.nondeterministic_seeded in call.function.tags
 
 
 def _method(name: str, modules: Mapping[str, nn.Module]) -> str:

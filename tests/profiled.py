@@ -16,6 +16,7 @@ from torchmedic.worker.state import State
 # Measuring these would take most of each test's time.
 MACHINE = {
     "peak_gflops": lambda seconds, dtype=None: 80.0,
+    "contention": lambda seconds: 1.0,
     "bandwidth": lambda: 8e9,
     "seconds_per_fault": lambda: 1e-6,
 }

@@ -163,6 +163,11 @@ def test_an_operator_is_slow_only_against_a_known_limit_or_a_faster_way(changes,
     assert len(diagnose(seen(operators=[replace(ARGMAX, **changes)]))) == fires
 
 
+def test_a_busy_machine_does_not_make_a_kernel_slow():
+    slow = {"fallback": True, "gflops": 8.0}
+    assert diagnose(seen(slow)) and not diagnose(seen(slow, contention=2.0))
+
+
 def test_a_cure_that_gives_another_result_is_never_offered_as_faster():
     wrong = replace(CURE, equal=False, error=0.3)
     assert diagnose(seen(attention=[replace(ATTENTION, cure=wrong)])) == []

@@ -138,7 +138,8 @@ def test_a_runtime_is_suggested_only_where_it_has_room_and_was_not_tried():
         return "--allow runtime (onnxruntime)" in " ".join(report(*args, **options)[-1].lines)
 
     assert suggested(SEEN)
-    assert not suggested(SEEN, replace(SEEN, seconds=0.03))
+    confirmed = [Comparison("r0", "r1", 3.0, 2.9, 3.1, "faster")]
+    assert not suggested(SEEN, recipe={"candidate": "r1"}, comparisons=confirmed)
     assert not suggested(replace(SEEN, operators=[replace(CONV, seconds=0.001, flops=1e3)]))
     assert not suggested(SEEN, allow=["runtime"])
     assert not suggested(SEEN, results=[Result("r0", "w", knobs={"runtime": "onnxruntime"})])

@@ -209,6 +209,8 @@ class Observation:
     bandwidth: float | None = None
     # How many times as fast as in float32 a large product is, for each narrower type.
     narrow_speedups: dict[str, float] = field(default_factory=dict)
+    # How many times longer all work took because other processes shared the cores.
+    contention: float = 1.0
     seconds_per_fault: float = 0.0
     reorders: int = 0
     reorder_share: float = 0.0
@@ -239,10 +241,11 @@ class Observation:
             return 0.0
         return max(row.flops / self.peak_gflops / 1e9, row.bytes / self.bandwidth)
 
-    def computing_seconds(self, row: OperatorProfile) -> float:
-        return row.seconds - row.faults * self.seconds_per_fault
+    def computing_seconds(self, row: OperatorProfile | LayerProfile) -> float:
+        """Its time without page faults, and without other processes' turns."""
+        return row.seconds / self.contention - row.faults * self.seconds_per_fault
 
     def slowness(self, row: OperatorProfile) -> float:
-        """How many times its least possible time an operator takes, page faults aside."""
+        """How many times its least possible time an operator takes, while it computes."""
         least = self.least_seconds(row)
         return self.computing_seconds(row) / least if least else 0.0

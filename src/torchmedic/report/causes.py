@@ -30,7 +30,7 @@ def causes(run: Run) -> list[Block]:
     speedup = _confirmed_speedup(run)
     if "after" in sides and speedup and sides["after"].seconds:
         sides["after"] = _scaled(sides["after"], before.seconds / speedup)
-    lines = [_kinds(before), *memory, *prospects(run, sides)]
+    lines = [_kinds(before), *memory, *prospects(run, sides, speedup or 1.0)]
     return [
         _layers(before, sides.get("after"), "after, scaled" if speedup else "after"),
         _operators(before),

@@ -18,13 +18,13 @@ _MOST_REASONS = 2
 _LEAST_PRODUCTS = 0.3
 
 
-def prospects(run: Run, sides: dict[str, Observation]) -> list[str]:
+def prospects(run: Run, sides: dict[str, Observation], speedup: float) -> list[str]:
+    """`speedup` is the recipe's confirmed one, or 1."""
     before = sides["before"]
-    best = sides.get("after", before)
-    lines = list(_unreached(before, best))
+    lines = list(_unreached(before, sides["after"])) if "after" in sides else []
     # No flag helps where nothing can be verified, or where the time is not in convs and products.
     if run.summary.get("outcome") != "unverifiable" and _product_share(before) >= _LEAST_PRODUCTS:
-        lines += [*_runtimes(run, before, best), *_narrow_types(run, before)]
+        lines += [*_runtimes(run, before, speedup), *_narrow_types(run, before)]
     return lines
 
 
@@ -56,7 +56,7 @@ def _untried(run: Run, permission: str) -> list[tuple[str, str]]:
     return [] if measured & set(pairs) else pairs
 
 
-def _runtimes(run: Run, before: Observation, best: Observation) -> Iterator[str]:
+def _runtimes(run: Run, before: Observation, speedup: float) -> Iterator[str]:
     """The arithmetic is taken from `before`, since a native kernel hides its own."""
     names = [value for _, value in _untried(run, "runtime")]
     least = sum(before.least_seconds(row) for row in before.operators if row.kind == "product")
@@ -64,11 +64,12 @@ def _runtimes(run: Run, before: Observation, best: Observation) -> Iterator[str]
     beyond_reach = sum(row.seconds for row in before.operators if row.kind in ("unknown", "python"))
     if before.tiny:
         beyond_reach = max(0.0, beyond_reach - before.tiny.seconds)
-    if names and least and best.seconds > _LEAST_GAIN * (_RUNTIME_SLOWNESS * least + beyond_reach):
-        what = "the model" if best is before else "the recipe"
+    seconds = before.seconds / before.contention / speedup
+    if names and least and seconds > _LEAST_GAIN * (_RUNTIME_SLOWNESS * least + beyond_reach):
+        what = "the model" if speedup == 1 else "the recipe"
         yield (
             f"Probably worth a run: --allow runtime ({', '.join(names)}), since {what} takes "
-            f"{best.seconds / least:.1f}x what its convs and products need at this CPU's peak"
+            f"{seconds / least:.1f}x what its convs and products need at this CPU's peak"
         )
 
 

@@ -150,6 +150,7 @@ def test_each_operator_has_its_own_row_with_its_line():
 
 def test_the_machines_rates_are_in_their_units():
     assert 0.01 < rates.peak_gflops(0.01) < 1e6
+    assert rates.contention(0.01) >= 1
     assert 1e7 < rates.bandwidth() < 1e13
     assert 0 <= rates.seconds_per_fault() < 1e-2
 

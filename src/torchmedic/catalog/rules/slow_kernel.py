@@ -6,7 +6,8 @@ no tuned code for. torch passes oneDNN over for some convs, and unfolds their in
 (its `slow` kernels).
 
 Evidence: each operator's time against the least that its arithmetic and its bytes need, at the
-measured peak GFLOP/s and speed of copying. Page faults are not counted against it. It fires
+measured peak GFLOP/s and speed of copying. Page faults and other processes are not counted against
+it. It fires
 - where an operator with a tenth of the time takes 3 times that least, and another way to write it
   is 1.5 times as fast on the recorded tensors, with the same result;
 - where an operator with a quarter of the time takes 25 times that least;
@@ -47,8 +48,8 @@ _FIXES: list[Knobs] = [
 def _is_slow(layer: LayerProfile, seen: Observation) -> bool:
     if not (layer.fallback and layer.gflops and seen.peak_gflops):
         return False
-    computing = layer.seconds - layer.faults * seen.seconds_per_fault
-    if computing < layer.seconds / 2:
+    computing = seen.computing_seconds(layer)
+    if computing < layer.seconds / seen.contention / 2:
         return False
     return layer.gflops * layer.seconds < _MOST_OF_PEAK * seen.peak_gflops * computing
 

@@ -126,6 +126,7 @@ def _with_machine(
         dtype=dtype_name(dtype),
         native=dtype == torch.float32 or onednn.supports(dtype),
         peak_gflops=peak,
+        contention=rates.contention(seconds),
         bandwidth=rates.bandwidth(),
         narrow_speedups=narrow,
         seconds_per_fault=rates.seconds_per_fault(),

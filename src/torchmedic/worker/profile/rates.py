@@ -3,6 +3,7 @@
 import math
 import mmap
 import resource
+import statistics
 import time
 from collections.abc import Callable
 
@@ -51,6 +52,17 @@ def peak_gflops(seconds: float, dtype: torch.dtype = torch.float32) -> float:
         products.append(lambda: onednn.linear(x, packed, None, NO_ACTIVATION))
     best = min(fastest(product, seconds / len(products)) for product in products)
     return 2 * rows * side * side / best / 1e9
+
+
+def contention(seconds: float) -> float:
+    """How many times longer steady work takes for the turns that other processes get."""
+    x, weight = torch.randn(128 * torch.get_num_threads(), 256), torch.randn(256, 256)
+    deadline = time.perf_counter() + seconds
+    times: list[float] = []
+    while not times or time.perf_counter() < deadline:
+        times.append(once(lambda: x @ weight))
+    # Each call is far shorter than a turn, so the middling one was not interrupted.
+    return max(1.0, statistics.mean(times) / statistics.median(times))
 
 
 def bandwidth() -> float:

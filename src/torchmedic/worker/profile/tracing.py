@@ -101,6 +101,10 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operator imports torch._dynamo, which takes seconds.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise a compiled function would run uncompiled while it is profiled.
+
     def trace(self) -> Any:
         """Run the request once, and return the model's output."""
         request, self._caller = self.subject.request.copy(), sys._getframe()

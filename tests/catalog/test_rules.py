@@ -163,6 +163,13 @@ def test_an_operator_is_slow_only_against_a_known_limit_or_a_faster_way(changes,
     assert len(diagnose(seen(operators=[replace(ARGMAX, **changes)]))) == fires
 
 
+def test_a_conv_that_subnormal_weights_slow_down_is_not_called_a_slow_kernel():
+    conv = OperatorProfile("conv2d", "", "conv", "product", seconds=0.008, flops=1e6, bytes=1e5)
+    assert [f.rule for f in diagnose(seen(operators=[conv]))] == ["slow-kernel"]
+    decayed = seen({"subnormal_weights": 8000}, operators=[conv])
+    assert [f.rule for f in diagnose(decayed)] == ["denormal-weights"]
+
+
 def test_a_busy_machine_does_not_make_a_kernel_slow():
     slow = {"fallback": True, "gflops": 8.0}
     assert diagnose(seen(slow)) and not diagnose(seen(slow, contention=2.0))

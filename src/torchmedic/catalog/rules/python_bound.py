@@ -39,7 +39,9 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     at = where(found.module, found.line)
     message += f"; a loop runs the code {at} {found.repeats:,} times" if looped else f", most {at}"
     if found.cure and pays(found.cure):
-        fix = timed_fix(found.cure, min(found.seconds, found.cure.seconds), seen)
+        # The cure covers the module that the loop calls, and not the rest of each round.
+        covered = min(found.seconds, found.cure.seconds * seen.contention)
+        fix = timed_fix(found.cure, covered, seen)
     elif found.independent:
         fix = "Fix: the rounds do not need each other, so do them in one call on the whole batch."
     elif looped:

@@ -12,7 +12,8 @@ it. It fires
   is 1.5 times as fast on the recorded tensors, with the same result;
 - where an operator with a quarter of the time takes 25 times that least;
 - where reference or fallback conv kernels take a tenth of the time, at under 15% of the peak.
-Where the float type is the cause, slow-dtype is reported in its place.
+Where the float type is the cause, slow-dtype is reported in its place. The second test is left out
+where there are subnormal numbers, which slow any kernel.
 
 Cost: the time in that operator, or in those layers.
 
@@ -23,7 +24,14 @@ which choose other kernels; onednn=off for a `ref` one.
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom, place, slow_dtype
+from torchmedic.catalog.rules import (
+    Rule,
+    Symptom,
+    denormal_activations,
+    denormal_weights,
+    place,
+    slow_dtype,
+)
 from torchmedic.catalog.rules._code import cost, costs_enough, timed_fix, where
 from torchmedic.core.evidence import Evidence
 from torchmedic.core.observation import LayerProfile, Observation, OperatorProfile
@@ -116,7 +124,10 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     for symptom in _fallbacks(evidence.before):
         reported |= symptom.evidence["kernels"].keys()
         yield symptom
+    subnormal = any(denormal_weights.check(evidence)) or any(denormal_activations.check(evidence))
     for symptom in _operators(evidence.before):
+        if subnormal and not symptom.evidence["cure"]:
+            continue
         # A sparse product has a rule of its own, which knows the better format.
         sparse = any(weight.module == symptom.module for weight in evidence.before.sparse)
         if symptom.module not in reported and not sparse:

@@ -27,7 +27,9 @@ def check_outputs(worker, **fields):
 ANSWERS = {
     verify.PlanProbes: plan_probes,
     verify.RunOriginal: run_original,
-    verify.ConfirmReference: lambda worker, **fields: verify.Confirmation("agrees", float64=True),
+    verify.ConfirmReference: lambda worker, **fields: verify.SecondReference(
+        "agrees", float64=True
+    ),
     verify.FindDropout: lambda worker, **fields: None,
     verify.CheckOutputs: check_outputs,
     verify.CheckGradients: lambda worker, **fields: verify.GradientReport(error=1e-7),

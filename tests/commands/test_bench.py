@@ -17,10 +17,10 @@ from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_flags
 from torchmedic.core.protocol.measure import TimeBlock
 from torchmedic.engine.processes.process import Failure
+from torchmedic.report.assemble import view_of
 from torchmedic.report.catalogue import catalogue
-from torchmedic.report.view import view_of
 from torchmedic.worker.load.models import BUILT_IN
-from torchmedic.worker.load.training import Step
+from torchmedic.worker.load.training import TrainingStep
 
 
 def cases_of(what, inputs=(), vary=(), params=(), train=False, **options):
@@ -125,7 +125,7 @@ def test_a_setting_that_can_have_no_effect_is_skipped():
 def test_a_training_step_computes_the_gradient_of_its_input_and_keeps_none(layout):
     model, x, seen = nn.BatchNorm2d(3), torch.randn(2, 3, 4, 4), []
     model.register_forward_pre_hook(lambda m, args: args[0].register_hook(seen.append) and None)
-    step, x = Step(model), x.to_mkldnn() if layout == "blocked" else x
+    step, x = TrainingStep(model), x.to_mkldnn() if layout == "blocked" else x
     step(x), step(x)
     assert [gradient.shape for gradient in seen] == [x.shape] * 2
     assert model.weight.grad is None

@@ -28,8 +28,8 @@ from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import Reducer
 from torchmedic.engine.verify.shrink import shrink
 from torchmedic.engine.verify.sweep import run_slice
+from torchmedic.report.assemble import view_of
 from torchmedic.report.terminal import show
-from torchmedic.report.view import view_of
 
 LAST = ["layout=channels_last"]
 PLANTED = Path(planted.__file__)

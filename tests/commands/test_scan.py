@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torchmedic import TorchmedicError
 from torchmedic.checkpoints import stored
 from torchmedic.commands.scan import scan
-from torchmedic.report.view import view_of
+from torchmedic.report.assemble import view_of
 
 NAN, INF = float("nan"), float("inf")
 SMALL_FLOATS = ["float16", "bfloat16", "float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz"]

@@ -10,7 +10,7 @@ from inline import bench, benched
 import torchmedic
 from torchmedic.cli.commands.bench import _fails
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.report.view import view_of
+from torchmedic.report.assemble import view_of
 from torchmedic.report.views.bench.sparse import break_even
 from torchmedic.worker.sparse import backends, matrices
 

@@ -13,7 +13,7 @@ from torchmedic.commands.bench import plan
 from torchmedic.core.protocol.measure import TimeBlock
 from torchmedic.core.protocol.verify import CheckOutputs
 from torchmedic.core.units import MIB
-from torchmedic.report.view import view_of
+from torchmedic.report.assemble import view_of
 from torchmedic.report.views.bench.shapes import levels_off
 from torchmedic.worker.verify import gradients
 

@@ -11,8 +11,8 @@ import pytest
 from torchmedic.core.runfile import load_run, to_data
 from torchmedic.core.runschema import schema
 from torchmedic.report import exports, html, markdown, terminal
+from torchmedic.report.assemble import view_of
 from torchmedic.report.compare import Limits, compare
-from torchmedic.report.view import view_of
 
 DATA = Path(__file__).parents[1] / "data"
 PER_REQUEST = ["Memory over requests", "Latency against input size", "Memory against latency"]

@@ -30,8 +30,8 @@ from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.search.serving import splits
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.report.assemble import view_of
 from torchmedic.report.terminal import show
-from torchmedic.report.view import view_of
 
 CORES = 4
 LAYER = LayerProfile("fc", "Linear", 0.01, 1.0, "torch linear", 5.0)

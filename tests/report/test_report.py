@@ -19,7 +19,8 @@ from torchmedic.core.runfile import load_run, save_run
 from torchmedic.core.units import MIB
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import draw, exports, html, markdown, terminal
-from torchmedic.report.view import Table, Text, View, view_of
+from torchmedic.report.assemble import view_of
+from torchmedic.report.view import Table, Text, View
 
 NAMES = [
     "<script>document.title='ran'</script><img src=x>",

@@ -56,8 +56,8 @@ _SHARED: dict[str, tuple[type, Any]] = {
 def run_and_report(measure: Callable[[], Run], verbose: bool = False) -> Run:
     """If the command fails late, what it had found is shown before its error."""
     from torchmedic.cli.progress import progress
+    from torchmedic.report.assemble import view_of
     from torchmedic.report.terminal import show
-    from torchmedic.report.view import view_of
 
     try:
         with progress(verbose):

@@ -54,6 +54,6 @@ def open_session(
 def _write_html(session: Session) -> None:
     path = session.settings.html
     if path and session.may_write(path):
-        from torchmedic.report import html, view  # Its libraries are slow to import.
+        from torchmedic.report import assemble, html  # Its libraries are slow to import.
 
-        write_text(path, html.render(view.view_of(session.run)))
+        write_text(path, html.render(assemble.view_of(session.run)))

@@ -38,7 +38,7 @@ class Machine(TypedDict, total=False):
     environment: dict[str, str]
 
 
-class Recipe(TypedDict):
+class SavedRecipe(TypedDict):
     """With the ids of the two results that confirm it. They are one id where nothing won."""
 
     __pydantic_config__ = {"extra": "allow"}  # type: ignore[misc]  # noqa: RUF012
@@ -66,7 +66,7 @@ class RunFile(Run):
     results: list[Annotated[Result, BeforeValidator(_require_saved_keys)]]
     comparisons: list[Comparison]
     findings: list[Finding]
-    recipe: Recipe | None = None  # type: ignore[assignment]
+    recipe: SavedRecipe | None = None  # type: ignore[assignment]
     # JSON has no NaN or infinity. These are the paths to the strings that stand for them.
     non_finite: list[list[str | int]] = field(default_factory=list)
 

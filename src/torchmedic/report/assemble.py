@@ -27,14 +27,16 @@ _SHOWN = {
 }
 
 
-def assemble(run: Run) -> View:
+def view_of(run: Run) -> View:
     named = entries(run)
     own = _own_view(run) or _plain_view(run, named)
     if not run.complete and "ended early" not in own.conclusion:
         own = replace(own, conclusion=f"The run ended early. {own.conclusion}")
     findings = phrases.findings(run.findings, _MOST_ROWS)
     appendix: list[Block] = [
-        replace(findings, title="Every finding", rows=findings.rows * (findings not in own.blocks)),
+        replace(
+            findings, title="Every finding", rows=[] if findings in own.blocks else findings.rows
+        ),
         _results("Every result", named),
     ]
     hosts = {f"Host {name}": info for name, info in run.summary.get("hosts", {}).items()}

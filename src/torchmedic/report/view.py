@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torchmedic.core.records import Comparison, Result, Run
+from torchmedic.core.records import Comparison, Result
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,3 @@ class View:
 
 def filled(blocks: list[Block]) -> list[Block]:
     return [b for b in blocks if (b.rows if isinstance(b, Table) else b.lines)]
-
-
-def view_of(run: Run) -> View:
-    from torchmedic.report.assemble import assemble  # It builds on the records above.
-
-    return assemble(run)

@@ -24,7 +24,7 @@ from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
-from torchmedic.report.view import view_of
+from torchmedic.report.assemble import view_of
 
 distributed = pytest.importorskip("distributed")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

@@ -14,7 +14,7 @@ from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.search.budget import BUDGET_CAP, USUAL_BUDGET
 from torchmedic.engine.session import Progress, listener
-from torchmedic.report.view import view_of
+from torchmedic.report.assemble import view_of
 
 
 def confirmed(run):

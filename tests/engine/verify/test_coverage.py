@@ -16,8 +16,8 @@ from torchmedic.core.records import Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.report.assemble import view_of
 from torchmedic.report.coverage import describe_coverage
-from torchmedic.report.view import view_of
 from torchmedic.worker.handlers import _HANDLERS
 from torchmedic.worker.verify.comparison import compare
 from torchmedic.worker.verify.difference import flatten

@@ -3,8 +3,8 @@ def command() -> None:
     from torchmedic.commands.env import inspect_machine
     from torchmedic.engine.session import Session
     from torchmedic.engine.settings import parse_settings
+    from torchmedic.report.assemble import view_of
     from torchmedic.report.terminal import show
-    from torchmedic.report.view import view_of
 
     with Session("env", parse_settings()) as session:
         inspect_machine(session)

@@ -18,8 +18,8 @@ def command(
 ) -> None:
     """Print a saved run again, or in another format."""
     from torchmedic.core.runfile import load_run
+    from torchmedic.report.assemble import view_of
     from torchmedic.report.formats import parse_format, write
-    from torchmedic.report.view import view_of
 
     format = parse_format(format)
     with blaming_damage(run):

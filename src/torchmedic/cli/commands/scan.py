@@ -26,8 +26,8 @@ def command(
     """
     from torchmedic.cli.progress import progress
     from torchmedic.commands.scan import scan
+    from torchmedic.report.assemble import view_of
     from torchmedic.report.terminal import show
-    from torchmedic.report.view import view_of
 
     with progress():
         run = scan(file, flush, json, html)

@@ -104,7 +104,7 @@ Agreement = Literal["agrees", "wrong", "sensitive", "unfaithful"]
 
 
 @dataclass(frozen=True)
-class Confirmation:
+class SecondReference:
     agreement: Agreement
     # Whether the second reference is the model in float64, and not only the plain path.
     float64: bool = False
@@ -113,7 +113,7 @@ class Confirmation:
 
 
 @dataclass(frozen=True)
-class ConfirmReference(Request[Confirmation]):
+class ConfirmReference(Request[SecondReference]):
     """After `RunOriginal`: compare what it saved with float64, or else with the plain path."""
 
     handled_in = "verify.accuracy"

@@ -20,7 +20,7 @@ from torchmedic.engine.session import Session
 KEPT_SAMPLES = 2000
 
 
-class Block(NamedTuple):
+class TimedBlock(NamedTuple):
     seconds: float
     requests: int
 
@@ -29,15 +29,17 @@ class Block(NamedTuple):
 class Launch:
     """What one set of a contender's workers measured, from their start to their end."""
 
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[TimedBlock] = field(default_factory=list)
     samples: list[measure.Samples] = field(default_factory=list)
     metrics: dict[str, Metric] = field(default_factory=dict)
-    total: Block = field(default=Block(0.0, 0))
+    total: TimedBlock = field(default=TimedBlock(0.0, 0))
 
-    def add(self, block: Block, samples: measure.Samples) -> None:
+    def add(self, block: TimedBlock, samples: measure.Samples) -> None:
         self.blocks.append(block)
         self.samples.append(samples)
-        self.total = Block(self.total.seconds + block.seconds, self.total.requests + block.requests)
+        self.total = TimedBlock(
+            self.total.seconds + block.seconds, self.total.requests + block.requests
+        )
 
 
 class Contender:
@@ -102,7 +104,7 @@ class Contender:
     def run_block(self, start: int, count: int) -> None:
         """Serve `count` requests from number `start`."""
         [samples] = self._ask(self._block_request(start, count))
-        self.launches[-1].add(Block(sum(samples["latency"]), count), samples)
+        self.launches[-1].add(TimedBlock(sum(samples["latency"]), count), samples)
 
     def read_memory(self) -> dict[str, int]:
         if self.schedule.largest and self.info.varying:
@@ -209,7 +211,7 @@ class WorkerGroup(Contender):
         served = [latency for window in windows for latency in window.latency]
         # The mean, since a server's queue does not run dry while the last request finishes.
         seconds = statistics.fmean(window.elapsed for window in windows)
-        self.launches[-1].add(Block(seconds, len(served)), {"latency": served})
+        self.launches[-1].add(TimedBlock(seconds, len(served)), {"latency": served})
 
     def read_memory(self) -> dict[str, int]:
         """Mapped files count once, however many other processes happen to share them."""

@@ -16,7 +16,6 @@ from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol import Reply, Request
 from torchmedic.core.protocol.load import Build
 from torchmedic.core.protocol.verify import (
-    Confirmation,
     ConfirmReference,
     FindDropout,
     OriginalRun,
@@ -25,6 +24,7 @@ from torchmedic.core.protocol.verify import (
     ProbeInput,
     ProbePlan,
     RunOriginal,
+    SecondReference,
 )
 from torchmedic.core.records import Finding
 from torchmedic.core.shapes import parse_input
@@ -118,7 +118,7 @@ class _Reference:
     planned: PlannedProbe
     path: str
     run: OriginalRun
-    confirmation: Confirmation | None = None
+    confirmation: SecondReference | None = None
 
 
 @dataclass

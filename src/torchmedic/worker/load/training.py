@@ -20,7 +20,7 @@ def _seed(output: Tensor) -> Tensor:
     return torch.randn_like(output)
 
 
-class Step(nn.Module):
+class TrainingStep(nn.Module):
     """Computes the gradients of the inputs and the weights, and keeps none of them."""
 
     def __init__(self, model: nn.Module) -> None:

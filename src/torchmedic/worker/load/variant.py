@@ -21,7 +21,7 @@ from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import make_requests
 from torchmedic.worker.load.targets import load_target
-from torchmedic.worker.load.training import Step
+from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 
@@ -103,6 +103,6 @@ def load(state: State, workload: Workload, variant: Variant) -> float:
     if isinstance(state.model, raw.Raw):
         state.model = state.model.for_good()
     if state.workload.train:
-        state.model = Step(state.model)
+        state.model = TrainingStep(state.model)
     memory.begin(state)
     return setup

@@ -10,7 +10,7 @@ from torchmedic.core.protocol.measure import InspectOutput, OutputInfo
 from torchmedic.rewrite.layout import FORMATS
 from torchmedic.rewrite.nested import tensors
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.load.training import Step
+from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.timing import grad_mode
 from torchmedic.worker.profile.kernels import watch_kernels
@@ -46,7 +46,7 @@ def _profile(run: Callable[[], object]) -> dict[str, Any]:
 
 @handles(InspectOutput)
 def inspect(state: State, profile: bool) -> OutputInfo:
-    model = Step(state.model) if state.workload.train else state.model
+    model = TrainingStep(state.model) if state.workload.train else state.model
     call = state.prepare(state.requests.get(0))
     with grad_mode(state):
         output = tensors(call.to(model))[0]

@@ -18,7 +18,7 @@ from torchmedic.worker.profile.cures.experiments import (
 from torchmedic.worker.profile.cures.recording import Experiment, run_experiments
 from torchmedic.worker.profile.operators import OperatorProfiler
 from torchmedic.worker.profile.patterns import Finder
-from torchmedic.worker.profile.patterns.attention import AttentionFinder, Chain
+from torchmedic.worker.profile.patterns.attention import AttentionFinder, AttentionSteps
 from torchmedic.worker.profile.patterns.growth import GrowthFinder
 from torchmedic.worker.profile.patterns.promotion import PromotionFinder
 from torchmedic.worker.profile.patterns.recomputed import RecomputedFinder
@@ -93,7 +93,7 @@ class Causes:
             tiny=replace(loop.tiny, cure=cure(loop)) if loop else None,
         )
 
-    def _describe(self, chains: list[Chain], timings: Timings) -> Attention:
+    def _describe(self, chains: list[AttentionSteps], timings: Timings) -> Attention:
         softmax = chains[0].softmax
         assert softmax
         sites: set[Site] = set().union(*(chain.sites for chain in chains))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.worker.profile.tracing import OperatorCall, Site, Subject, Tracer
+from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
 
 
 def blocks(tensor: Tensor) -> list[tuple[Any, int]]:
@@ -69,7 +69,7 @@ class MemoryTracker:
         self.total -= size
 
 
-class MemoryTracer(Tracer):
+class MemoryTracer(OperatorTracer):
     """Runs a request with nothing but its memory followed."""
 
     def __init__(self, subject: Subject, memory: MemoryTracker) -> None:

@@ -16,7 +16,7 @@ from torchmedic.worker.profile.operator_kinds import kernel_of, kind_of
 from torchmedic.worker.profile.patterns import Finder
 from torchmedic.worker.profile.patterns.loops import LEAST_REPEATS, LoopFinder
 from torchmedic.worker.profile.subnormals import count_subnormals
-from torchmedic.worker.profile.tracing import OperatorCall, Site, Subject, Tracer
+from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
 
 # Once the time is up, this many calls of a site stand for the rest.
 _ENOUGH_CALLS = 2 * LEAST_REPEATS
@@ -49,7 +49,7 @@ def bytes_of(call: OperatorCall) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in stored)
 
 
-class OperatorProfiler(Tracer):
+class OperatorProfiler(OperatorTracer):
     """It takes much longer than the model, so nothing is timed here but oneDNN's own figures."""
 
     def __init__(self, subject: Subject, finders: Sequence[Finder], sample: bool) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile import rates
 from torchmedic.worker.profile.memory_tracker import MemoryTracker
-from torchmedic.worker.profile.tracing import OperatorCall, Site, Subject, Tracer
+from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
 
 # The operator of a site that stands for a module's time outside torch's operators.
 PYTHON = "python"
@@ -54,7 +54,7 @@ class Timings:
         return sum(self.costs[site].seconds for site in sites if site in self.costs)
 
 
-class Timer(Tracer):
+class Timer(OperatorTracer):
     """Charges each stretch of one call, and its page faults, to one site.
 
     It can follow `memory` too, off the clock, which spares a slow model a call for that alone.

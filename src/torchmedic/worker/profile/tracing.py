@@ -81,7 +81,7 @@ class OperatorCall:
         return self.function(*changed(self.args), **kwargs)
 
 
-class Tracer(TorchDispatchMode):
+class OperatorTracer(TorchDispatchMode):
     """A subclass overrides `on_operator`, and perhaps `on_module`.
 
     Under inference mode, operators arrive as the user called them, such as `linear` and `lstm`.

@@ -12,7 +12,6 @@ from torchmedic.core.protocol.verify import (
     CheckGradients,
     CheckOptions,
     CheckOutputs,
-    Confirmation,
     ConfirmReference,
     FindDropout,
     GradientReport,
@@ -22,6 +21,7 @@ from torchmedic.core.protocol.verify import (
     ProbeInput,
     ProbePlan,
     RunOriginal,
+    SecondReference,
 )
 from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.handlers import handles
@@ -81,7 +81,7 @@ def run_original(state: State, probe: ProbeInput, path: str, plain: bool = False
 
 
 @handles(ConfirmReference)
-def confirm_reference(state: State, probe: ProbeInput, path: str, float64: bool) -> Confirmation:
+def confirm_reference(state: State, probe: ProbeInput, path: str, float64: bool) -> SecondReference:
     references, call = references_of(state), _call(state, probe)
     expected, confirmation = confirm(references, call, Expected.load(path), float64)
     expected.save(path)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmedic.core.faults import Difference
-from torchmedic.core.protocol.verify import Agreement, CheckOptions, Confirmation
+from torchmedic.core.protocol.verify import Agreement, CheckOptions, SecondReference
 from torchmedic.rewrite.origin import Origin
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.comparison import compare, with_masked_from
@@ -29,15 +29,15 @@ _ROOT = Origin("")
 @torch.inference_mode()
 def confirm(
     references: References, call: Call, original: Expected, float64: bool
-) -> tuple[Expected, Confirmation]:
+) -> tuple[Expected, SecondReference]:
     """What variants must give from now on. `original` is what the user's model gave."""
     dtype, limit = references.dtype, sensitivity_limit(references.dtype)
 
     def distance(outputs: Flat, reference: Flat) -> Difference:
         return compare(outputs, reference, floor(dtype), original.masks, count_masked=False)
 
-    def keep_original(agreement: Agreement) -> tuple[Expected, Confirmation]:
-        return replace(original, agreement=agreement), Confirmation(agreement, float64)
+    def keep_original(agreement: Agreement) -> tuple[Expected, SecondReference]:
+        return replace(original, agreement=agreement), SecondReference(agreement, float64)
 
     seed_all()
     # float64 would draw other random numbers.
@@ -61,7 +61,7 @@ def confirm(
         better = float64 and not gap.reordered
         outputs = _merge(second, original) if better else original.outputs
         expected = replace(original, outputs=outputs, allowed=allowed, agreement="agrees")
-        return expected, Confirmation("agrees", float64)
+        return expected, SecondReference("agrees", float64)
     if not references.copies_faithfully(call):
         return keep_original("unfaithful")
     if rounding.size > limit:
@@ -70,7 +70,7 @@ def confirm(
     expected = replace(original, outputs=second, allowed=allowed, masks=masks, agreement="wrong")
     model, options = references.model, CheckOptions(float64=float64)
     if VariantCheck(model, origins_of(model), references, call, options).outputs(expected).faults:
-        return expected, Confirmation("wrong", float64)
+        return expected, SecondReference("wrong", float64)
     return keep_original("sensitive")
 
 

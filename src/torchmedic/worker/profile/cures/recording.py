@@ -8,7 +8,7 @@ from typing import Any
 from torchmedic.core.observation import Cure
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.cures.compare import Candidate, compare
-from torchmedic.worker.profile.tracing import OperatorCall, Site, Subject, Tracer
+from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
 
 
 class Experiment:
@@ -35,7 +35,7 @@ class _AllRecorded(BaseException):
     """Not an `Exception`, so that the model's own handlers let it through."""
 
 
-class _Recorder(Tracer):
+class _Recorder(OperatorTracer):
     def __init__(self, subject: Subject, experiments: Sequence[Experiment]) -> None:
         super().__init__(subject)
         self._experiments = experiments

@@ -26,7 +26,7 @@ class _Stage(IntEnum):
 
 
 @dataclass(eq=False)
-class Chain:
+class AttentionSteps:
     """The operators from the first product to the second."""
 
     first: Site
@@ -41,7 +41,7 @@ class AttentionFinder:
     """With `record`, it keeps the calls of the chains that start at that site."""
 
     def __init__(self, record: Site | None = None) -> None:
-        self.found: list[Chain] = []
+        self.found: list[AttentionSteps] = []
         self._record = record
         # For each tensor between the products, its chain and its stage.
         self._labels = WeakIdKeyDictionary()
@@ -58,7 +58,7 @@ class AttentionFinder:
                     if chain not in self.found[-1:]:
                         self.found.append(chain)
                     return
-            chain = Chain(call.site, call.outputs[0].numel(), set())
+            chain = AttentionSteps(call.site, call.outputs[0].numel(), set())
             self._extend(chain, call)
             self._labels[call.outputs[0]] = chain, _Stage.SCORES
         elif marked and (not computes or _is_step(call)):
@@ -73,7 +73,7 @@ class AttentionFinder:
             self._extend(chain, call)
             self._labels[call.outputs[0]] = chain, stage
 
-    def _extend(self, chain: Chain, call: OperatorCall) -> None:
+    def _extend(self, chain: AttentionSteps, call: OperatorCall) -> None:
         chain.sites.add(call.site)
         if chain.first == self._record:
             chain.calls.append(call)
@@ -83,9 +83,9 @@ class AttentionFinder:
         returned = {self._labels[tensor][0] for tensor in outputs if tensor in self._labels}
         self.found = [chain for chain in self.found if chain not in returned]
 
-    def by_line(self, timings: Timings) -> list[list[Chain]]:
+    def by_line(self, timings: Timings) -> list[list[AttentionSteps]]:
         """The chains that share the line of their softmax, with the costliest of each first."""
-        groups: defaultdict[str, list[Chain]] = defaultdict(list)
+        groups: defaultdict[str, list[AttentionSteps]] = defaultdict(list)
         for chain in sorted(self.found, key=lambda chain: -timings.of(chain.sites)):
             assert chain.softmax
             groups[chain.softmax.line].append(chain)

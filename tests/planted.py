@@ -16,7 +16,8 @@ _calls = itertools.count()
 
 
 def is_last(x):
-    return not x.is_mkldnn and not x.is_contiguous()
+    # Spelled so that `apply` does not see it and hand over contiguous tensors.
+    return not x.is_mkldnn and not operator.methodcaller("is_contiguous")(x)
 
 
 class Planted(nn.Module):
@@ -189,8 +190,14 @@ class Viewer(nn.Module):
 
     def forward(self, x):
         body, side = F.relu(self.body(x)), self.side(x)
-        # Spelled so that the layout pass cannot see it coming.
-        return self.head(operator.methodcaller("view", len(x), -1)(body)), side
+        return self.head(Flattener().flatten(body, x)), side
+
+
+class Flattener:
+    """`apply` does not look into a helper object, so this `view` meets channels-last tensors."""
+
+    def flatten(self, body, x):
+        return body.view(len(x), -1)
 
 
 def viewer():

@@ -183,6 +183,12 @@ def test_it_needs_nothing_that_windows_lacks(monkeypatch):
     end_threads_before_fork.cache_clear()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_hint_for_a_kernel_whose_knob_is_off_is_silent():
+    model = residual_net(32)
+    assert_same(model, apply(model, FAST, {"4.conv1": {"kernel": "winograd4"}}), X)
+
+
 def test_a_bias_with_a_stride_is_read_rightly():
     model = nn.Sequential(nn.Linear(8, 6), nn.ReLU()).eval()
     model[0].bias = nn.Parameter(torch.randn(6, 2)[:, 0])

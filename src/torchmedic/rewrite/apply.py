@@ -11,6 +11,7 @@ from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_name
+from torchmedic.kernels.registry import all_kernels
 from torchmedic.rewrite.calls import warn
 from torchmedic.rewrite.fork import end_threads_before_fork
 from torchmedic.rewrite.heap import release_free_memory
@@ -82,10 +83,13 @@ def _not_applied(plan: Plan) -> list[str]:
     doubts = [
         f"{knob}={plan.knobs[knob]} has no effect: {why}" for knob, why in plan.skipped.items()
     ]
+    # A hint stays in a recipe when its kernel's knob is turned off, and then means nothing.
+    kinds = all_kernels() if plan.prepack else []
+    off = {kind.name for kind in kinds if kind.family not in ("torch", *plan.families)}
     lacking = {
         layer.options.kernel_name
         for layer in plan.packed_layers()
-        if plan.prepack and layer.options.kernel_name not in (None, layer.kernel.name)
+        if plan.prepack and layer.options.kernel_name not in (None, layer.kernel.name, *off)
         if layer.options.kind is None
     }
     if lacking:

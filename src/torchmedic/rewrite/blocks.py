@@ -45,7 +45,7 @@ class _Version:
     leaks_layout: bool = False
 
 
-class Survey:
+class TraceSummary:
     """What the traces that are made in advance have found."""
 
     def __init__(self) -> None:
@@ -81,15 +81,15 @@ class Block:
                 return version
         if len(self.versions) >= _MAX_TRACES:
             return None
-        return self.trace(signature, Survey())
+        return self.trace(signature, TraceSummary())
 
-    def trace(self, signature: Signature, survey: Survey) -> _Version:
+    def trace(self, signature: Signature, summary: TraceSummary) -> _Version:
         with _trace_lock, torch.inference_mode(False), torch.no_grad():
             trace, problem = _try_trace(self.plan, self.module, signature)
             if problem is None:
-                version = self._rewrite(trace, signature, survey)
+                version = self._rewrite(trace, signature, summary)
             elif _is_sequence(self.module) and signature == _ONE_TENSOR:
-                version = self._split_sequence(survey)
+                version = self._split_sequence(summary)
             else:
                 version = _Version(signature, trace.guards, leaks_layout=trace.leaks_layout)
             if problem and self.module in self.plan.names:
@@ -97,17 +97,17 @@ class Block:
             self.versions.append(version)
         return version
 
-    def _rewrite(self, trace: Trace, signature: Signature, survey: Survey) -> _Version:
+    def _rewrite(self, trace: Trace, signature: Signature, summary: TraceSummary) -> _Version:
         plan = self.plan
         changes = {knob: graph_pass(plan, trace) for knob, graph_pass in plan.graph_passes.items()}
         changed = any(changes.values())
-        survey.changes.update(changes)
+        summary.changes.update(changes)
         for module in trace.modules:
-            survey.traced[module] = changed or survey.traced.get(module, False)
+            summary.traced[module] = changed or summary.traced.get(module, False)
         function = trace.compile() if changed else None
         return _Version(signature, trace.guards, function, trace.needs_finite_inputs)
 
-    def _split_sequence(self, survey: Survey) -> _Version:
+    def _split_sequence(self, summary: TraceSummary) -> _Version:
         """A Sequential with a hooked or untraceable child: rewrite the stretches around that."""
 
         def is_traceable(child: nn.Module) -> bool:
@@ -123,7 +123,7 @@ class Block:
             if traceable and 1 < len(stretch) < len(children):
                 block = Block(self.plan, stretch, stretch.forward)
                 steps.append(
-                    block if block.trace(_ONE_TENSOR, survey).function else stretch.forward
+                    block if block.trace(_ONE_TENSOR, summary).function else stretch.forward
                 )
             else:
                 steps += stretch
@@ -181,7 +181,9 @@ def _likely_signature(module: nn.Module) -> Signature:
     return (), (TENSOR,) * max(1, sum(p.default is p.empty for p in positional))
 
 
-def make_block(plan: Plan, module: nn.Module, as_written: Run, survey: Survey) -> Block | None:
+def make_block(
+    plan: Plan, module: nn.Module, as_written: Run, summary: TraceSummary
+) -> Block | None:
     """A block for `module`, if a graph pass may gain something there. Parents must come first.
 
     The largest parts that can be traced are traced now. A module within such a part is traced only
@@ -195,7 +197,7 @@ def make_block(plan: Plan, module: nn.Module, as_written: Run, survey: Survey) -
         plan.unfused[name] = "the recipe says so"
         return None
     block = Block(plan, module, as_written)
-    if module in survey.traced:
-        return block if survey.traced[module] else None
-    version = block.trace(_likely_signature(module), survey)
+    if module in summary.traced:
+        return block if summary.traced[module] else None
+    version = block.trace(_likely_signature(module), summary)
     return block if version.function or version.leaks_layout else None

@@ -43,7 +43,7 @@ def _containers(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
     return tuple(map(id, (*args, *kwargs.values())))
 
 
-class Entry:
+class ModelEntry:
     """Passes fill this in. It runs on every call, of models that may take microseconds."""
 
     def __init__(self, verified: VerifiedInputs) -> None:

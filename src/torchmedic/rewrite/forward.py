@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from torchmedic.rewrite.entry import Entry, Run
+from torchmedic.rewrite.entry import ModelEntry, Run
 
 
 class Forward:
     """Calls `run`, which passes replace or wrap. `as_written` is always there to fall back on."""
 
-    def __init__(self, module: nn.Module, entry: Entry, is_root: bool) -> None:
+    def __init__(self, module: nn.Module, entry: ModelEntry, is_root: bool) -> None:
         self.module, self.entry, self.is_root = module, entry, is_root
         # A forward that the user had set on the instance.
         self.own: Run | None = vars(module).get("forward")
@@ -57,7 +57,7 @@ class Forward:
 class Method:
     """Another method of the root, such as `encode`, as a way into the model."""
 
-    def __init__(self, module: nn.Module, name: str, entry: Entry) -> None:
+    def __init__(self, module: nn.Module, name: str, entry: ModelEntry) -> None:
         self.module, self.__name__, self.entry = module, name, entry
 
     @property

@@ -15,7 +15,7 @@ from torchmedic.kernels.operation import NO_ACTIVATION, Activation
 from torchmedic.rewrite import parametrizations
 from torchmedic.rewrite.entry import Run
 from torchmedic.rewrite.overrides import is_plain, need_gradients, torch_intervenes
-from torchmedic.rewrite.packed import Norm, Options, PackedLayer
+from torchmedic.rewrite.packed import LayerOptions, Norm, PackedLayer
 from torchmedic.rewrite.placeholder import Placeholder
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import CONVS
@@ -98,7 +98,7 @@ def packed_layer(
     name = plan.names[module]
     # Under channels_last alone, only a 1-D conv needs another kernel than torch's.
     needs_kernel = plan.prepack or "fuse" in plan.graph_passes or type(module) is nn.Conv1d
-    options = Options(
+    options = LayerOptions(
         families=plan.families if needs_kernel else (),
         prepack=plan.prepack,
         channels_last=plan.knobs.get("layout") == "channels_last",

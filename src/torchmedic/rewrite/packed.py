@@ -57,7 +57,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Options:
+class LayerOptions:
     """How the recipe wants a layer to run."""
 
     families: Sequence[str]
@@ -83,7 +83,7 @@ class PackedLayer:
         self,
         name: str,
         module: Any,
-        options: Options,
+        options: LayerOptions,
         norm: Norm | None = None,
         activation: Activation = NO_ACTIVATION,
     ) -> None:

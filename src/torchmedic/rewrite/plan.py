@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmedic.core.errors import unknown
 from torchmedic.core.records import Variant
 from torchmedic.kernels.kernel import Kernel
-from torchmedic.rewrite.entry import Entry, Run
+from torchmedic.rewrite.entry import ModelEntry, Run
 from torchmedic.rewrite.origin import Origin
 from torchmedic.rewrite.overrides import Override
 from torchmedic.rewrite.packed import PackedLayer
@@ -33,7 +33,7 @@ class Plan:
     ) -> None:
         self.root, self.knobs, self.hints = root, variant.knobs, variant.layers
         self.inplace = inplace
-        self.entry = Entry(verified)
+        self.entry = ModelEntry(verified)
         self.names = {module: name for name, module in root.named_modules()}
         for name in self.hints.keys() - set(self.names.values()):
             raise unknown("layer in the recipe:", name, self.names.values())

@@ -9,7 +9,7 @@ from torch import nn
 from torchmedic.catalog.knobs import active
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.records import Variant
-from torchmedic.rewrite.blocks import Survey, make_block
+from torchmedic.rewrite.blocks import TraceSummary, make_block
 from torchmedic.rewrite.calls import Stats
 from torchmedic.rewrite.copying import faithful_copy, shares_storage
 from torchmedic.rewrite.forward import Forward, Method
@@ -126,12 +126,12 @@ def _install_forwards(plan: Plan) -> dict[nn.Module, Forward]:
 
 
 def _install_blocks(plan: Plan, forwards: dict[nn.Module, Forward]) -> None:
-    survey = Survey()
+    summary = TraceSummary()
     for module, forward in forwards.items():
         if forward.own is None:
-            forward.run = make_block(plan, module, forward.run, survey) or forward.run
+            forward.run = make_block(plan, module, forward.run, summary) or forward.run
     for knob, message in plan.idle_messages.items():
-        if not survey.changes[knob]:
+        if not summary.changes[knob]:
             innermost = max(plan.unfused, key=lambda name: name.count("."), default=None)
             cause = ""
             if innermost is not None:

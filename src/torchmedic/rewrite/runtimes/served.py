@@ -20,7 +20,7 @@ from torchmedic.rewrite.overrides import is_plain, need_gradients, torch_interve
 from torchmedic.rewrite.runtimes.builders import Builder, Declined, Runner, make_builder
 from torchmedic.rewrite.runtimes.conditions import INDEX
 from torchmedic.rewrite.runtimes.flat import Flat
-from torchmedic.rewrite.runtimes.state import State
+from torchmedic.rewrite.runtimes.state import PythonState
 from torchmedic.rewrite.runtimes.trial import run_trial
 from torchmedic.rewrite.structure import positional_parameters
 from torchmedic.rewrite.tracing.standins import is_constant
@@ -74,7 +74,7 @@ class Served:
     def attach(self, eager: Run) -> "Served":
         """Called last, when the model's attributes are final."""
         self.eager = eager
-        State(self._versions[0].guards).add_model(self.root)
+        PythonState(self._versions[0].guards).add_model(self.root)
         return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +138,7 @@ class Served:
         values = {name: value for name, (_, value) in keywords.items()}
         try:
             with torch.inference_mode(False), torch.no_grad():
-                state = State(version.guards)
+                state = PythonState(version.guards)
                 if guard_model:
                     state.add_model(self.root)
                 self._builder = self._builder or make_builder(self.runtime)

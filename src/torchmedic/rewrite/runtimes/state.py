@@ -38,7 +38,7 @@ def _is_users(module_name: Any) -> bool:
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
-class State:
+class PythonState:
     """Adds to `guards` all that can be reached from the objects that it is shown."""
 
     def __init__(self, guards: Guards) -> None:

@@ -12,11 +12,11 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.rewrite.guards import Guards
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.runtimes.flat import Flat
-from torchmedic.rewrite.runtimes.state import State
+from torchmedic.rewrite.runtimes.state import PythonState
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRun:
     # The output, with an empty tensor in the place of each tensor.
     template: Any
     # For each input that holds ids, by its index, the size of the table that they look up.
@@ -37,9 +37,9 @@ class _Lookups(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def run_trial(flat: Flat, outside: State) -> Trial:
+def run_trial(flat: Flat, outside: PythonState) -> TrialRun:
     """`flat` is a copy that may be spoilt. The globals that it reads are added to `outside`."""
-    example, own = flat.example_inputs(), State(Guards())
+    example, own = flat.example_inputs(), PythonState(Guards())
     own.add_model(flat.model)
     own.add(example)
     with torch.random.fork_rng(devices=[]):
@@ -57,7 +57,7 @@ def run_trial(flat: Flat, outside: State) -> Trial:
     pairs = zip(tensors(output), again, strict=True)
     if drew or not all(map(_agree, pairs)):
         raise Unavailable("the model draws random numbers, which a runtime would not repeat")
-    return Trial(map_tensors(lambda tensor: tensor.new_empty(0), output), lookups.table_sizes)
+    return TrialRun(map_tensors(lambda tensor: tensor.new_empty(0), output), lookups.table_sizes)
 
 
 def _agree(pair: tuple[Tensor, Tensor]) -> bool:

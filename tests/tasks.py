@@ -64,6 +64,7 @@ def fake_sweep(*arguments):
     def run_slice(accuracy, seeds, seconds, variants, hang):
         tally = {"knobs": {}, "tried": 10, "raised": {}, "problem": None}
         failure = {"rule": "wrong-result", "knobs": {}, "seed": seeds[0], "error": 0.5}
+        failure["allowed"] = 1e-4
         return {"variants": [tally], "failures": [failure]}
 
     def reduce(session, operator, finding, group, deadline, hang, repro):

@@ -3,7 +3,7 @@
     python benchmarks/peers/run.py FOLDER [--threads 1 2] [--models NAME...]
 
 The doctor first writes any recipe that FOLDER lacks. All contenders of a model are then
-interleaved in one race, one launch each. The runs are saved in FOLDER, and the tables printed.
+interleaved in one benchmark, one launch each. The runs are saved in FOLDER, and the tables printed.
 """
 
 import argparse
@@ -187,7 +187,7 @@ def main() -> None:
             path = options.folder / f"{name}-{threads}.json"
             if not (path.exists() and load_run(path).complete):
                 ours = recipes(options.folder, name, threads, options)
-                print(f"race: {path.name}", file=sys.stderr)
+                print(f"timing: {path.name}", file=sys.stderr)
                 measure(model_named(name), threads, ours, options.seconds, path)
             runs[name] = load_run(path)
         report(runs, threads)

@@ -11,18 +11,18 @@ from torch import nn
 from torchmedic.rewrite.forward import Forward
 from torchmedic.worker.load.requests import Call
 
-# Given the module, its own forward function and the call, a tap returns the output.
-Tap = Callable[[nn.Module, Callable[..., Any], Call], Any]
+# Given the module, its own forward function and the call, an interceptor returns the output.
+Interceptor = Callable[[nn.Module, Callable[..., Any], Call], Any]
 
 
 @contextmanager
-def tapped(modules: Iterable[nn.Module], tap: Tap) -> Iterator[None]:
+def intercepted(modules: Iterable[nn.Module], intercept: Interceptor) -> Iterator[None]:
     def wrap(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
-        def tapped_forward(*args: Any, **kwargs: Any) -> Any:
-            return tap(module, forward, Call(args, kwargs))
+        def intercepted_forward(*args: Any, **kwargs: Any) -> Any:
+            return intercept(module, forward, Call(args, kwargs))
 
-        return tapped_forward
+        return intercepted_forward
 
     with ExitStack() as stack:
         for module in dict.fromkeys(modules):

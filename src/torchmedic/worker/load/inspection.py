@@ -25,7 +25,7 @@ from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import CONVS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.requests import Call, Requests
 from torchmedic.worker.load.sizes import check_sizes
@@ -47,10 +47,10 @@ class _Inspection:
         self.largest_input = self.largest_unfolded = 0
 
     def run(self, call: Call) -> Any:
-        with tapped(self.names, self._tap):
+        with intercepted(self.names, self._intercept):
             return call.to(self.model)
 
-    def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    def _intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         name, inputs = self.names[module], [t for t in tensors(call) if not t.is_nested]
         self.kinds[parametrize.type_before_parametrizations(module).__name__] += 1
         sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]

@@ -72,11 +72,6 @@ def apply_empty_recipe(state: State) -> None:
         state.model, state.origins = plan.root, plan.origins
 
 
-def idle_knobs(state: State, variant: Variant) -> dict[str, str]:
-    """After `Build`: the knobs of `variant` that find nothing to act on, each with the reason."""
-    return _tune(state, variant).skipped
-
-
 def _tune(state: State, variant: Variant) -> Plan:
     plan = plan_of(tune(state.original, variant, [str(spec) for spec in state.requests.specs]))
     assert plan is not None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.source import current_line
 
@@ -109,7 +109,7 @@ class OperatorTracer(TorchDispatchMode):
         """Run the request once, and return the model's output."""
         request, self._caller = self.subject.request.copy(), sys._getframe()
         try:
-            with tapped(self.subject.names, self._call_module), self:
+            with intercepted(self.subject.names, self._call_module), self:
                 return self.on_request(request)
         finally:
             self._caller = None

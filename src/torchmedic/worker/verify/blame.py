@@ -14,7 +14,7 @@ from torchmedic.rewrite.denormals import denormal_mode
 from torchmedic.rewrite.nested import leaves, map_tensors, tensors
 from torchmedic.rewrite.origin import Origin
 from torchmedic.rewrite.structure import is_builtin
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
 from torchmedic.worker.verify.comparison import Masks, compare
@@ -104,10 +104,10 @@ class LayerCheck:
     _repeating: bool = False
 
     def run(self, model: nn.Module, call: Call, modules: list[nn.Module]) -> None:
-        with tapped(modules, self._tap), buffers_kept(model):
+        with intercepted(modules, self._intercept), buffers_kept(model):
             call.to(model)
 
-    def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    def _intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         if self._repeating:
             return call.to(forward)
         origin = self.origins[module]

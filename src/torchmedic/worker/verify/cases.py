@@ -15,7 +15,7 @@ from torchmedic.core.protocol.verify import AttemptCase, CaptureCase, ProbeInput
 from torchmedic.rewrite.layout import FORMATS, dimension_order
 from torchmedic.rewrite.structure import dtype_name
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.gradients import differentiate
@@ -144,7 +144,7 @@ def capture(state: State, probe: ProbeInput, module: str, backward: bool, data: 
     """The first operator within `module` that fails alone. After a crash, see the note `case`."""
     search = _Search(state, backward, data)
 
-    def tap(layer: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    def intercept(layer: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         if not backward and (init := _constructor(layer)):
             search.examine({"function": f"torch.nn.{type(layer).__name__}", "init": init}, call)
         with search:
@@ -157,7 +157,7 @@ def capture(state: State, probe: ProbeInput, module: str, backward: bool, data: 
         with ExitStack() as stack:
             for context in (torch.no_grad, *getattr(state.model, "contexts", ())):
                 stack.enter_context(context())
-            stack.enter_context(tapped(layers, tap))
+            stack.enter_context(intercepted(layers, intercept))
             if backward:
                 differentiate(state.model, call, [], hooks=True)
             else:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchmedic.core.faults import Fault
 from torchmedic.rewrite.nested import tensors
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.comparison import compare
@@ -44,7 +44,7 @@ class _DropoutWatch(TorchFunctionMode):
         self._uniform: dict[int, Tensor] = {}
         self._masks: dict[int, Tensor] = {}
 
-    def tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    def intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         self.running.append(module)
         try:
             return call.to(forward)
@@ -105,7 +105,7 @@ def find_dropout(references: References, call: Call, expected: Expected) -> Faul
     model = references.model
     names = {module: name for name, module in model.named_modules()}
     watch = _DropoutWatch()
-    with tapped(names, watch.tap), watch:
+    with intercepted(names, watch.intercept), watch:
         run_once(model, call)
     if watch.found is None:
         return None

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchmedic.core.faults import Difference, Fault
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.origin import Origin
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
 from torchmedic.worker.verify.blame import new_fault
@@ -98,7 +98,7 @@ def differentiate(
 
     children = {module.get_submodule(name) for name, _ in replies}
     with torch.enable_grad(), _trainable(module) as weights, buffers_kept(module):
-        with tapped(children, reply):
+        with intercepted(children, reply):
             output = copy_call(call, source("input")).to(module if hooks else without_hooks(module))
         sinks += [tensor for tensor in tensors(output) if tensor.requires_grad]
         sources |= weights
@@ -130,10 +130,10 @@ class GradientCheck:
 
     def run(self, model: nn.Module, call: Call) -> None:
         # With gradients on, as in training, torch's layers keep off their inference paths.
-        with tapped(self.origins, self._tap), buffers_kept(model), _trainable(model):
+        with intercepted(self.origins, self._intercept), buffers_kept(model), _trainable(model):
             call.to(model)
 
-    def _tap(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    def _intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         if self._busy:
             return call.to(forward)
         before = copy_call(call)

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torchmedic.core.faults import Difference, Fault
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.origin import Origin
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.comparison import Masks, compare
@@ -95,7 +95,7 @@ def _calls_of_parts(references: References, name: str, call: Call) -> list[tuple
         finally:
             running.pop()
 
-    with tapped(names, record):
+    with intercepted(names, record):
         references.run(Origin(name), call, False, not name)
     return calls
 

@@ -67,7 +67,7 @@ class References:
         self.model = model
         self.dtype = float_dtype(model) or dtype or torch.float32
         self.narrow = torch.finfo(self.dtype).bits < 32
-        # Copied now: later the model may be tapped, and a copy would carry the taps along. All
+        # Copied now: later the model may be intercepted, and a copy would carry that along. All
         # start from the same state, so the unchanged copy shows how faithful the other two are.
         with torch.inference_mode(False):
             self._unchanged, self._for_plain, self._for_exact = (clone(model) for _ in range(3))
@@ -123,7 +123,7 @@ class References:
     ) -> tuple[Flat, bool]:
         """The output, and whether it drew random numbers. It leaves no trace in any state.
 
-        A tap sits inside a module's hooks, so what it sees is compared with `hooks` off.
+        An interceptor sits inside a module's hooks, so what it sees is compared with `hooks` off.
         """
         twin, dtype, generators = self.twin(origin, exact), self.compute_dtype(exact), Generators()
         try:

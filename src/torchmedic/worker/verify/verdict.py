@@ -12,7 +12,7 @@ from torchmedic.core.faults import Difference
 from torchmedic.core.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
 from torchmedic.rewrite.nested import leaves, tensors
 from torchmedic.rewrite.origin import Origin
-from torchmedic.worker.hooks import tapped
+from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
 from torchmedic.worker.verify.comparison import compare
@@ -81,7 +81,7 @@ class VariantCheck:
             self.note(running=stack[-1][1], in_layer=stack[-1][0], recent=recent)
             return output
 
-        with tapped(self.origins, announce):
+        with intercepted(self.origins, announce):
             yield
 
     def _run(self, announced: bool) -> tuple[Call, Any, Flat]:

@@ -4,8 +4,8 @@ Each run puts a model through the doctor's own confirmation, against itself and 
 10% more work, while another process loads a core in bursts. torch.utils.benchmark then gets as
 many seconds of timing for the same three, and its means are judged by the same margin.
 
-Targets: at most 1 false verdict in 20 runs, and the slowdown found in at least 18. With --idle,
-identical work is called `same` in at least half of the runs.
+Targets: at most 1 false verdict in 20 runs, and the slowdown found in at least 18. With --idle
+--seconds 30, identical work is called `same` in at least half of the runs.
 """
 
 import argparse
@@ -81,7 +81,7 @@ def theirs(repeats: tuple[int, ...], seconds: float) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--seconds", type=float, default=30, help="for a run, with its launches")
+    parser.add_argument("--seconds", type=float, default=60, help="for a run, with its launches")
     parser.add_argument("--idle", action="store_true", help="no bursts, and only identical work")
     options = parser.parse_args()
     repeats = REPEATS[:2] if options.idle else REPEATS

@@ -22,6 +22,8 @@ BUDGET_CAP = 20 * 60.0
 _LEAST_BUDGET = 15
 # After the search, a winner is set up for the last check, the memory replay and each launch.
 LATER_SETUPS = 2 + noise.FIRST_LOOK
+# A launch is estimated from one sample. If it takes longer, that must not come out of the timing.
+_LAUNCH_MARGIN = 1.3
 # The references, the accuracy checks and the profiles take about this many calls and workers.
 _UNTIMED_CALLS, _UNTIMED_WORKERS = 25, 6
 # Beside its likely changes, a search times about this many workers: the best so far, the
@@ -98,7 +100,7 @@ class Costs:
     def confirmation(self, in_full: bool) -> float:
         """With the memory replay before it."""
         if in_full:
-            timed = noise.FIRST_LOOK * (self.launch + self.launch_timing)
+            timed = noise.FIRST_LOOK * (_LAUNCH_MARGIN * self.launch + self.launch_timing)
         else:
             timed = noise.LEAST_LAUNCHES * (self.launch + self.least_launch_timing)
         return self.launch + self.replay() + timed

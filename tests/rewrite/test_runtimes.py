@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import pickle
@@ -5,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -299,3 +301,21 @@ def test_a_runtime_refuses_what_it_cannot_build():
     assert "needs the shapes" in skipped(Net(), {"runtime": "openvino"})
     knobs = {"runtime": "openvino", "prepack": "on"}
     assert "cannot be used with prepack" in skipped(Net(), knobs, INPUTS)
+
+
+def test_a_garbage_collectors_callback_is_not_taken_for_the_models_side_effect():
+    pytest.importorskip("onnxruntime")
+
+    def callback(phase, info):
+        time.perf_counter()
+
+    def allocating(model, x):
+        return model.linear(x) + len([[] for _ in range(5000)])
+
+    gc.callbacks.append(callback)
+    try:
+        fast = tuned(Calls(allocating).eval(), {"runtime": "onnxruntime"}, inputs=["2x4:float32"])
+    finally:
+        gc.callbacks.remove(callback)
+    fast(torch.ones(2, 4))
+    assert torchmedic.stats(fast).fast == 1 and gc.isenabled()

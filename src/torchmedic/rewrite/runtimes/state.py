@@ -1,5 +1,6 @@
 """Guards on all the state that a model's Python can read, for an export that has frozen it."""
 
+import gc
 import logging
 import sys
 from collections import deque
@@ -126,12 +127,16 @@ class PythonState:
             except Unavailable as problem:
                 problems.append(problem)
 
-        earlier = sys.getprofile()
+        earlier, collecting = sys.getprofile(), gc.isenabled()
+        # A collection runs other libraries' callbacks and finalizers, which are not the model's.
+        gc.disable()
         sys.setprofile(on_event)
         try:
             yield
         finally:
             sys.setprofile(earlier)
+            if collecting:
+                gc.enable()
         if problems:
             raise problems[0]
 

@@ -58,7 +58,7 @@ def _scaled(seen: Observation, seconds: float) -> Observation:
 
 def _short(kernel: str | None) -> str:
     """Without the library's name, so that a row fits on one line."""
-    return (kernel or "-").removeprefix("oneDNN ").removeprefix("torch ")
+    return (kernel or "-").removeprefix("oneDNN ").removeprefix("torch ").removeprefix("native ")
 
 
 def _time(seconds: float, seen: Observation) -> str:

@@ -14,6 +14,3 @@ class Request(Generic[Reply]):
     # The module under `torchmedic.worker` that has the handler. It is imported on first use,
     # so a worker needs only the libraries of the requests that it gets.
     handled_in: ClassVar[str]
-    # Whether a worker that takes the place of a killed one must get this request again. False
-    # only where later requests do not depend on it.
-    changes_worker: ClassVar[bool] = True

@@ -112,10 +112,9 @@ class Process:
         self.restarted = True
         self.start()
         for request in self._requests[: self._answered]:
-            if request.changes_worker:
-                self._write(request)
-                with suppress(Failure):  # If it ended the worker, the next reply will say so.
-                    self._read(timeout)
+            self._write(request)
+            with suppress(Failure):  # If it ended the worker, the next reply will say so.
+                self._read(timeout)
         for request in self._requests[self._answered :]:
             self._write(request)
 

@@ -38,6 +38,7 @@ _SHARED: dict[str, tuple[type, Any]] = {
     "shapes": (Path, flag("--shapes", "FILE", "Replay a log of shapes, one request a line.")),
     "data": (Path, flag("--data", "FILE", "Real inputs: .npy, .npz, .pt or .safetensors.")),
     "weights": (Path, flag("--weights", "FILE", "A state dict to load into the target.")),
+    "call": (str, flag("--call", "METHOD", "Enter the model by this. Default: forward.")),
     "json": (Path, flag("--json", "FILE", "Save the run, raw samples included.")),
     "html": (Path, flag("--html", "FILE", "Save a report with plots, as one offline page.")),
     "threads": (int, flag("--threads", "N", "Fix the thread count on every side.")),

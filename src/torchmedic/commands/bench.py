@@ -118,10 +118,13 @@ def plan(
         settings, cases = _study(study, variants, own, shared, summary)
     elif name in all_operators():
         settings = parse_settings(**shared)
-        _refuse(f"the operator {name}", **_files(settings))
+        _refuse(f"the operator {name}", **_files(settings), call=settings.call)
         cases = _operator(all_operators()[name], inputs, variants, given, settings, train)
     else:
         settings = parse_settings(**shared)
+        _refuse(
+            f"a call of {settings.call}", train=train and settings.call not in (None, "forward")
+        )
         cases = _target(name, inputs, variants, given, settings, train)
     check_outputs(settings.outputs, (title, str(own.get("matrix", ""))))
     # A report tells cases apart by their labels, and a repeated one adds nothing.
@@ -168,7 +171,7 @@ def _study(
         shared["threads"] = threads
     defaults = {key: value for key, value in study.shared.items() if key not in variants[0]}
     settings = parse_settings(**defaults | shared)
-    _refuse(f"the study {study.name}", **_files(settings))
+    _refuse(f"the study {study.name}", **_files(settings), call=settings.call)
     if values.get("massif"):
         massif.require_valgrind()
     if "model" in values:

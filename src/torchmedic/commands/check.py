@@ -103,6 +103,8 @@ def _require_a_verdict(run: Run) -> None:
 def _workload(target: str, inputs: Sequence[str], settings: Settings, sweep: bool) -> Workload:
     if not (sweep or target in all_operators()):
         return user_workload(target, inputs, settings)
+    if settings.call:
+        raise TorchmedicError(f"the operator {target} has no methods", "leave out --call")
     operator, given = get_operator(target), user_workload("demo", inputs, settings)
     if len(given.inputs) > 1 or settings.input_files or ".." in "".join(given.inputs):
         raise TorchmedicError(

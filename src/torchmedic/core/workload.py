@@ -41,6 +41,7 @@ class Workload:
     layout is set as users set it, on the model and its input, and the output is left as it comes.
 
     `data` and `weights` are the files of those flags. `replay` is a log that `core.replay` packed.
+    `call` is the method that requests enter the model by.
     """
 
     target: str
@@ -55,6 +56,7 @@ class Workload:
     data: str = ""
     weights: str = ""
     replay: str = ""
+    call: str = "forward"
 
     @property
     def name(self) -> str:

@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     shapes: PathLike | None
     weights: PathLike | None
     cluster: str | None
+    call: str | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Settings:
     shapes: Path | None = None
     weights: Path | None = None
     cluster: str | None = None
+    call: str | None = None
 
     def with_budget(self, seconds: float) -> "Settings":
         # One hang must leave most of a budget to the other trials.
@@ -114,6 +116,7 @@ def parse_settings(
     shapes: PathLike | None = None,
     weights: PathLike | None = None,
     cluster: str | None = None,
+    call: str | None = None,
 ) -> Settings:
     if not 0 <= seed < 2**32:
         raise TorchmedicError(f"--seed {seed} is out of range", "give 0 to 4294967295")
@@ -123,6 +126,10 @@ def parse_settings(
         raise TorchmedicError(
             f"--cluster {cluster!r} is not the address of a Dask scheduler",
             "give local, or an address such as tcp://HOST:8786",
+        )
+    if call is not None and not (isinstance(call, str) and call.isidentifier()):
+        raise TorchmedicError(
+            f"--call {call!r} is not the name of a method", "give a name, such as --call generate"
         )
     seconds = default_budget if budget is None else parse_time(budget, "--budget")
     most = int(0.8 * available_memory())
@@ -139,6 +146,7 @@ def parse_settings(
         shapes=_path(shapes),
         weights=_path(weights),
         cluster=cluster,
+        call=call,
     )
     check_outputs(settings.outputs, settings.input_files)
     return settings if seconds is None else settings.with_budget(seconds)

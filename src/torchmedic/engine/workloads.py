@@ -51,6 +51,7 @@ def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings)
         data=str(settings.data or ""),
         weights=str(settings.weights or ""),
         replay=replay,
+        call=settings.call or "forward",
     )
 
 

@@ -157,7 +157,10 @@ def _setup(run: Run) -> dict[str, str]:
         "command": run.command,
         **{f"--{key}": run.summary.get(key) for key in ("goal", "workers", "train", "quick")},
         **{f"--{k.replace('_', '-')}": v for k, v in run.summary.get("options", {}).items()},
-        **{f"--{key}": run.options.get(key) for key in ("seed", "data", "shapes", "weights")},
+        **{
+            f"--{key}": run.options.get(key)
+            for key in ("seed", "data", "shapes", "weights", "call")
+        },
         "cluster": "; ".join(sorted({f"{m['cpu']}, torch {m['torch']}" for m in hosts.values()})),
         "workload": ", ".join(sorted({result.workload for result in reported})[:4]),
         "inputs": " ".join(map(str, run.summary.get("inputs", []))),

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from torchmedic.worker.load.requests import Call, as_calls, parameters
 from torchmedic.worker.load.tensorfiles import from_numpy, load_tensors
 
 
-def load_data(path: Path, model: nn.Module, specs: Sequence[InputSpec]) -> tuple[list[Call], str]:
+def load_data(
+    path: Path, model: nn.Module, specs: Sequence[InputSpec], method: str = "forward"
+) -> tuple[list[Call], str]:
     """The requests, and a remark that says how the file was read."""
     saved = _without_arrays(load_tensors(path, "--data"))
     remarks: list[str] = []
@@ -29,7 +31,7 @@ def load_data(path: Path, model: nn.Module, specs: Sequence[InputSpec]) -> tuple
         examples = [
             example
             for item in (saved if isinstance(saved, list) else [saved])
-            for example in _examples(item, model, specs, remarks)
+            for example in _examples(item, parameters(model, method).values(), specs, remarks)
         ]
         calls = as_calls(examples, f"--data '{path}'")
         for _, value in walk(calls, into_unbuilt=False):
@@ -69,12 +71,11 @@ def _natural(name: object) -> list[Any]:
 
 
 def _examples(
-    saved: Any, model: nn.Module, specs: Sequence[InputSpec], remarks: list[str]
+    saved: Any, takes: Collection[inspect.Parameter], specs: Sequence[InputSpec], remarks: list[str]
 ) -> list[Any]:
-    """Named tensors are keyword arguments if forward has such names; else a request each."""
+    """Named tensors are keyword arguments if the model has such names; else a request each."""
     if not isinstance(saved, Mapping):
         return [saved]
-    takes = parameters(model).values()
     named = [p for p in takes if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     known = {spec.name for spec in specs if spec.name} or {p.name for p in named}
     if used := {name: value for name, value in saved.items() if name in known}:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -21,19 +22,20 @@ from torchmedic.core.workload import Workload
 from torchmedic.kernels.native import library
 from torchmedic.kernels.onednn import operators
 from torchmedic.rewrite import layout, parametrizations
-from torchmedic.rewrite.nested import tensors
+from torchmedic.rewrite.nested import leaves, tensors
 from torchmedic.rewrite.structure import CONVS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load import variant
-from torchmedic.worker.load.requests import Call, Requests
+from torchmedic.worker.load.requests import Call, Requests, count_elements
 from torchmedic.worker.load.sizes import check_sizes
 from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 
 # Libraries that are slow to import and start no threads, so forks can share one import.
 _PRELOAD = ("torchvision", "timm", "transformers")
+_COMPARABLE = (torch.Tensor, np.ndarray, np.number, str, int, float)
 
 
 class _Inspection:
@@ -89,7 +91,7 @@ def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
 
 
 def _elements(call: Call) -> int:
-    return max(1, sum(tensor.numel() for tensor in tensors(call)))
+    return max(1, count_elements(call))
 
 
 def _mean_elements(requests: Requests, sample: int = 12) -> float:
@@ -110,15 +112,18 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         if requests.varying:
             _try(state, requests.probe(kind, "small"), lambda call: call.to(model))
         call = requests.probe(kind, "typical")
-        outputs = tensors(_try(state, call.copy(), inspection.run))
+        returned = _try(state, call.copy(), inspection.run)
         begin = time.perf_counter()
         _try(state, call.copy(), lambda call: call.to(model))
         latency = time.perf_counter() - begin
-    if not outputs:
+    outputs = tensors(returned)
+    if not any(isinstance(leaf, _COMPARABLE) for _, leaf in leaves(returned)):
         raise TorchmedicError("the model returns no tensor, so nothing could be verified")
     channels_last = any(map(layout.is_channels_last, (*tensors(call), *model.parameters())))
     orders = [layout.dimension_order(output) for output in outputs]
-    if orders != [layout.usual_order(output, channels_last) for output in outputs]:
+    if call.method == "forward" and orders != [
+        layout.usual_order(output, channels_last) for output in outputs
+    ]:
         inspection.layers.setdefault("", {})["output_order"] = orders
     info = ModelInfo(
         structure=structure_hash(model),
@@ -145,7 +150,7 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
     if requests.varying:
         # The top of a range may pass a limit of the model's. Where that is quick, find out now.
         large = requests.probe(kind, "large")
-        sizes = [sum(tensor.numel() for tensor in tensors(each)) for each in (large, call)]
+        sizes = [_elements(each) for each in (large, call)]
         if latency * sizes[0] < sizes[1]:
             with torch.inference_mode():
                 _try(state, large, lambda call: call.to(model))

@@ -18,8 +18,8 @@ _NOT_PADDING = ("attn_mask", "src_mask", "tgt_mask", "memory_mask", "causal", "h
 
 
 def _named_tensors(model: nn.Module, call: Call) -> Iterator[tuple[str, Tensor]]:
-    """Each dense tensor with a batch dimension, under the name that `forward` has for it."""
-    names = iter(parameters(model))
+    """Each dense tensor with a batch dimension, under the name that the method has for it."""
+    names = iter(parameters(model, call.method))
     arguments = [*((next(names, ""), value) for value in call.args), *call.kwargs.items()]
     for name, argument in arguments:
         for path, value in leaves(argument, name):

@@ -1,5 +1,7 @@
 """A layout as users set it: on the model and its input, with none of our guards."""
 
+import functools
+import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,6 +14,7 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Knobs, Value, Variant
 from torchmedic.core.shapes import InputSpec
 from torchmedic.rewrite.copying import clone
+from torchmedic.rewrite.entry import Run
 from torchmedic.rewrite.layout import FORMATS
 from torchmedic.rewrite.nested import map_tensors
 from torchmedic.rewrite.plan import Plan
@@ -78,7 +81,20 @@ class Raw(nn.Module):
         return self if self.cast else self.model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.model, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The model's other methods are ways in too."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "model" or name.startswith("_"):
+                raise
+        found = getattr(self.model, name)
+        return functools.partial(self._call, found) if inspect.ismethod(found) else found
+
+    def _call(self, method: Run, /, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
-            return self.cast(self.model, args, kwargs) if self.cast else self.model(*args, **kwargs)
+            return self.cast(method, args, kwargs) if self.cast else method(*args, **kwargs)

@@ -5,33 +5,24 @@ import inspect
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchmedic.core.callbacks import without_callbacks
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.replay import Listed, Packed, Shapes, pick
 from torchmedic.core.shapes import InputSpec, envelope, parse_input
 from torchmedic.core.workload import Workload
-from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
+from torchmedic.worker.load.call import Call as Call
+from torchmedic.worker.load.call import count_elements as count_elements
 from torchmedic.worker.load.hubs import Target
 
 # The mean and the spread of each kind of probe. A constant would make a norm divide 0 by 0.
 PROBES = {"random": (0.0, 1.0), "flat": (1.0, 0.01), "offset": (4.0, 1.0)}
-
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def to(self, model: Any) -> Any:
-        return model(*self.args, **self.kwargs)
-
-    def copy(self) -> "Call":
-        copied: Call = map_tensors(lambda tensor: tensor.detach().clone(), self)
-        return copied
 
 
 def _floats(shape: Sequence[int], dtype: torch.dtype, kind: str, seed: int) -> Tensor:
@@ -45,6 +36,8 @@ class Requests:
 
     # The ranges that hold every request, one for each tensor.
     specs: list[InputSpec]
+    # The methods that the requests enter by.
+    methods: set[str]
     has_data = False
     # Whether all requests are one and the same.
     repeats = False
@@ -82,17 +75,15 @@ def _keyed_shapes(call: Call) -> dict[_InputKey, list[int]]:
     }
 
 
-def count_elements(call: Call) -> int:
-    return sum(tensor.numel() for tensor in tensors(call))
-
-
 class Given(Requests):
     """The user's own tensors, in order and then from the top again."""
 
     has_data = True
 
     def __init__(self, calls: Sequence[Call], seed: int) -> None:
+        calls = [call._replace(kwargs=without_callbacks(call.kwargs)) for call in calls]
         self.calls, self.seed = calls, seed
+        self.methods = {call.method for call in calls}
         self.repeats = len(calls) == 1
         self._ordered = sorted(calls, key=count_elements)
         self._counts = [count_elements(call) for call in self._ordered]
@@ -102,6 +93,11 @@ class Given(Requests):
                 shapes.setdefault(key, []).append(shape)
         self._keys = list(shapes)
         self.specs = [InputSpec(envelope(seen), key[1], key[3]) for key, seen in shapes.items()]
+
+    @property
+    def varying(self) -> bool:
+        # Texts and arrays have sizes too, and no specs.
+        return super().varying or self._counts[0] != self._counts[-1]
 
     def get(self, index: int) -> Call:
         return self.calls[index % len(self.calls)].copy()
@@ -137,12 +133,18 @@ class Drawn(Requests):
     """Seeded values, in shapes that are drawn from ranges or replayed from a log."""
 
     def __init__(
-        self, specs: list[InputSpec], log: Listed | Packed | None, model: nn.Module, seed: int
+        self,
+        specs: list[InputSpec],
+        log: Listed | Packed | None,
+        model: nn.Module,
+        seed: int,
+        method: str = "forward",
     ) -> None:
-        self.specs, self.log, self.seed = specs, log, seed
+        self.specs, self.log, self.seed, self.method = specs, log, seed, method
+        self.methods = {method}
         self.repeats = not self.varying
-        positional = iter(parameters(model))
-        # What `forward` calls each input.
+        positional = iter(parameters(model, method))
+        # What the method calls each input.
         self.names = [(spec.name or next(positional, "")).lower() for spec in specs]
         self._end = _end_token(model)
         self._vocabulary = _vocabulary(model)
@@ -185,7 +187,8 @@ class Drawn(Requests):
             for spec, name, shape in zip(self.specs, self.names, shapes, strict=True)
         ]
         args = tuple(value for name, value in values if name is None)
-        return Call(args, {name: value for name, value in values if name is not None})
+        kwargs = {name: value for name, value in values if name is not None}
+        return Call(args, kwargs, self.method)
 
     def _tensor(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: str, draws: random.Random
@@ -210,9 +213,17 @@ class Drawn(Requests):
         return ids
 
 
-def parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
-    """The arguments of `forward`, as far as they can be told."""
-    if schema := getattr(model.forward, "schema", None):  # TorchScript
+def require_method(model: nn.Module, method: str) -> None:
+    if not callable(getattr(model, method, None)):
+        own = [n for n in dir(model) if not n.startswith("_") and not hasattr(nn.Module, n)]
+        methods = [name for name in own if callable(inspect.getattr_static(model, name, None))]
+        raise unknown(f"method of {type(model).__name__} in --call:", method, ["forward", *methods])
+
+
+def parameters(model: nn.Module, method: str = "forward") -> Mapping[str, inspect.Parameter]:
+    """The arguments of one of the model's methods, as far as they can be told."""
+    function = getattr(model, method)
+    if schema := getattr(function, "schema", None):  # TorchScript
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         return {
             a.name: inspect.Parameter(
@@ -222,7 +233,7 @@ def parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
             if a.name.isidentifier()
         }
     try:
-        return inspect.signature(model.forward).parameters
+        return inspect.signature(function).parameters
     except ValueError:
         return {}
 
@@ -260,7 +271,7 @@ def as_calls(examples: Any, source: str = "the target's inputs") -> list[Call]:
             calls.append(example)
         elif isinstance(example, Mapping):
             calls.append(Call((), dict(example)))
-        elif isinstance(example, Tensor | tuple):
+        elif isinstance(example, Tensor | str | tuple):
             calls.append(Call(tuple(example) if isinstance(example, tuple) else (example,), {}))
     if not calls or (isinstance(examples, list) and len(calls) < len(examples)):
         raise TorchmedicError(
@@ -272,7 +283,12 @@ def as_calls(examples: Any, source: str = "the target's inputs") -> list[Call]:
 
 def make_requests(workload: Workload, target: Target) -> Requests:
     drawn = workload.inputs and not workload.data
-    given = None if target.examples is None else Given(as_calls(target.examples), workload.seed)
+    given = None
+    if target.examples is not None:
+        calls = as_calls(target.examples)
+        if workload.call != "forward":
+            calls = [call._replace(method=workload.call) for call in calls]
+        given = Given(calls, workload.seed)
     if given and not drawn:
         return given
     defaults = given.specs if given else [parse_input(text) for text in target.inputs]
@@ -286,7 +302,7 @@ def make_requests(workload: Workload, target: Target) -> Requests:
     log: Listed | Packed | None = Listed(listed) if listed else None
     if workload.replay:
         log = Packed(workload.replay, [len(spec.dims) for spec in specs])
-    takes = parameters(target.model)
+    takes = parameters(target.model, workload.call)
     any_keyword = not takes or any(p.kind is p.VAR_KEYWORD for p in takes.values())
     own = dtype_name(float_dtype(target.model) or torch.float32)
     for index, spec in enumerate(specs):
@@ -303,4 +319,4 @@ def make_requests(workload: Workload, target: Target) -> Requests:
     # Giving the encoder's input leaves the decoder its default.
     named = {spec.name for spec in specs} | set(list(takes)[: sum(not s.name for s in specs)])
     specs += [d for d in defaults if d.name == "decoder_input_ids" and d.name not in named]
-    return Drawn(specs, log, target.model, workload.seed)
+    return Drawn(specs, log, target.model, workload.seed, workload.call)

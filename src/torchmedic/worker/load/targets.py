@@ -22,6 +22,7 @@ from torchmedic.worker.load import hubs, models
 from torchmedic.worker.load.checkpoint import load_weights
 from torchmedic.worker.load.data import load_data
 from torchmedic.worker.load.hubs import Target
+from torchmedic.worker.load.requests import require_method
 from torchmedic.worker.load.saved import load_saved
 
 
@@ -31,13 +32,14 @@ def load_target(workload: Workload) -> Target:
     np.random.seed(workload.seed)
     torch.manual_seed(workload.seed)
     target = _named(workload)
+    require_method(target.model, workload.call)
     if workload.weights:
         if target.remark and "random weights" in target.remark:
             target.remark = None
         target.add_remark(load_weights(target.model, Path(workload.weights)))
     if workload.data:
         specs = [parse_input(text) for text in workload.inputs]
-        target.examples, remark = load_data(Path(workload.data), target.model, specs)
+        target.examples, remark = load_data(Path(workload.data), target.model, specs, workload.call)
         target.add_remark(remark)
     return target
 

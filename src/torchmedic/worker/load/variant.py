@@ -19,7 +19,7 @@ from torchmedic.rewrite.structure import set_eval
 from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
-from torchmedic.worker.load.requests import make_requests
+from torchmedic.worker.load.requests import Requests, make_requests
 from torchmedic.worker.load.targets import load_target
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure import memory
@@ -72,8 +72,13 @@ def apply_empty_recipe(state: State) -> None:
         state.model, state.origins = plan.root, plan.origins
 
 
+def forward_inputs(requests: Requests) -> list[str]:
+    """The shapes that `forward` gets. Another method gives it shapes of its own making."""
+    return [str(spec) for spec in requests.specs] if requests.methods == {"forward"} else []
+
+
 def _tune(state: State, variant: Variant) -> Plan:
-    plan = plan_of(tune(state.original, variant, [str(spec) for spec in state.requests.specs]))
+    plan = plan_of(tune(state.original, variant, forward_inputs(state.requests)))
     assert plan is not None
     return plan
 

@@ -15,7 +15,7 @@ from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.timing import grad_mode
 from torchmedic.worker.profile.kernels import watch_kernels
 from torchmedic.worker.state import State
-from torchmedic.worker.verify.difference import dense
+from torchmedic.worker.verify.difference import dense, flatten
 
 _OPERATORS_KEPT = 8
 
@@ -47,10 +47,15 @@ def _profile(run: Callable[[], object]) -> dict[str, Any]:
 @handles(InspectOutput)
 def inspect(state: State, profile: bool) -> OutputInfo:
     model = TrainingStep(state.model) if state.workload.train else state.model
-    call = state.prepare(state.requests.get(0))
+    first, second, *more = (state.prepare(state.requests.get(0)) for _ in range(2 + 2 * profile))
     with grad_mode(state):
-        output = tensors(call.to(model))[0]
+        returned = first.to(model)
+        # NumPy's arrays count as tensors, and an answer in words has no form to describe.
+        output = (tensors(returned) or tensors(flatten(returned)) or [torch.zeros(())])[0]
+        del returned
         # The first call also built kernels, which are kept.
-        _, peak = heap_peak(lambda: call.to(model))
-        details = {"output": _form(output)} | (_profile(lambda: call.to(model)) if profile else {})
+        _, peak = heap_peak(lambda: second.to(model))
+        details = {"output": _form(output)}
+        if profile:
+            details |= _profile(lambda: more.pop().to(model))
         return OutputInfo(peak, float(dense(output).max()), details)

@@ -41,9 +41,9 @@ def window(
     with torch.inference_mode():
         for index in indices:
             asked = time.monotonic()
-            args, kwargs = same.copy() if same else state.prepare(state.requests.get(index))
+            call = same.copy() if same else state.prepare(state.requests.get(index))
             ready = time.monotonic()
-            state.model(*args, **kwargs)
+            call.to(state.model)
             done = time.monotonic()
             latencies.append(done - ready)
             making += ready - asked

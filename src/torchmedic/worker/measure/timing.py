@@ -10,14 +10,14 @@ import torch
 from torchmedic.core.protocol.measure import Samples, ServeLargest, TimeBlock, WarmUp
 from torchmedic.rewrite.nested import tensors
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.load.requests import Call, count_elements
 from torchmedic.worker.measure import memory
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.state import State
 
 
 def _calls(state: State, start: int, count: int) -> Iterator[Call]:
-    """A request that repeats is made once, unless the model writes to it."""
+    """A request that repeats is made once, unless the model writes to it or might."""
     call, versions = None, []
     for index in range(start, start + count):
         if call is None or [tensor._version for tensor in tensors(call)] != versions:
@@ -25,14 +25,14 @@ def _calls(state: State, start: int, count: int) -> Iterator[Call]:
                 call = state.prepare(state.requests.get(index))
             versions = [tensor._version for tensor in tensors(call)]
         yield call
-        if not state.requests.repeats:
+        if not (state.requests.repeats and call.is_flat):
             call = None
 
 
 def _time(state: State, call: Call) -> float:
-    model, (args, kwargs) = state.model, call
+    entry, args, kwargs = call.entry(state.model), call.args, call.kwargs
     start = time.perf_counter()
-    model(*args, **kwargs)
+    entry(*args, **kwargs)
     return time.perf_counter() - start
 
 
@@ -70,7 +70,7 @@ def block(state: State, start: int, count: int, replay: bool, lead: bool) -> Sam
         for call in _calls(state, start - untimed, count + untimed):
             samples["latency"].append(_time(state, call))
             if replay or state.requests.varying:
-                samples.setdefault("elements", []).append(sum(t.numel() for t in tensors(call)))
+                samples.setdefault("elements", []).append(count_elements(call))
             del call
             if replay:
                 samples.setdefault("rss", []).append(memory.resident())

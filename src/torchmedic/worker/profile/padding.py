@@ -89,6 +89,8 @@ class _Batches:
 def measure_padding(
     model: nn.Module, calls: Sequence[Call], seconds: float, latency: float
 ) -> Padding | None:
+    if any(call.method != "forward" for call in calls):
+        return None  # Batches are regrouped as arguments of `forward`.
     requests: list[Arguments] = [dict([*enumerate(c.args), *c.kwargs.items()]) for c in calls]
     found = find_real_positions(model, requests, list(parameters(model)))
     if found is None:

@@ -1,0 +1,57 @@
+"""One call of a model or of a layer: its arguments, and the method that it enters by."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from torchmedic.rewrite.nested import leaves
+
+_IMMUTABLE = (bool, int, float, str, bytes, type(None))
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    method: str = "forward"
+
+    def entry(self, model: Any) -> Any:
+        """The function to call. `forward` is entered through the module, so that hooks run."""
+        return model if self.method == "forward" else getattr(model, self.method)
+
+    def to(self, model: Any) -> Any:
+        return self.entry(model)(*self.args, **self.kwargs)
+
+    def copy(self, change: Callable[[Tensor], Tensor] = _clone) -> "Call":
+        """Containers are copied too, since a model may write to a cache or a list.
+
+        A module among the arguments, such as an assistant model, is shared.
+        """
+        copies: dict[int, Any] = {}
+        for _, leaf in leaves(self):
+            if isinstance(leaf, Tensor):
+                copies[id(leaf)] = change(leaf)
+            elif isinstance(leaf, nn.Module):
+                copies[id(leaf)] = leaf
+        return copy.deepcopy(self, copies)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a model could change nothing of it but its tensors."""
+        values = (*self.args, *self.kwargs.values())
+        return all(isinstance(value, (Tensor, *_IMMUTABLE)) for value in values)
+
+
+def count_elements(call: Call) -> int:
+    """The size of a call: that of its tensors or, if it has none, of its arrays and texts."""
+    values = [leaf for _, leaf in leaves((call.args, call.kwargs))]
+    if any(isinstance(value, Tensor) for value in values):
+        return sum(value.numel() for value in values if isinstance(value, Tensor))
+    arrays = sum(value.size for value in values if isinstance(value, np.ndarray))
+    return arrays + sum(len(value) for value in values if isinstance(value, str))

@@ -1,11 +1,14 @@
-"""The recipe file: knob values, what was verified, and per-layer hints and exceptions."""
+"""The recipe file: knob values, what was verified, and per-layer hints and exceptions.
+
+A program's recipe has these once for each of its models, and its process settings at the top.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchmedic.catalog.knobs import parse_knobs
+from torchmedic.catalog.knobs import get_knob, parse_knobs
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.files import check_writable, read_toml, write_text
 from torchmedic.core.records import Variant
@@ -37,7 +40,9 @@ _ORDERS = _list_of(
 _PLACE = _list_of(lambda index: type(index) is int and index >= 0)
 _TIED = _list_of(_list_of(lambda place: _PLACE(place) and len(place) == 2))
 
-_TOP = {"format": _NUMBER, "knobs": _TABLE, "verified": _TABLE, "layers": _TABLE}
+_SETTINGS = {"knobs": _TABLE, "verified": _TABLE, "layers": _TABLE}
+_TOP = {"format": _NUMBER, **_SETTINGS, "models": _TABLE}
+_MODEL = {"class": _TEXT, "calls": ("a list of method names", _list_of(_TEXT[1])), **_SETTINGS}
 _VERIFIED: dict[str, Rule] = {
     "cpu": _TEXT,
     "torch": _TEXT,
@@ -65,11 +70,37 @@ _LAYER_IN_FORMAT_1 = _LAYER | {
 
 
 @dataclass(frozen=True)
+class ModelRecipe:
+    """The part of a program's recipe for the models of one class and `verified["structure"]`."""
+
+    class_name: str
+    # The methods that the program enters the model by.
+    calls: tuple[str, ...] = ("forward",)
+    variant: Variant = field(default_factory=Variant)
+    verified: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Recipe:
     variant: Variant = field(default_factory=Variant)
     verified: dict[str, Any] = field(default_factory=dict)
     # From format 2 on, the hash in `structure` covers the parameters' dtypes.
     format: int = FORMAT
+    # By the names that reports call them. With these, `variant` holds only process settings.
+    models: dict[str, ModelRecipe] = field(default_factory=dict)
+
+    def find(self, class_name: str, structure: str) -> str | None:
+        """The name of the table in `models` for such a model."""
+        for name, model in self.models.items():
+            if (model.class_name, model.verified["structure"]) == (class_name, structure):
+                return name
+        return None
+
+    def of_model(self, name: str) -> "Recipe":
+        """All that holds for one of `models`, as a recipe for that model alone."""
+        model = self.models[name]
+        variant = Variant(self.variant.knobs | model.variant.knobs, model.variant.layers)
+        return Recipe(variant, self.verified | model.verified, self.format)
 
 
 def _check_table(table: Any, rules: dict[str, Rule], where: str) -> None:
@@ -83,15 +114,66 @@ def _check_table(table: Any, rules: dict[str, Rule], where: str) -> None:
             raise TorchmedicError(f"{key} in {where} must be {wanted}, not {value!r}")
 
 
-def _check_inputs(verified: dict[str, Any]) -> None:
+def _check_inputs(verified: dict[str, Any], where: str) -> None:
     specs = [parse_input(text, "inputs") for text in verified.get("inputs", [])]
     for group in verified.get("tied", []):
         for index, dim in group:
             if index >= len(specs) or dim >= len(specs[index].dims):
                 raise TorchmedicError(
-                    f"tied in [verified] names dimension {dim} of input {index}, "
+                    f"tied in {where} names dimension {dim} of input {index}, "
                     "which inputs does not have"
                 )
+
+
+def _read_settings(
+    data: dict[str, Any], version: int, prefix: str = ""
+) -> tuple[Variant, dict[str, Any]]:
+    verified, layers = data.get("verified", {}), data.get("layers", {})
+    _check_table(verified, _VERIFIED, f"[{prefix}verified]")
+    _check_inputs(verified, f"[{prefix}verified]")
+    for name, table in layers.items():
+        rules = _LAYER_IN_FORMAT_1 if version == 1 else _LAYER
+        _check_table(table, rules, f'[{prefix}layers."{name}"]')
+    return Variant(parse_knobs(data.get("knobs", {}), in_recipe=True), layers), verified
+
+
+def _read_model(name: str, table: Any) -> ModelRecipe:
+    _check_table(table, _MODEL, f"[models.{name}]")
+    variant, verified = _read_settings(table, FORMAT, f"models.{name}.")
+    if "class" not in table or "structure" not in verified:
+        raise TorchmedicError(
+            f"[models.{name}] needs a class, and [models.{name}.verified] a structure",
+            "torchmedic doctor -- COMMAND writes both",
+        )
+    for knob in variant.knobs:
+        if get_knob(knob).process:
+            raise TorchmedicError(
+                f"{knob} in [models.{name}.knobs] is a setting of the whole process",
+                "move it to [knobs]",
+            )
+    return ModelRecipe(table["class"], tuple(table.get("calls", ["forward"])), variant, verified)
+
+
+def _check_program(recipe: Recipe) -> None:
+    if recipe.format == 1:
+        raise TorchmedicError("[models] needs the line format = 2")
+    misplaced = [
+        f"{knob} in [knobs]" for knob in recipe.variant.knobs if not get_knob(knob).process
+    ]
+    if recipe.variant.layers:
+        misplaced.append("[layers]")
+    if misplaced:
+        raise TorchmedicError(
+            f"{misplaced[0]} does not say which model it is for",
+            f"move it under [models.{next(iter(recipe.models))}]",
+        )
+    for name, model in recipe.models.items():
+        first = recipe.find(model.class_name, model.verified["structure"])
+        if first != name:
+            raise TorchmedicError(
+                f"[models.{first}] and [models.{name}] name the same class and structure",
+                "remove one of them",
+            )
 
 
 def load_recipe(path: Path) -> Recipe:
@@ -108,14 +190,11 @@ def load_recipe(path: Path) -> Recipe:
                 f"it lacks the line format = {FORMAT}", "torchmedic doctor writes recipes"
             )
         version = int(data["format"])
-        verified, layers = data.get("verified", {}), data.get("layers", {})
-        _check_table(verified, _VERIFIED, "[verified]")
-        _check_inputs(verified)
-        for name, table in layers.items():
-            rules = _LAYER_IN_FORMAT_1 if version == 1 else _LAYER
-            _check_table(table, rules, f'[layers."{name}"]')
-        knobs = parse_knobs(data.get("knobs", {}), in_recipe=True)
-        return Recipe(Variant(knobs, layers), verified, version)
+        models = {name: _read_model(name, table) for name, table in data.get("models", {}).items()}
+        recipe = Recipe(*_read_settings(data, version), version, models)
+        if models:
+            _check_program(recipe)
+        return recipe
     except TorchmedicError as error:
         raise TorchmedicError(f"recipe '{path}': {error.message}", error.hint) from None
 
@@ -134,12 +213,22 @@ def check_replaceable(path: Path) -> None:
             ) from None
 
 
+def _settings_tables(recipe: Recipe | ModelRecipe) -> dict[str, Any]:
+    tables: dict[str, Any] = {"knobs": recipe.variant.knobs, "verified": recipe.verified}
+    if recipe.variant.layers:
+        tables["layers"] = recipe.variant.layers
+    return tables
+
+
 def save_recipe(recipe: Recipe, path: Path) -> None:
     import tomli_w
 
-    data = {"format": recipe.format, "knobs": recipe.variant.knobs, "verified": recipe.verified}
-    if recipe.variant.layers:
-        data["layers"] = recipe.variant.layers
+    data = {"format": recipe.format} | _settings_tables(recipe)
+    if recipe.models:
+        data["models"] = {
+            name: {"class": model.class_name, "calls": list(model.calls)} | _settings_tables(model)
+            for name, model in recipe.models.items()
+        }
     lines = tomli_w.dumps(data, indent=0)
     # One line a list keeps a model's shape hints readable. Strings hold no raw line break.
     compact = lines.replace("[\n", "[").replace(",\n]", "]").replace(",\n", ", ")

@@ -1,0 +1,1 @@
+"""What runs inside the user's own program: recording its models, and rewriting them under `run`."""

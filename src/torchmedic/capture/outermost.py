@@ -1,0 +1,149 @@
+"""Sees each call by which a program enters a module from outside any module.
+
+A watched method is replaced on its class by a descriptor. Read from the class, or from within a
+call, that gives the method itself. So a model's own code, and whatever inspects or pickles it,
+meets nothing of ours.
+"""
+
+import functools
+import inspect
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+_FORWARD = ("__call__", "forward")
+
+
+@dataclass
+class Call:
+    module: nn.Module
+    # "forward" stands for `module(...)` too.
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    function: Callable[..., Any]
+    # Whether some `forward` ran in it, which is known only after `run`. `save_pretrained` is a
+    # method as `generate` is, and this tells them apart.
+    computed: bool = False
+
+    def run(self) -> Any:
+        return self.function(self.module, *self.args, **self.kwargs)
+
+
+# Stands in for the call: it must return `call.run()`. Any thread may be in it.
+Handler = Callable[[Call], Any]
+
+
+class _Thread(threading.local):
+    call: Call | None = None
+
+
+_thread = _Thread()
+
+
+def public_methods(kind: type[nn.Module]) -> list[str]:
+    """The ways into a module of this class, leaving out those of every module, such as `to`."""
+    if kind.__module__.startswith("torch.nn."):
+        return list(_FORWARD)
+    own = [name for name in dir(kind) if not name.startswith("_") and not hasattr(nn.Module, name)]
+    return [*_FORWARD, *own]
+
+
+def watch(
+    handler: Handler, methods: Callable[[type[nn.Module]], Iterable[str]] = public_methods
+) -> None:
+    """Hand `handler` each outermost call of `methods(type(module))`, of modules made from now on.
+
+    Modules that `handler` itself calls are not seen.
+    """
+    seen: weakref.WeakSet[type] = weakref.WeakSet()
+
+    def noticing(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def notice(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            kind = type(module)
+            if not is_dynamo_compiling() and kind not in seen:
+                for name in methods(kind):
+                    _intercept(kind, name, handler)
+                seen.add(kind)
+            original(module, *args, **kwargs)
+
+        return notice
+
+    # A module that is unpickled or copied gets `__setstate__` in place of `__init__`.
+    for name in ("__init__", "__setstate__"):
+        setattr(nn.Module, name, noticing(getattr(nn.Module, name)))
+    # A child that is forked within a method, to serve in a pool, makes calls of its own.
+    os.register_at_fork(after_in_child=lambda: setattr(_thread, "call", None))
+
+
+def _intercept(kind: type, name: str, handler: Handler) -> None:
+    owner = next((base for base in kind.__mro__ if name in vars(base)), None)
+    function = vars(owner)[name] if owner else None
+    if type(function) is not FunctionType or (owner is nn.Module and name == "forward"):
+        return
+    # These return before they compute, so the calls that they make are the outermost ones.
+    lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if not any(test(function) for test in lazy):
+        setattr(owner, name, _Watched(function, name, handler))
+
+
+class _Watched:
+    """The descriptor that stands on a class in place of `function`."""
+
+    def __init__(self, function: FunctionType, name: str, handler: Handler) -> None:
+        self.__wrapped__, self.handler = function, handler
+        self.is_forward = name in _FORWARD
+        self.method = "forward" if self.is_forward else name
+        self.stand_in = _StandIn(self)
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self.__wrapped__
+        if is_dynamo_compiling():
+            return MethodType(self.__wrapped__, module)
+        call = _thread.call
+        if call is None:
+            return MethodType(self.stand_in, module)
+        if self.is_forward:
+            call.computed = True
+        return MethodType(self.__wrapped__, module)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tracing = is_dynamo_compiling() or torch.jit.is_tracing()
+        # A mixin's method may also serve classes that are no modules.
+        if tracing or _thread.call is not None or not isinstance(module, nn.Module):
+            return self.__wrapped__(module, *args, **kwargs)
+        call = Call(module, self.method, args, kwargs, self.__wrapped__, computed=self.is_forward)
+        _thread.call = call
+        try:
+            return self.handler(call)
+        finally:
+            _thread.call = None
+
+    def __reduce__(self) -> Any:
+        """A class that is pickled by value gets its plain function back."""
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+
+class _StandIn:
+    """Calls the descriptor, and looks like its function to `inspect` and TorchScript."""
+
+    def __init__(self, watched: _Watched) -> None:
+        self._watched = watched
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._watched(*args, **kwargs)
+
+    def __getattribute__(self, name: str) -> Any:
+        watched = object.__getattribute__(self, "_watched")
+        return watched if name == "_watched" else getattr(watched.__wrapped__, name)

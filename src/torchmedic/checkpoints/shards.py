@@ -11,7 +11,7 @@ from torchmedic.core.files import MAX_TEXT_BYTES, check_size, existing_file
 
 # A model's folder often holds the same weights in several formats. The first one found is read.
 _PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.index.json", "pytorch_model*.bin")
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".npz")
+WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".npz", ".safetensors", ".index.json")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _find(path: Path, what: str) -> Checkpoint:
         files = sorted(file for file in path.iterdir() if file.is_file())
     except OSError as error:
         raise TorchmedicError(f"cannot read {what} '{path}': {error.strerror}") from None
-    weights = [f for f in files if f.name.endswith((*_SUFFIXES, ".safetensors", ".index.json"))]
+    weights = [f for f in files if f.name.endswith(WEIGHT_SUFFIXES)]
     matches = ([file for file in weights if file.match(pattern)] for pattern in _PATTERNS)
     chosen = next(filter(None, matches), weights)
     if not chosen:

@@ -26,7 +26,7 @@ Target = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    flag("--input", "[NAME=]SHAPE[:DTYPE]", "One per argument: 1x3x224x224 or 1x3x200..1200x320."),
+    flag("--input", "[NAME=]SHAPE[:DTYPE]", "One per argument: 1x3x200..1200x320 or [3x480x640]."),
 ]
 Tolerance = Annotated[
     float, flag("--tolerance", "ERROR", "The error allowed to lossy knobs. Default: 2e-2.")
@@ -36,7 +36,10 @@ _Verbose = Annotated[bool, typer.Option("--verbose", help="Log each decision and
 # Each is a key of `engine.settings.Options`, with its type and its flag.
 _SHARED: dict[str, tuple[type, Any]] = {
     "shapes": (Path, flag("--shapes", "FILE", "Replay a log of shapes, one request a line.")),
-    "data": (Path, flag("--data", "FILE", "Real inputs: .npy, .npz, .pt or .safetensors.")),
+    "data": (
+        Path,
+        flag("--data", "PATH", "Real inputs: images, audio, lines of text, or tensors."),
+    ),
     "weights": (Path, flag("--weights", "FILE", "A state dict to load into the target.")),
     "call": (str, flag("--call", "METHOD", "Enter the model by this. Default: forward.")),
     "json": (Path, flag("--json", "FILE", "Save the run, raw samples included.")),

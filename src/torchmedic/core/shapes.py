@@ -1,13 +1,17 @@
 """Input specifications: `[NAME=]SHAPE[:DTYPE]`, where a dimension may be a range.
 
 A range is `LOW..HIGH`, or `LOW..HIGH/STEP` for a model that takes only every STEP-th size.
+
+`[3x480x640]` is a list that holds one tensor. Each tensor has a specification of its own, so a
+longer list is kept as `[3x480x640]` followed by `+[3x600x800]`.
 """
 
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.units import GIB, format_size
@@ -46,6 +50,8 @@ class InputSpec:
     dtype: str | None = None
     # The step of each dimension's range. Empty where all of them are 1.
     steps: tuple[int, ...] = ()
+    # Where the argument is a list: whether this tensor starts it, or follows the one before.
+    in_list: Literal["first", "next"] | None = None
 
     @property
     def sizes(self) -> tuple[range, ...]:
@@ -70,6 +76,8 @@ class InputSpec:
 
     def __str__(self) -> str:
         shape = "x".join(map(_format_sizes, self.sizes)) or "()"
+        if self.in_list:
+            shape = f"{'+' if self.in_list == 'next' else ''}[{shape}]"
         return (
             f"{f'{self.name}=' if self.name else ''}{shape}{f':{self.dtype}' if self.dtype else ''}"
         )
@@ -80,6 +88,20 @@ def _format_sizes(sizes: range) -> str:
     if low == high:
         return str(low)
     return f"{low}..{high}" if sizes.step == 1 else f"{low}..{high}/{sizes.step}"
+
+
+def as_arguments(
+    specs: Sequence[InputSpec], values: Sequence[Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and the keyword arguments of a call, from one value for each spec."""
+    given: list[tuple[str | None, Any]] = []
+    for spec, value in zip(specs, values, strict=True):
+        if spec.in_list == "next":
+            given[-1][1].append(value)
+        else:
+            given.append((spec.name, [value] if spec.in_list else value))
+    args = tuple(value for name, value in given if name is None)
+    return args, {name: value for name, value in given if name is not None}
 
 
 def is_companion(name: str) -> bool:
@@ -162,11 +184,49 @@ def parse_spec(text: str) -> InputSpec:
     return check_size(InputSpec(dims, name or None, dtype or None, steps))
 
 
+def _parse_argument(text: str) -> list[InputSpec]:
+    """Brackets make a list where the sizes in them are joined by x. `[1, 3]` is one shape."""
+    match = re.fullmatch(r"([^=]*=)?\s*(\+?)\[(.*[x*].*)\]\s*(:.*)?", plain(text).strip(), re.I)
+    if not match:
+        return [parse_spec(text)]
+    name, continued, shapes, dtype = match.groups("")
+    specs = [parse_spec(f"{name}{shape}{dtype}") for shape in shapes.strip(" ,").split(",")]
+    return [
+        replace(spec, in_list="next" if index or continued else "first")
+        for index, spec in enumerate(specs)
+    ]
+
+
+def parse_inputs(texts: Sequence[str]) -> list[InputSpec]:
+    """One spec for each tensor of these `--input` flags."""
+    specs: list[InputSpec] = []
+    for text in texts:
+        for spec in _parse_flag(text, "--input"):
+            follows = bool(specs and specs[-1].in_list and specs[-1].name == spec.name)
+            if spec.in_list == "next" and not follows:
+                raise TorchmedicError(
+                    f"--input {text!r:.200} continues a list, and none comes before it",
+                    "write a list like [3x480x640,3x600x800]",
+                )
+            specs.append(spec)
+    return specs
+
+
 def parse_input(text: str, flag: str = "--input") -> InputSpec:
+    """The spec of one tensor."""
+    spec, *others = _parse_flag(text, flag)
+    if others:
+        raise TorchmedicError(f"{flag} {text!r:.200} names several tensors", "give one shape")
+    return spec
+
+
+def _parse_flag(text: str, flag: str) -> list[InputSpec]:
     try:
-        return parse_spec(text)
+        return _parse_argument(text)
     except ValueError as error:
         hint = "write it like 1x3x224x224, 1x3x200..1200x320 or input_ids=1x8..512:int64"
+        if "[" in text:
+            hint = "write a list of tensors like [3x480x640] or [3x480x640,3x600x800]"
         if "/" in text:
             hint = "write a range with a step like 1x3x96..384/32x320"
         if re.search(r"\.(np[yz]|pth?|safetensors|txt|[ct]sv|jsonl?|log)$", text):

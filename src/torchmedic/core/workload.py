@@ -10,6 +10,8 @@ TARGET_FORMS = (
     "file.py:name, package.module:name, model.pt2, a TorchScript file, "
     "torchvision:NAME, timm:NAME, hf:NAME or demo"
 )
+# Tells a worker the private folder of its run, which goes when the run ends.
+RUN_FOLDER_VARIABLE = "TORCHMEDIC_RUN_FOLDER"
 SAVED_MODELS = (".pt2", ".pt", ".pth", ".ts", ".torchscript", ".ckpt", ".safetensors", ".bin")
 
 

@@ -22,7 +22,7 @@ from torchmedic.core.protocol import Reply, Request
 from torchmedic.core.protocol.load import Build, InspectModel, Rewrite
 from torchmedic.core.records import Knobs, Result, Run, Variant, format_knobs
 from torchmedic.core.runfile import save_run
-from torchmedic.core.workload import Workload
+from torchmedic.core.workload import RUN_FOLDER_VARIABLE, Workload
 from torchmedic.engine.processes.launcher import Launcher
 from torchmedic.engine.processes.process import Failure, Pending, Process
 from torchmedic.engine.settings import Settings
@@ -84,6 +84,7 @@ class Session:
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="torchmedic-")
         self.folder = Path(self._folder.name)
+        self.launcher.base_environment[RUN_FOLDER_VARIABLE] = self._folder.name
         self.save()
         return self
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchmedic.checkpoints.shards import find_checkpoint
+from torchmedic.checkpoints.shards import WEIGHT_SUFFIXES, find_checkpoint
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
 from torchmedic.core.replay import pack
+from torchmedic.core.samples import find_samples, has_preprocessing
 from torchmedic.core.shapelog import read_log
-from torchmedic.core.shapes import InputSpec, check_size, parse_input
+from torchmedic.core.shapes import InputSpec, check_size, parse_inputs
 from torchmedic.core.units import GIB
 from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
 from torchmedic.engine.settings import Settings, check_outputs
@@ -26,21 +27,21 @@ _Columns = list[list[Any]]
 def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings) -> Workload:
     """Checked as far as it can be without a worker."""
     target = _checked_target(target)
-    specs = [parse_input(text) for text in _texts(inputs)]
+    specs = parse_inputs(_texts(inputs))
     if settings.data and settings.shapes:
         raise TorchmedicError(
             "--data and --shapes both say what the requests are", "give one of them"
         )
     files = [target_file(target), *settings.input_files]
     if settings.data:
-        files += find_checkpoint(settings.data, "--data", MAX_DATA_BYTES).files
+        files += data_files(target, settings.data)
     if settings.weights:
         files += find_checkpoint(settings.weights, "--weights", MAX_MODEL_BYTES).files
     check_outputs(settings.outputs, tuple(str(file) for file in files if file))
     replay = ""
     if settings.shapes:
         replay, specs = _replay(settings.shapes, specs)
-    names = [spec.name for spec in specs if spec.name]
+    names = [spec.name for spec in specs if spec.name and spec.in_list != "next"]
     if repeated := [name for name in names if names.count(name) > 1]:
         flag = "--input" if inputs else f"--shapes '{settings.shapes}'"
         raise TorchmedicError(f"{flag} names {repeated[0]!r} twice", "give each argument once")
@@ -53,6 +54,30 @@ def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings)
         replay=replay,
         call=settings.call or "forward",
     )
+
+
+def data_files(target: str, path: Path) -> list[Path]:
+    """The files that `--data` names: samples for the target to preprocess, or else tensors."""
+    samples = find_samples(path)
+    if samples and has_preprocessing(target):
+        return samples.all
+    if samples and not (path.is_dir() and _holds_checkpoint(path)):
+        raise TorchmedicError(
+            f"--data '{path}' holds images, audio or text, and only hf:, timm: and torchvision: "
+            "targets come with the preprocessing that makes tensors of them",
+            "name the program that prepares them (torchmedic doctor -- python script.py), "
+            "or save the tensors with torch.save",
+        )
+    if path.is_dir() and not _holds_checkpoint(path):
+        raise TorchmedicError(
+            f"--data '{path}' is a folder with no images, audio files or tensors",
+            "for text, name one .txt file that has a sample a line",
+        )
+    return find_checkpoint(path, "--data", MAX_DATA_BYTES).files
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    return any(file.name.endswith(WEIGHT_SUFFIXES) for file in folder.glob("*"))
 
 
 def _texts(inputs: Sequence[str]) -> Sequence[str]:

@@ -10,6 +10,7 @@ from torchmedic.checkpoints.shards import find_checkpoint
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import GIB, format_size
 from torchmedic.core.workload import Workload, packages_above, target_file
+from torchmedic.engine.workloads import data_files
 
 # They pass through the memory of this process, of the scheduler and of a Dask worker.
 MAX_LUGGAGE_BYTES = 4 * GIB
@@ -71,8 +72,10 @@ def pack(workloads: Iterable[Workload]) -> dict[str, bytes]:
     for target, data, weights, replay, matrix in named:
         files |= _target_files(target)
         files |= {Path(name) for name in (replay, matrix) if name}
-        for name in filter(None, (data, weights)):
-            files.update(find_checkpoint(Path(name)).files)
+        if data:
+            files.update(data_files(target, Path(data)))
+        if weights:
+            files.update(find_checkpoint(Path(weights)).files)
     if (size := sum(file.stat().st_size for file in files)) > MAX_LUGGAGE_BYTES:
         raise TorchmedicError(
             f"--cluster would send {format_size(size)} of files to each host; "

@@ -214,6 +214,8 @@ def rewrite(plan: Plan, value: Value) -> None:
     specs = plan.entry.verified.specs
     if not any(spec.varying for spec in specs):
         raise Unavailable("no dimension of the inputs varies")
+    if any(spec.in_list for spec in specs):
+        raise Unavailable("the tensors in a list cannot be padded")
     prober, crops = _Prober(trial_copy(plan.root), specs), dict[Place, Staircase]()
     axes = prober.axes()
     for axis in axes:

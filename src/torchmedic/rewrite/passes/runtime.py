@@ -15,6 +15,8 @@ def rewrite(plan: Plan, value: Value) -> None:
     entry, inputs = plan.entry, copy.copy(plan.entry.verified)
     if not inputs.specs:
         raise Unavailable("a runtime needs the shapes in the recipe's [verified] inputs")
+    if any(spec.in_list for spec in inputs.specs):
+        raise Unavailable("a runtime takes tensors, and the model takes a list of them")
     if clash := [name for name in ("prepack", "fuse", "winograd") if plan.knobs.get(name) == "on"]:
         raise Unavailable(f"a runtime brings its own kernels, and cannot be used with {clash[0]}")
     if entry.cast:  # The runtime gets the inputs after the cast.

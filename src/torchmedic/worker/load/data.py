@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from torchmedic.checkpoints.contents import Unbuilt, walk
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.shapes import InputSpec
+from torchmedic.core.shapes import InputSpec, as_arguments
 from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
 from torchmedic.worker.load.requests import Call, as_calls, parameters
@@ -105,28 +106,25 @@ def _examples(
 def _fitted(call: Call, specs: Sequence[InputSpec]) -> list[Call]:
     """With the names and dtypes of `--input`, and cut into its batches."""
     held = [*((None, value) for value in call.args), *call.kwargs.items()]
+    if any(spec.in_list for spec in specs):
+        held = [(name, tensor) for name, value in held for tensor in tensors(value)]
     if len(held) != len(specs):
         raise ValueError(f"its number of arguments is {len(held)}, and --input gives {len(specs)}")
     asked = {spec.name for spec in specs if spec.name}
-    others = (pair for pair in held if pair[0] not in asked)
-    columns: list[tuple[str | None, Sequence[Tensor]]] = []
+    named: list[InputSpec] = []
+    columns: list[Sequence[Tensor]] = []
     for spec in specs:
-        keyword, value = next(
-            (pair for pair in held if spec.name and pair[0] == spec.name), None
-        ) or next(others)
+        own = [n for n, (name, _) in enumerate(held) if spec.name and name == spec.name]
+        others = [n for n, (name, _) in enumerate(held) if name not in asked]
+        keyword, value = held.pop((own or others or [0])[0])
         if not isinstance(value, Tensor):
             raise ValueError(f"it has a {type(value).__name__} for --input {spec}")
         value = value.to(getattr(torch, spec.dtype)) if spec.dtype else value
-        columns.append((keyword or spec.name, _batches(value, spec)))
-    if len({len(parts) for _, parts in columns}) > 1:
+        named.append(replace(spec, name=keyword or spec.name))
+        columns.append(_batches(value, spec))
+    if len(set(map(len, columns))) > 1:
         raise ValueError("its tensors hold different numbers of samples")
-    return [
-        Call(
-            tuple(parts[row] for name, parts in columns if name is None),
-            {name: parts[row] for name, parts in columns if name is not None},
-        )
-        for row in range(len(columns[0][1]))
-    ]
+    return [Call(*as_arguments(named, row)) for row in zip(*columns, strict=True)]
 
 
 def _batches(value: Tensor, spec: InputSpec) -> Sequence[Tensor]:

@@ -13,6 +13,8 @@ from torch import nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.worker.failures import summarise
+from torchmedic.worker.load.hf_inputs import HuggingFaceInputs
+from torchmedic.worker.load.preprocessing import Preprocessor, for_images
 
 # Any other attention or experts kernel is on the hub, or falls back to one that is.
 _BUILT_IN_KERNELS = (None, "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
@@ -27,6 +29,7 @@ class Target:
     inputs: Sequence[str] = ()
     log: Sequence[Sequence[Sequence[int]]] = ()
     remark: str | None = None
+    preprocessor: Preprocessor | None = None
 
     def add_remark(self, text: str) -> None:
         self.remark = f"{self.remark} {text}" if self.remark else text
@@ -60,15 +63,28 @@ def _torchvision(name: str, pretrained: bool) -> Target:
     takes = inspect.signature(zoo.get_model_builder(name)).parameters
     options = {"weights_backbone": None} if "weights_backbone" in takes else {}
     model = zoo.get_model(name, weights=None, **options)
-    transforms = [weights.transforms() for weights in zoo.get_model_weights(name)]
-    crop = (transforms and getattr(transforms[0], "crop_size", None)) or [224]
-    images = 2 if ".optical_flow." in type(model).__module__ else 1
-    frames = "16x" if ".video." in type(model).__module__ else ""
-    return Target(
-        model,
-        inputs=[f"1x3x{frames}{crop[0]}x{crop[-1]}"] * images,
-        remark=f"torchvision:{name} has seeded random weights.",
-    )
+    target = Target(model, remark=f"torchvision:{name} has seeded random weights.")
+    transform = _torchvision_transform(zoo.get_model_weights(name), model)
+    crop = getattr(transform, "crop_size", None) or [224]
+    size, family = f"{crop[0]}x{crop[-1]}", type(model).__module__
+    if ".optical_flow." in family:
+        target.inputs = [f"1x3x{size}"] * 2
+    elif ".video." in family:
+        target.inputs = [f"1x3x16x{size}"]
+    else:
+        is_detector = ".detection." in family
+        target.inputs = ["[3x480x640]" if is_detector else f"1x3x{size}"]
+        if transform:
+            target.preprocessor = for_images(lambda: transform, as_list=is_detector)
+    return target
+
+
+def _torchvision_transform(published: Any, model: nn.Module) -> Any:
+    """That of the default weights, unless the model is built for another image size."""
+    choices = [published.DEFAULT, *published] if len(published) else []
+    transforms = [weights.transforms() for weights in choices]
+    side = getattr(model, "image_size", None)
+    return next((t for t in transforms if side is None or t.crop_size == [side]), None)
 
 
 def _timm(name: str, pretrained: bool) -> Target:
@@ -78,7 +94,15 @@ def _timm(name: str, pretrained: bool) -> Target:
     with _fetching(f"timm:{name}"):
         model = timm.create_model(name, pretrained=pretrained)
     size = model.pretrained_cfg.get("input_size", (3, 224, 224))
-    return Target(model, inputs=["x".join(map(str, (1, *size)))])
+
+    def transform() -> Any:
+        return timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+
+    return Target(
+        model,
+        inputs=["x".join(map(str, (1, *size)))],
+        preprocessor=for_images(transform, channels=size[0]),
+    )
 
 
 def _hugging_face(name: str, pretrained: bool) -> Target:
@@ -91,9 +115,11 @@ def _hugging_face(name: str, pretrained: bool) -> Target:
         model = getattr(transformers, saved_as, transformers.AutoModel).from_pretrained(
             name, config=config, trust_remote_code=False
         )
+    inputs = HuggingFaceInputs(transformers, name, model)
     target = Target(
         model,
-        inputs=_hugging_face_inputs(model),
+        inputs=inputs.default_inputs(),
+        preprocessor=inputs.preprocessing,
         remark=f"hf:{name} was loaded as {type(model).__name__}; the recipe fits that class.",
     )
     if dropped:
@@ -136,37 +162,6 @@ def _drop_foreign_kernels(config: Any, config_class: type) -> set[str]:
             dropped.add(str(asked))
             setattr(config, attribute, None)
     return dropped
-
-
-def _hugging_face_inputs(model: Any) -> list[str]:
-    config, main = model.config, model.main_input_name
-    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-    side = getattr(vision, "image_size", None) or 224
-    height, width = (side, side) if isinstance(side, int) else side
-    clip = f"{vision.num_frames}x" if getattr(vision, "num_frames", None) else ""
-    positions = getattr(getattr(config, "text_config", config), "max_position_embeddings", None)
-    # RoBERTa and its kin keep two positions for themselves.
-    tokens = min(128, positions - 2) if positions and positions > 2 else 128
-    frames = 2 * getattr(config, "max_source_positions", 1500)
-    shapes = {
-        "input_ids": f"1x{tokens}:int64",
-        "pixel_values": f"1x{clip}{getattr(vision, 'num_channels', 3)}x{height}x{width}",
-        "input_values": "1x16000",
-        "input_features": f"1x{getattr(config, 'num_mel_bins', 80)}x{frames}",
-    }
-    if main not in shapes:
-        return []
-    two_towers = hasattr(model, "text_model") and hasattr(model, "vision_model")
-    names = ["input_ids", "pixel_values"] if two_towers else [main]
-    inputs = [f"{name}={shapes[name]}" for name in names]
-    takes = inspect.signature(model.forward).parameters
-    if "input_ids" in names and "attention_mask" in takes:
-        inputs.append(f"attention_mask={shapes['input_ids']}")
-    # These heads derive the decoder's input from the encoder's, and need both equally long.
-    derived = type(model).__name__.endswith(("SequenceClassification", "QuestionAnswering"))
-    if "decoder_input_ids" in takes and not derived:
-        inputs.append("decoder_input_ids=1x16:int64")
-    return inputs
 
 
 # Each takes a name, and whether pretrained weights are of any use.

@@ -84,9 +84,12 @@ def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
                 "mend the target, or give shapes with --input",
             ) from error
         at = f" at {shapes}" if ".." in given or state.workload.replay else ""
+        hint = "give each argument with all its dimensions, the batch too, and :int64 for indices"
+        if "[" in given:
+            hint = "brackets make a list of tensors; leave them out if the model takes one tensor"
         raise TorchmedicError(
             f"{'--shapes' if state.workload.replay else given} does not fit the model{at}: {cause}",
-            "give each argument with all its dimensions, the batch too, and :int64 for indices",
+            hint,
         ) from error
 
 

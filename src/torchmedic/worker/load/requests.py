@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchmedic.core.callbacks import without_callbacks
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.replay import Listed, Packed, Shapes, pick
-from torchmedic.core.shapes import InputSpec, envelope, parse_input
+from torchmedic.core.shapes import InputSpec, as_arguments, envelope, parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
@@ -145,7 +145,10 @@ class Drawn(Requests):
         self.repeats = not self.varying
         positional = iter(parameters(model, method))
         # What the method calls each input.
-        self.names = [(spec.name or next(positional, "")).lower() for spec in specs]
+        self.names: list[str] = []
+        for spec in specs:
+            name = self.names[-1] if spec.in_list == "next" else spec.name or next(positional, "")
+            self.names.append(name.lower())
         self._end = _end_token(model)
         self._vocabulary = _vocabulary(model)
 
@@ -169,8 +172,9 @@ class Drawn(Requests):
         return self._make(shapes, kind, random.Random(f"{self.seed} {kind} {shapes}"))
 
     def shapes_of(self, call: Call) -> list[list[int] | None]:
-        args = iter(call.args)
-        return [list((call.kwargs[s.name] if s.name else next(args)).shape) for s in self.specs]
+        args = iter(tensors(call.args))
+        named = {name: iter(tensors(value)) for name, value in call.kwargs.items()}
+        return [list(next(named[s.name] if s.name else args).shape) for s in self.specs]
 
     def _ranges(self) -> list[range]:
         """Equal ranges count once, so that they get the same size."""
@@ -183,12 +187,10 @@ class Drawn(Requests):
     def _make(self, shapes: Shapes, kind: str, draws: random.Random) -> Call:
         shapes = [*shapes, *(spec.largest for spec in self.specs[len(shapes) :])]
         values = [
-            (spec.name, self._tensor(name, shape, getattr(torch, str(spec.dtype)), kind, draws))
+            self._tensor(name, shape, getattr(torch, str(spec.dtype)), kind, draws)
             for spec, name, shape in zip(self.specs, self.names, shapes, strict=True)
         ]
-        args = tuple(value for name, value in values if name is None)
-        kwargs = {name: value for name, value in values if name is not None}
-        return Call(args, kwargs, self.method)
+        return Call(*as_arguments(self.specs, values), self.method)
 
     def _tensor(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: str, draws: random.Random
@@ -281,6 +283,13 @@ def as_calls(examples: Any, source: str = "the target's inputs") -> list[Call]:
     return calls
 
 
+def _as_list(specs: list[InputSpec], default: InputSpec) -> list[InputSpec]:
+    """A recipe and a log give a list's tensors one by one, such as a detector's images."""
+    if any(len(spec.dims) != len(default.dims) for spec in specs):
+        return specs
+    return [replace(spec, in_list="next" if index else "first") for index, spec in enumerate(specs)]
+
+
 def make_requests(workload: Workload, target: Target) -> Requests:
     drawn = workload.inputs and not workload.data
     given = None
@@ -313,9 +322,12 @@ def make_requests(workload: Workload, target: Target) -> Requests:
                 source = "--shapes" if workload.replay else "--input"
                 raise unknown(f"argument in {source}:", spec.name, takes)
         alike = [d for d in defaults if d.name == spec.name] if spec.name else defaults[index:]
-        name = spec.name or "".join(list(takes)[index : index + 1])
+        place = sum(earlier.in_list != "next" for earlier in specs[: index + 1]) - 1
+        name = spec.name or "".join(list(takes)[place : place + 1])
         usual = "int64" if name.endswith("_ids") else own
         specs[index] = replace(spec, dtype=spec.dtype or (alike and alike[0].dtype) or usual)
+    if len(defaults) == 1 and defaults[0].in_list and not any(spec.in_list for spec in specs):
+        specs = _as_list(specs, defaults[0])
     # Giving the encoder's input leaves the decoder its default.
     named = {spec.name for spec in specs} | set(list(takes)[: sum(not s.name for s in specs)])
     specs += [d for d in defaults if d.name == "decoder_input_ids" and d.name not in named]

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.core.samples import find_samples, has_preprocessing
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import TARGET_FORMS, Workload, packages_above, target_file
 from torchmedic.worker.failures import summarise
@@ -23,6 +24,7 @@ from torchmedic.worker.load.checkpoint import load_weights
 from torchmedic.worker.load.data import load_data
 from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.load.requests import require_method
+from torchmedic.worker.load.samples import load_samples
 from torchmedic.worker.load.saved import load_saved
 
 
@@ -37,7 +39,13 @@ def load_target(workload: Workload) -> Target:
         if target.remark and "random weights" in target.remark:
             target.remark = None
         target.add_remark(load_weights(target.model, Path(workload.weights)))
-    if workload.data:
+    samples = None
+    if workload.data and has_preprocessing(workload.target):
+        samples = find_samples(Path(workload.data))
+    if samples:
+        target.examples, remark = load_samples(workload, samples, target.preprocessor)
+        target.add_remark(remark)
+    elif workload.data:
         specs = [parse_input(text) for text in workload.inputs]
         target.examples, remark = load_data(Path(workload.data), target.model, specs, workload.call)
         target.add_remark(remark)

@@ -37,7 +37,7 @@ def test_the_doctor_writes_a_recipe_that_run_and_apply_deliver(cli):
     assert "accepted weights=" in done.stderr
     assert "torchmedic.apply(model, 'torchmedic.toml')" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
-    assert len(done.stdout.splitlines()) <= 45
+    assert "What the search left out" in done.stdout
     run = json.loads(Path("run.json").read_text())
     [timing] = [c for c in run["comparisons"] if c["candidate"] == run["recipe"]["candidate"]]
     assert (run["complete"], timing["verdict"]) == (True, "faster")

@@ -17,6 +17,7 @@ from torchmedic.engine.diagnosis import Diagnosis
 from torchmedic.engine.idle_knobs import find_idle_knobs
 from torchmedic.kernels.onednn.operators import supports
 from torchmedic.report.causes import causes
+from torchmedic.report.prospects import prospects
 from torchmedic.rewrite.tuning import plan_of, tune
 
 needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
@@ -90,26 +91,30 @@ PERMISSIONS = [
 ]
 
 
-def report(before, after=None, results=(), allow=(), **fields):
+def profiled(before, after=None, results=(), allow=(), **fields):
     sides = {"before": asdict(before)} | ({"after": asdict(after)} if after else {})
     layers = {side: seen.pop("layers") for side, seen in sides.items()}
     summary = {"observed": sides, "layers": layers, "needs_permission": PERMISSIONS, "allow": allow}
-    return causes(Run("doctor", results=list(results), summary=summary, **fields))
+    return Run("doctor", results=list(results), summary=summary, **fields)
+
+
+def report(*args, **options):
+    return causes(profiled(*args, **options))
 
 
 def test_the_report_has_operators_with_their_lines_and_totals_by_kind():
     _, operators, text = report(SEEN)
     assert operators.rows == [
-        ["conv2d", "80.0 ms 80%", "2", "net.py:9"],
-        ["cat", "20.0 ms 20%", "1", "net.py:12"],
+        ["conv2d", "80.0 ms (80%)", "2", "net.py:9"],
+        ["cat", "20.0 ms (20%)", "1", "net.py:12"],
     ]
-    assert text.lines[0] == "Time by kind of layer: Conv2d 80%, Net 20%"
+    assert text.lines[0] == "By kind of layer, the time goes to Conv2d (80%) and Net (20%)."
 
 
 def test_the_times_after_cannot_contradict_the_confirmed_gain():
     confirmed = [Comparison("r0", "r1", 2.0, 1.9, 2.1, "faster")]
     layers = report(SEEN, SEEN, recipe={"candidate": "r1"}, comparisons=confirmed)[0]
-    assert (layers.rows[0][1], layers.rows[0][4]) == ("40.0 ms 40%", "20.0 ms 40%")
+    assert (layers.rows[0][2], layers.rows[1][2]) == ("40.0 ms (40%)", "20.0 ms (40%)")
 
 
 def test_a_layer_on_a_native_kernel_is_named_and_has_its_arithmetic():
@@ -128,14 +133,14 @@ def test_a_layer_on_a_native_kernel_is_named_and_has_its_arithmetic():
 def test_hot_layers_that_the_recipe_missed_share_a_line():
     after = replace(SEEN, unreached=dict.fromkeys("ab", "it has a forward of its own"))
     assert (
-        "Not rewritten: module a and 1 more (80.0 ms): it has a forward of its own"
+        "The recipe does not speed up module a and 1 more (80.0 ms): it has a forward of its own."
         in report(SEEN, after)[-1].lines
     )
 
 
 def test_a_runtime_is_suggested_only_where_it_has_room_and_was_not_tried():
     def suggested(*args, **options):
-        return "--allow runtime (onnxruntime)" in " ".join(report(*args, **options)[-1].lines)
+        return "--allow runtime (onnxruntime)" in " ".join(prospects(profiled(*args, **options)))
 
     assert suggested(SEEN)
     confirmed = [Comparison("r0", "r1", 3.0, 2.9, 3.1, "faster")]
@@ -147,5 +152,5 @@ def test_a_runtime_is_suggested_only_where_it_has_room_and_was_not_tried():
 
 @pytest.mark.parametrize(("speedup", "suggested"), [(2.0, True), (0.4, False)])
 def test_bfloat16_is_suggested_only_where_this_cpu_is_faster_in_it(speedup, suggested):
-    lines = report(replace(SEEN, narrow_speedups={"bfloat16": speedup}))[-1].lines
+    lines = prospects(profiled(replace(SEEN, narrow_speedups={"bfloat16": speedup})))
     assert ("--allow lossy" in " ".join(lines)) == suggested

@@ -157,7 +157,7 @@ def test_a_finding_never_overrides_the_threads_that_were_fixed():
     assert {worker.knobs["threads"] for worker in launcher.workers} == {8}
 
 
-def test_the_goal_memory_shows_the_trade_and_fits_the_screen(capsys):
+def test_the_goal_memory_shows_the_trade(capsys):
     launcher = launcher_for(
         lambda knobs: 0.0105 if "cache" in knobs else 0.01,
         lambda knobs: (20 + knobs.get("cache", 380)) * MIB,
@@ -169,7 +169,6 @@ def test_the_goal_memory_shows_the_trade_and_fits_the_screen(capsys):
     assert next(r.knobs for r in run.results if r.stage == "search" and r.knobs) == {"cache": 16}
     lines = capsys.readouterr().out.splitlines()
     assert "cache=16 400 MiB to 36.0 MiB 1.05x" in " ".join(" ".join(lines).split())
-    assert len(lines) <= 40
 
 
 @pytest.mark.parametrize(

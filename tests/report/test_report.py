@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html import unescape
 from pathlib import Path
 from xml.etree import ElementTree
@@ -20,7 +21,7 @@ from torchmedic.core.units import MIB
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import draw, exports, html, markdown, terminal
 from torchmedic.report.assemble import view_of
-from torchmedic.report.view import Table, Text, View
+from torchmedic.report.view import Step, Steps, Table, Text, View
 
 NAMES = [
     "<script>document.title='ran'</script><img src=x>",
@@ -142,10 +143,11 @@ def test_the_command_writes_utf8_in_any_locale_and_suggests_a_format(cli):
     assert mistyped.returncode == 2 and "did you mean 'html'?" in mistyped.stderr
 
 
-# The report allows no script, so this page looks into it from outside, at a phone's width.
+# The report allows no script, so this page looks into it from outside.
 INSPECTOR = """<meta charset="utf-8"><output></output><script>
 function inspect(frame) {
   const page = frame.contentDocument;
+  page.querySelectorAll("details").forEach(part => { part.open = true; });
   document.querySelector("output").textContent = JSON.stringify({
     first: page.querySelector("h1").textContent,
     top: page.querySelector("h1").getBoundingClientRect().top,
@@ -153,19 +155,27 @@ function inspect(frame) {
     scripts: page.scripts.length,
     links: [...page.querySelectorAll("[src], [href]")].map(e => (e.src || e.href).slice(0, 5)),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    firstPlot: page.images[0].getBoundingClientRect().top,
+    clipped: [...page.querySelectorAll("table, pre, td")].filter(
+      e => e.scrollWidth > e.clientWidth + 1
+        || e.getBoundingClientRect().right > page.documentElement.clientWidth
+    ).length,
     text: page.body.textContent,
   });
 }
-</script><iframe src="page.html" width="400" onload="inspect(this)"></iframe>"""
+</script><iframe src="page.html" width="WIDTH" onload="inspect(this)"></iframe>"""
 
 
-def test_in_a_browser_the_page_opens_with_the_conclusion_draws_each_plot_and_loads_nothing():
+@pytest.mark.parametrize("width", [400, 1200])
+def test_in_a_browser_the_page_leads_with_a_plot_clips_nothing_and_loads_nothing(width):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser:
         pytest.skip("chromium is not on PATH")
     view = view_of(full_run(" ".join(NAMES)))
+    command = Step("Run it:", ["torchmedic run " + "a/long/path/" * 20])
+    view = replace(view, blocks=[*view.blocks, Steps("", [command])])
     Path("page.html").write_text(html.render(view), encoding="utf-8")
-    Path("inspector.html").write_text(INSPECTOR)
+    Path("inspector.html").write_text(INSPECTOR.replace("WIDTH", str(width)))
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update", "--dump-dom"]
     flags += ["--allow-file-access-from-files", f"--user-data-dir={Path('profile').resolve()}"]
@@ -174,6 +184,7 @@ def test_in_a_browser_the_page_opens_with_the_conclusion_draws_each_plot_and_loa
     dom = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
     seen = json.loads(unescape(re.search("<output>(.*)</output>", dom, re.DOTALL)[1]))
     assert seen["first"] == view.conclusion and seen["top"] < 100
+    assert seen["firstPlot"] < 400 and seen["clipped"] == 0
     assert seen["drawn"] == [[plot.title, True] for plot in view.plots] and len(view.plots) == 5
     assert (seen["scripts"], set(seen["links"]), seen["overflow"]) == (0, {"data:"}, 0)
     assert all(name in seen["text"] for name in NAMES)

@@ -31,7 +31,9 @@ Inputs = Annotated[
 Tolerance = Annotated[
     float, flag("--tolerance", "ERROR", "The error allowed to lossy knobs. Default: 2e-2.")
 ]
-_Verbose = Annotated[bool, typer.Option("--verbose", help="Log each decision and its reason.")]
+_Verbose = Annotated[
+    bool, typer.Option("--verbose", help="Log each decision, and report the search's details.")
+]
 
 # Each is a key of `engine.settings.Options`, with its type and its flag.
 _SHARED: dict[str, tuple[type, Any]] = {
@@ -70,7 +72,8 @@ def run_and_report(measure: Callable[[], Run], verbose: bool = False) -> Run:
         if error.run:
             show(view_of(error.run))
         raise
-    show(view_of(run))
+    view = view_of(run)
+    show(view.in_detail() if verbose else view)
     return run
 
 

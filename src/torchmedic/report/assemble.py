@@ -33,10 +33,9 @@ def view_of(run: Run) -> View:
     if not run.complete and "ended early" not in own.conclusion:
         own = replace(own, conclusion=f"The run ended early. {own.conclusion}")
     findings = phrases.findings(run.findings, _MOST_ROWS)
+    shown_in_full = any(isinstance(b, Table) and b.rows == findings.rows for b in own.blocks)
     appendix: list[Block] = [
-        replace(
-            findings, title="Every finding", rows=[] if findings in own.blocks else findings.rows
-        ),
+        replace(findings, title="Every finding", rows=[] if shown_in_full else findings.rows),
         _results("Every result", named),
     ]
     hosts = {f"Host {name}": info for name, info in run.summary.get("hosts", {}).items()}
@@ -46,6 +45,7 @@ def view_of(run: Run) -> View:
     return replace(
         own,
         blocks=filled(own.blocks),
+        details=filled(own.details),
         plots=own.plots + plots(run, named),
         appendix=filled(own.appendix + appendix),
         entries=named,

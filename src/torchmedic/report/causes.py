@@ -5,18 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from torchmedic.catalog.knobs import all_knobs
+from torchmedic.catalog.rules import place
+from torchmedic.core import noise
 from torchmedic.core.evidence import Memory, Trial, observations, trials
 from torchmedic.core.observation import LayerProfile, Observation
 from torchmedic.core.records import Run, format_knobs
 from torchmedic.core.units import digits, format_size, format_time
 from torchmedic.report import phrases
-from torchmedic.report.prospects import prospects
+from torchmedic.report.prospects import confirmed_speedup, unreached
 from torchmedic.report.view import Block, Table, Text
 
 # Few enough to leave the report on one screen. The run file has them all.
 _TOP_LAYERS, _TOP_OPERATORS, _TOP_KINDS = 3, 3, 5
 # A row with less of the time than this is not worth its line.
 _LEAST_SHARE = 0.02
+_LEAST_MEMORY_SHARE = 0.05
 
 
 def causes(run: Run) -> list[Block]:
@@ -27,23 +30,13 @@ def causes(run: Run) -> list[Block]:
     if "before" not in sides or not sides["before"].layers:
         return [Text("", memory)]
     before = sides["before"]
-    speedup = _confirmed_speedup(run)
+    speedup = confirmed_speedup(run)
+    lines = []
     if "after" in sides and speedup and sides["after"].seconds:
         sides["after"] = _scaled(sides["after"], before.seconds / speedup)
-    lines = [_kinds(before), *memory, *prospects(run, sides, speedup or 1.0)]
-    return [
-        _layers(before, sides.get("after"), "after, scaled" if speedup else "after"),
-        _operators(before),
-        Text("", lines),
-    ]
-
-
-def _confirmed_speedup(run: Run) -> float | None:
-    """None for several workers, whose speed-up is not that of one request."""
-    if run.recipe is None or "workers" in run.summary:
-        return None
-    timing = run.comparison(run.recipe["candidate"])
-    return timing.speedup if timing else None
+        lines.append("The layers' times after are scaled to add up to the confirmed gain.")
+    lines += [_kinds(before), *memory, *unreached(sides)]
+    return [_layers(before, sides.get("after")), _operators(before), Text("", lines)]
 
 
 def _scaled(seen: Observation, seconds: float) -> Observation:
@@ -62,32 +55,38 @@ def _short(kernel: str | None) -> str:
 
 
 def _time(seconds: float, seen: Observation) -> str:
-    return f"{format_time(seconds)} {seconds / seen.seconds:.0%}"
+    return f"{format_time(seconds)} ({seconds / seen.seconds:.0%})"
 
 
 def _cells(row: LayerProfile | None) -> list[str]:
     if row is None:
         return ["-", "-", "-"]
     rate = digits(row.gflops) if row.gflops else "-"
-    return [f"{format_time(row.seconds)} {row.share:.0%}", _short(row.kernel), rate]
+    return [f"{format_time(row.seconds)} ({row.share:.0%})", _short(row.kernel), rate]
 
 
-def _layers(before: Observation, after: Observation | None, heading: str) -> Table:
+def _layers(before: Observation, after: Observation | None) -> Table:
     top = sorted(before.layers, key=lambda row: -row.seconds)[:_TOP_LAYERS]
     top = top[:1] + [row for row in top[1:] if row.share >= min(_LEAST_SHARE, top[0].share / 10)]
     peaks = [side.peak_gflops or 0 for side in (before, after) if side]
     if after and after.threads != before.threads:
-        peak = " then ".join(map(digits, peaks))
+        peak = " and then ".join(map(digits, peaks))
     else:
         peak = digits(max(peaks))
-    columns = [f"Time; peak {peak} GFLOP/s", "before", "kernel", "GFLOP/s"]
-    rows = [[f"{row.module} ({row.type})".lstrip(), *_cells(row)] for row in top]
+    title = f"The slowest layers, on a CPU that can reach {peak} GFLOP/s"
     later = {row.module: row for row in after.layers} if after else {}
-    if any(row.module in later for row in top):  # Another runtime shows no layers.
-        columns += [heading, "kernel", "GFLOP/s"]
-        for cells, row in zip(rows, top, strict=True):
-            cells += _cells(later.get(row.module))
-    return Table("", columns, rows)
+    if not any(row.module in later for row in top):  # Another runtime shows no layers.
+        rows = [[_name(row), *_cells(row)] for row in top]
+        return Table(title, ["layer", "time", "kernel", "GFLOP/s"], rows)
+    rows = []
+    for row in top:
+        rows.append([_name(row), "before", *_cells(row)])
+        rows.append(["", "after", *_cells(later.get(row.module))])
+    return Table(title, ["layer", "", "time", "kernel", "GFLOP/s"], rows)
+
+
+def _name(row: LayerProfile) -> str:
+    return f"{row.module or 'the root'} ({row.type})"
 
 
 def _operators(seen: Observation) -> Table:
@@ -101,7 +100,9 @@ def _operators(seen: Observation) -> Table:
         for row in seen.operators[:_TOP_OPERATORS]
         if row.seconds >= _LEAST_SHARE * seen.seconds
     ]
-    return Table("", ["Operator", "before", "calls", "line"], rows)
+    return Table(
+        "The slowest operators, as the model is", ["operator", "time", "calls", "line"], rows
+    )
 
 
 def _kinds(seen: Observation) -> str:
@@ -110,7 +111,8 @@ def _kinds(seen: Observation) -> str:
         shares[row.type] += row.share
     top = sorted(shares.items(), key=lambda pair: -pair[1])[:_TOP_KINDS]
     top = top[:1] + [pair for pair in top[1:] if pair[1] >= _LEAST_SHARE]
-    return "Time by kind of layer: " + ", ".join(f"{kind} {share:.0%}" for kind, share in top)
+    parts = [f"{kind} ({share:.0%})" for kind, share in top]
+    return f"By kind of layer, the time goes to {phrases.listed(parts)}."
 
 
 def _memory(summary: dict[str, Any]) -> list[str]:
@@ -118,19 +120,44 @@ def _memory(summary: dict[str, Any]) -> list[str]:
     if "before" not in sides:
         return []
     memory = sides["before"]
-    at = f" at {memory.activation_module}" if memory.activation_module else ""
-    parts = [f"weights {format_size(memory.weights)}"]
-    parts.append(f"activations {format_size(memory.activations)}{at}")
-    if memory.kept:
-        parts.append(f"kept {format_size(memory.kept)}")
-    if memory.caches is not None and memory.free is not None:
-        parts += [f"caches {format_size(memory.caches)}", f"held free {format_size(memory.free)}"]
-    trends = {True: "levels off", False: "still rising"}
-    before, after = (s.levels_off if s else None for s in (memory, sides.get("after")))
-    trend = "" if before is None else f"; {trends[before]}"
-    if after is not None and after != before:
-        trend += f"; after: {trends[after]}"
-    return [f"Memory: {', '.join(parts)}{trend}"]
+    at = f" at their peak, in {place(memory.activation_module)}" if memory.activation_module else ""
+    sentences = [
+        f"The weights take {format_size(memory.weights)} of memory, and one request's activations "
+        f"{format_size(memory.activations)}{at}."
+    ]
+    if memory.growth > noise.MEMORY_NOISE:
+        sentences += [_growth(memory), _trend(memory, sides.get("after"))]
+    return [" ".join(filter(None, sentences))]
+
+
+def _growth(memory: Memory) -> str:
+    """What a process still holds after its requests, beyond what it held before them."""
+    parts = {
+        "freed memory that the allocator has not given back": memory.free,
+        "caches, such as oneDNN's kernels for each shape": memory.caches,
+        "tensors that the model keeps": memory.kept,
+    }
+    held = [
+        f"{format_size(size)} of {what}"
+        for what, size in parts.items()
+        if size and size > _LEAST_MEMORY_SHARE * memory.growth
+    ]
+    if not held:
+        return ""
+    requests = phrases.count(memory.requests, "request")
+    return f"After {requests} the process also holds {phrases.listed(held)}."
+
+
+def _trend(before: Memory, after: Memory | None) -> str:
+    if before.levels_off is None:
+        return ""
+    if before.levels_off:
+        said = "Memory had stopped growing by the last request"
+    else:
+        said = "Memory was still growing at the last request"
+    if after is None or after.levels_off in (None, before.levels_off):
+        return f"{said}."
+    return f"{said}; with the recipe it {'stops' if after.levels_off else 'had not'}."
 
 
 def trades(run: Run) -> list[Trial]:
@@ -155,4 +182,5 @@ def _trade(traded: list[Trial]) -> Table:
         ]
         for trial in traded
     ]
-    return Table("", ["Trade", "growth", "latency", "requests", "on top of"], rows)
+    columns = ["setting", "memory growth", "time taken", "requests", "on top of"]
+    return Table("What each memory setting saves and costs", columns, rows)

@@ -8,66 +8,87 @@ from torchmedic.core.shapes import is_companion
 from torchmedic.report.phrases import count
 
 
-def describe_coverage(run: Run) -> list[str]:
-    """Empty for a run that does not say. If nothing is verified, the one sentence says why."""
+def _coverage(run: Run) -> Coverage | None:
     saved = run.summary.get("coverage")
     if not saved:
-        return []
-    covered = Coverage(**{f.name: saved[f.name] for f in fields(Coverage) if f.name in saved})
+        return None
+    return Coverage(**{f.name: saved[f.name] for f in fields(Coverage) if f.name in saved})
+
+
+def summarise_coverage(run: Run) -> str:
+    """The counts and what is left unverified, to stand beside a headline."""
+    covered = _coverage(run)
+    if covered is None:
+        return ""
     if covered.unverified:
-        return [f"Not verified: {covered.explain_unverified()}."]
-    lines = [f"{_inputs(covered)} {_depth(covered)}"]
-    if covered.empty:
-        lines.append(f"On {covered.empty} of those inputs the output is empty, and proves nothing.")
-    lines += _ranges(covered, run.summary.get("inputs", []), timed=run.command != "check")
+        return f"Not verified: {covered.explain_unverified()}."
+    return " ".join([_inputs(covered), *_gaps(covered, run.summary.get("inputs", []))])
+
+
+def explain_coverage(run: Run) -> list[str]:
+    """What the summary leaves out: what was compared with what, and what was let pass."""
+    covered = _coverage(run)
+    if covered is None or covered.unverified:
+        return []
+    lines = [_depth(covered)]
+    if run.command != "check" and covered.timed_tied:
+        also = " The check tried unequal sizes too." if covered.unequal else ""
+        lines.append(f"In the timed requests, dimensions with the same range had one size.{also}")
     if run.summary.get("gate"):
         lines += _tolerated(run.result(run.summary["gate"]))
     return lines
 
 
+def describe_coverage(run: Run) -> list[str]:
+    """Empty for a run that does not say. If nothing is verified, the one sentence says why."""
+    return list(filter(None, [summarise_coverage(run), *explain_coverage(run)]))
+
+
 def _inputs(covered: Coverage) -> str:
     checked, given = covered.real_calls_checked, covered.real_calls
-    parts = []
+    probes = count(covered.probes, "generated probe")
+    if not given:
+        return f"Checked on {probes} and no real calls; --data adds real ones."
     if checked < given:
-        parts.append(f"{checked} of your {given} requests (the extremes, then a random sample)")
-    elif given:
-        parts.append("your request" if given == 1 else f"all your {given} requests")
-    if covered.probes:
-        parts.append(count(covered.probes, "generated input"))
-    padded = f", {covered.padded} of them with padding" if covered.padded else ""
-    advice = "" if given else "; --data adds real ones"
-    return f"Checked on {' and '.join(parts)}{padded}{advice}."
+        real = f"{checked} of your {given} real calls (the extremes, then a random sample)"
+    else:
+        real = "your 1 real call" if given == 1 else f"all your {given} real calls"
+    return f"Checked on {real} and {probes}."
 
 
 def _depth(covered: Coverage) -> str:
     total = covered.real_calls_checked + covered.probes
 
+    inputs = count(total, "input")
+    if covered.padded:
+        inputs += f" ({covered.padded} with padding)"
+
     def share(number: int) -> str:
-        return "all" if number == total else str(number or "none")
+        return "all of them" if number == total else f"{number or 'none'} of them"
 
     return (
-        f"All were compared with your model, {share(covered.float64)} with float64, "
-        f"and {share(covered.layers)} layer by layer."
+        f"The outputs for {inputs} were compared with your own model's, and "
+        f"{share(covered.float64)} with a float64 copy's. "
+        f"Each layer was checked by itself on {share(covered.layers)}."
     )
 
 
-def _ranges(covered: Coverage, inputs: list[str], timed: bool) -> list[str]:
+def _gaps(covered: Coverage, inputs: list[str]) -> list[str]:
     def name(number: int, dim: int) -> str:
         keyword, equals, _ = inputs[number].partition("=")
         return f"{keyword if equals else f'input {number}'}.shape[{dim}]"
 
-    lines = []
+    gaps = []
+    if covered.empty:
+        gaps.append(f"On {covered.empty} of those inputs the output is empty, and proves nothing.")
     named = [[name(*place) for place in group] for group in covered.tied]
     # That a mask has the size of its input goes without saying.
     named = [group for group in named if sum(not is_companion(each) for each in group) > 1]
     if named:
         groups = "; ".join(" = ".join(group) for group in named)
         why = "the model refuses other sizes" if covered.refused_unequal else "no input has others"
-        lines.append(f"Verified only where {groups}: {why}.")
-    if timed and covered.timed_tied:
-        also = " The check tried unequal sizes too." if covered.unequal else ""
-        lines.append(f"Timed requests give equal ranges the same size.{also}")
-    return lines
+        gaps.append(f"Verified only where {groups}: {why}.")
+    return gaps
 
 
 def _tolerated(result: Result) -> list[str]:

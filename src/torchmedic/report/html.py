@@ -5,15 +5,25 @@ from importlib.resources import files
 
 import jinja2
 
+from torchmedic.report import columns
 from torchmedic.report.terminal import printable
-from torchmedic.report.view import Plot, View
+from torchmedic.report.view import Heading, Plot, Table, View
+
+# The characters of a table's row that fit in a window of more than so many pixels.
+_ROOM = {0: 42, 760: 85, 1160: 130}
 
 
-def _picture(plot: Plot) -> str:
+def _picture(plot: Plot, narrow: bool = False) -> str:
     """An SVG that is shown as an image can hold no script, and no id that clashes."""
     from torchmedic.report.draw import svg  # matplotlib is slow to import
 
-    return "data:image/svg+xml;base64," + base64.b64encode(svg(plot).encode()).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(svg(plot, narrow).encode()).decode()
+
+
+def _stacks_below(table: Table) -> int | str:
+    """The width of window below which each row of a table becomes a short list."""
+    needed = columns.least_width(table)
+    return next((pixels for pixels, room in _ROOM.items() if needed <= room), "any")
 
 
 def render(view: View) -> str:
@@ -25,4 +35,11 @@ def render(view: View) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     page = files("torchmedic.report").joinpath("page.html").read_text(encoding="utf-8")
-    return environment.from_string(page).render(view=view, picture=_picture)
+    return environment.from_string(page).render(
+        view=view,
+        picture=_picture,
+        stacks_below=_stacks_below,
+        window_widths=[pixels for pixels in _ROOM if pixels],
+        stays_whole=columns.stays_whole,
+        has_sections=any(isinstance(block, Heading) for block in view.blocks),
+    )

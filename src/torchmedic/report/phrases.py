@@ -1,7 +1,7 @@
 """How figures read in every report."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchmedic.core.records import Finding, Result
@@ -39,6 +39,11 @@ def speedup(comparison: Mapping[str, Any]) -> str:
 
 def count(number: float, noun: str) -> str:
     return f"{number:.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def findings(found: list[Finding], most: int = 6) -> Table:

@@ -12,6 +12,7 @@ from torchmedic.report.views.bench.rows import rows_of
 
 # More than these cannot be told apart. The table of results has them all.
 _MOST_ROWS, _MOST_SERIES, _MOST_LAYERS, _MOST_WORKLOADS = 40, 10, 15, 4
+_MEMORY_TITLE, _LAYERS_TITLE = "Memory over requests", "Time per layer"
 
 
 def plots(run: Run, named: list[Entry]) -> list[Plot]:
@@ -26,7 +27,20 @@ def plots(run: Run, named: list[Entry]) -> list[Plot]:
         replays = {e.label: _replay(run, e.result) for e in group[:_MOST_SERIES]}
         found += [*_memory(replays, suffix), *_sizes(replays, suffix)]
         found += _trade(group) if len(by_workload) == 1 else []
-    return [*found, *_searched_trade(run), *_search(run, timed)]
+    found += [*_searched_trade(run), *_search(run, timed)]
+    main = next((plot for plot in found if plot.title.startswith(_main_titles(run))), None)
+    return sorted(found, key=lambda plot: plot is not main)
+
+
+def _main_titles(run: Run) -> tuple[str, ...]:
+    """How the title of the plot behind the main finding starts; empty where the first will do."""
+    cost = run.findings[0].evidence.get("cost", {}) if run.findings else {}
+    about_memory = run.summary.get("goal") == "memory" or run.summary.get("study") == "shapes"
+    if about_memory or cost.get("bytes"):
+        return (_MEMORY_TITLE,)
+    if run.command == "doctor" and "workers" not in run.summary:
+        return (_LAYERS_TITLE,)
+    return ()
 
 
 def _replay(run: Run, result: Result) -> Result:
@@ -87,7 +101,7 @@ def _memory(replays: dict[str, Result], suffix: str) -> Iterator[Chart]:
     if series:
         caption = "Resident memory after each request, in a fresh process."
         x, y = Axis("requests served"), Axis("resident memory", "B")
-        yield Chart(f"Memory over requests{suffix}", caption, x, y, series, joined=True)
+        yield Chart(_MEMORY_TITLE + suffix, caption, x, y, series, joined=True)
 
 
 def _sizes(replays: dict[str, Result], suffix: str) -> Iterator[Chart]:
@@ -122,9 +136,9 @@ def _searched_trade(run: Run) -> Iterator[Chart]:
         if (old := trial.old.value("rss_peak")) and (new := trial.new.value("rss_peak"))
     ]
     if series:
-        caption = "Each step from one replay, beside the same variant without it."
+        caption = "Each change that the search tried, as a share of the same variant without it."
         x, y = Axis("mean latency", "%"), Axis("peak resident memory", "%")
-        series = [Series("without the step", [1], [1]), *series]
+        series = [Series("without the change", [1], [1]), *series]
         yield Chart("Memory against latency, in the search", caption, x, y, series)
 
 
@@ -139,10 +153,10 @@ def _layers(run: Run) -> Iterator[Bars]:
     names = sorted(labels, key=lambda name: -max(times.get(name, 0) for times in seconds.values()))
     if names:
         shown = names[:_MOST_LAYERS]
-        caption = "Each module's own time, from a watched run apart from the timed ones."
+        caption = "Each module's own time, from a profiling run that is separate from the timing."
         caption += f" The costliest {len(shown)} of {len(names)}." if shown != names else ""
         if any(name not in times for name in shown for times in seconds.values()):
             caption += " A module that was fused into another has no bar of its own."
         groups = {side: [times.get(name) for name in shown] for side, times in seconds.items()}
         x = Axis("time in one request", "s")
-        yield Bars("Time per layer", caption, x, [labels[name] for name in shown], groups)
+        yield Bars(_LAYERS_TITLE, caption, x, [labels[name] for name in shown], groups)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torchmedic.catalog.rules import place
+from torchmedic.core.evidence import observations
 from torchmedic.core.observation import Observation
 from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
@@ -18,21 +19,33 @@ _MOST_REASONS = 2
 _LEAST_PRODUCTS = 0.3
 
 
-def prospects(run: Run, sides: dict[str, Observation], speedup: float) -> list[str]:
-    """`speedup` is the recipe's confirmed one, or 1."""
-    before = sides["before"]
-    lines = list(_unreached(before, sides["after"])) if "after" in sides else []
+def confirmed_speedup(run: Run) -> float | None:
+    """None for several workers, whose speed-up is not that of one request."""
+    if run.recipe is None or "workers" in run.summary:
+        return None
+    timing = run.comparison(run.recipe["candidate"])
+    return timing.speedup if timing else None
+
+
+def prospects(run: Run) -> list[str]:
+    """The flags that were not given, and that a forecast from the profile says would pay."""
+    before = observations(run).get("before")
     # No flag helps where nothing can be verified, or where the time is not in convs and products.
-    if run.summary.get("outcome") != "unverifiable" and _product_share(before) >= _LEAST_PRODUCTS:
-        lines += [*_runtimes(run, before, speedup), *_narrow_types(run, before)]
-    return lines
+    if before is None or run.summary.get("outcome") == "unverifiable":
+        return []
+    if _product_share(before) < _LEAST_PRODUCTS:
+        return []
+    return [*_runtimes(run, before, confirmed_speedup(run) or 1.0), *_narrow_types(run, before)]
 
 
 def _product_share(seen: Observation) -> float:
     return sum(row.seconds for row in seen.operators if row.kind == "product") / (seen.seconds or 1)
 
 
-def _unreached(before: Observation, after: Observation) -> Iterator[str]:
+def unreached(sides: dict[str, Observation]) -> Iterator[str]:
+    if "after" not in sides:
+        return
+    before, after = sides["before"], sides["after"]
     # A layer that became part of its block's graph has no time of its own after, but is unchanged.
     seconds = {row.module: row.seconds for row in (*before.layers, *after.layers)}
     groups: defaultdict[str, list[str]] = defaultdict(list)
@@ -43,7 +56,7 @@ def _unreached(before: Observation, after: Observation) -> Iterator[str]:
         if totals[reason] >= _LEAST_SHARE * after.seconds:
             first, *others = groups[reason]
             names = place(first) + (f" and {len(others)} more" if others else "")
-            yield f"Not rewritten: {names} ({format_time(totals[reason])}): {reason}"
+            yield f"The recipe does not speed up {names} ({format_time(totals[reason])}): {reason}."
 
 
 def _untried(run: Run, permission: str) -> list[tuple[str, str]]:
@@ -68,8 +81,9 @@ def _runtimes(run: Run, before: Observation, speedup: float) -> Iterator[str]:
     if names and least and seconds > _LEAST_GAIN * (_RUNTIME_SLOWNESS * least + beyond_reach):
         what = "the model" if speedup == 1 else "the recipe"
         yield (
-            f"Probably worth a run: --allow runtime ({', '.join(names)}), since {what} takes "
-            f"{seconds / least:.1f}x what its convs and products need at this CPU's peak"
+            f"--allow runtime ({', '.join(names)}) may gain more: {what} takes "
+            f"{seconds / least:.1f}x the time that its convs and matrix products need at this "
+            "CPU's peak."
         )
 
 
@@ -79,6 +93,6 @@ def _narrow_types(run: Run, before: Observation) -> Iterator[str]:
         speedup = before.narrow_speedups.get(value, 1.0)
         if 1 / (1 - share + share / speedup) >= _LEAST_GAIN:
             yield (
-                f"Probably worth a run: --allow lossy, since convs and products take {share:.0%} "
-                f"of the time, and a large product is {speedup:.1f}x as fast in {value} here"
+                f"--allow lossy may gain more: convs and matrix products take {share:.0%} of the "
+                f"time, and on this CPU a large product is {speedup:.1f}x as fast in {value}."
             )

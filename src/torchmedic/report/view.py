@@ -1,7 +1,7 @@
 """What a report says, in a form that every renderer takes. All strings are plain text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchmedic.core.records import Comparison, Result
 
@@ -22,7 +22,32 @@ class Text:
     code: bool = False
 
 
-Block = Table | Text
+@dataclass(frozen=True)
+class Step:
+    """One thing to do, and the lines to paste for it."""
+
+    text: str
+    code: list[str] = field(default_factory=list)
+    # Another way to do the same, which takes this step's place.
+    alternative: "Step | None" = None
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Shown with numbers, since all of them are needed."""
+
+    title: str
+    steps: list[Step]
+
+
+@dataclass(frozen=True)
+class Heading:
+    """Opens a section, to which the blocks belong until the next heading."""
+
+    title: str
+
+
+Block = Table | Text | Steps | Heading
 
 
 @dataclass(frozen=True)
@@ -94,7 +119,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class View:
-    """A command's own view gives the first three. A terminal shows no more than those."""
+    """A terminal shows no plots and no appendix. The first plot leads the HTML page."""
 
     title: str
     conclusion: str
@@ -104,7 +129,27 @@ class View:
     entries: list[Entry] = field(default_factory=list)
     # The CPU and the versions, in one line.
     origin: str = ""
+    # How far the conclusion was checked, which stands right under it.
+    assurance: str = ""
+    # What a terminal shows only under --verbose.
+    details: list[Block] = field(default_factory=list)
+
+    def in_detail(self) -> "View":
+        return replace(self, blocks=self.blocks + self.details, details=[])
+
+
+def _is_empty(block: Block) -> bool:
+    if isinstance(block, Table):
+        return not block.rows
+    if isinstance(block, Steps):
+        return not block.steps
+    return isinstance(block, Text) and not block.lines
 
 
 def filled(blocks: list[Block]) -> list[Block]:
-    return [b for b in blocks if (b.rows if isinstance(b, Table) else b.lines)]
+    return [block for block in blocks if not _is_empty(block)]
+
+
+def section(title: str, blocks: list[Block]) -> list[Block]:
+    """The blocks under a heading, or nothing if they are all empty."""
+    return [Heading(title), *filled(blocks)] if filled(blocks) else []

@@ -95,7 +95,7 @@ def test_every_real_request_is_checked(session, plant):
         [marked] = worker.state.requests.get(last.input.request).args
     plant(lambda output, x: output + torch.equal(x, marked))
     assert f"on request {last.input.request} of your data" in accuracy.judge(EXACT).reason
-    assert "all your 20 requests and 3 generated inputs" in said(session)
+    assert "all your 20 real calls and 3 generated probes" in said(session)
 
 
 def test_a_sample_is_stated_and_holds_the_extremes(session):

@@ -71,6 +71,10 @@ class Knob:
         """The variables that a process needs on top of `base`. May raise `Unavailable`."""
         return {}
 
+    def install_command(self, value: Value) -> str | None:
+        """What installs the software that `value` needs on the machine that serves the model."""
+        return None
+
     def read_back(self, value: Value) -> str | None:
         """Why this process does not run under a process setting; None if it does."""
         return None

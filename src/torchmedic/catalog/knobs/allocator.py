@@ -1,4 +1,4 @@
-"""The heap allocator.
+"""The heap allocator, which decides whether freed memory is reused or given back.
 
 glibc-tuned keeps freed memory for reuse, so that large activations do not fault in afresh on each
 call. glibc-lean gives each large block back at once, so that varying sizes cannot fragment the
@@ -77,9 +77,13 @@ class Allocator(Knob):
             return dict(_GLIBC[str(value)])
         library = _find(str(value))
         if library is None:
-            package = _LIBRARIES[str(value)][1]
-            raise Unavailable(f"{value} is not installed", f"on Debian: apt-get install {package}")
+            raise Unavailable(f"{value} is not installed", self.install_command(value))
         return {"LD_PRELOAD": f"{library} {base.get('LD_PRELOAD', '')}".strip()}
+
+    def install_command(self, value: Value) -> str | None:
+        if value not in _LIBRARIES:
+            return None
+        return f"apt-get install {_LIBRARIES[str(value)][1]}  # on Debian or Ubuntu"
 
     def read_back(self, value: Value) -> str | None:
         found = malloc.tensor_allocator()

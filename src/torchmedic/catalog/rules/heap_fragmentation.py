@@ -7,7 +7,7 @@ Evidence: resident memory after the requests, less what glibc counts as live, in
 It fires where that is 32 MiB more than twice the largest request's activations. Where kernel
 caches are the cause, shape-churn is reported in its place.
 
-Cost: the bytes held free.
+Cost: the freed memory that the allocator has not given back.
 
 Fix: another `allocator`. With many calling threads, also MALLOC_ARENA_MAX=1.
 """
@@ -30,8 +30,8 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     if any(symptom.size for symptom in shape_churn.check(evidence)):
         return
     message = (
-        f"after {memory.requests} requests the allocator holds {format_size(memory.free)} free, "
-        f"where one request's activations take {format_size(memory.activations)}"
+        f"after {memory.requests} requests the allocator keeps {format_size(memory.free)} of freed "
+        f"memory, though one request's activations take only {format_size(memory.activations)}"
     )
     details = {"free": memory.free, "growth": memory.growth, "activations": memory.activations}
     yield Symptom(None, message, details, size=memory.free, fixes=_FIXES)

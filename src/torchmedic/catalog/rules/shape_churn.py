@@ -11,7 +11,8 @@ more than its largest request explains.
 Cost: that growth, and the time spent building.
 
 Fix: a small `cache`, often with another `allocator`; or `bucket`, which pads to a few shapes and
-needs --allow pad. `--goal memory` shows what each costs in latency.
+needs --allow pad; or `kernels=native`, which builds nothing per shape. `--goal memory` shows what
+each costs in latency.
 """
 
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from torchmedic.core.records import Knobs
 from torchmedic.core.units import format_size, format_time
 
 _LEAST_SHARE = 0.05
-_FIXES: list[Knobs] = [{"cache": 16}, {"cache": 128}, {"bucket": "pow2"}]
+_FIXES: list[Knobs] = [{"cache": 16}, {"cache": 128}, {"bucket": "pow2"}, {"kernels": "native"}]
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
@@ -38,15 +39,15 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     if memory and not grows and share < _LEAST_SHARE:
         return
     message = (
-        f"each new shape builds {churn.kernels:.0f} kernels in {format_time(churn.seconds)}"
-        f" ({share:.0%} of the time)"
+        f"each new input shape makes oneDNN build {churn.kernels:.0f} kernels, which takes "
+        f"{format_time(churn.seconds)} ({share:.0%} of the time)"
     )
     details = asdict(churn) | {"sizes": sizes, "requests": requests}
     if memory and grows:
-        message += f"; {requests} requests of {sizes} sizes grow memory by "
+        message += f". Over {requests} requests of {sizes} sizes, memory grows by "
         message += format_size(memory.growth)
         if memory.caches is not None:
-            message += f", of which {format_size(memory.caches + memory.kept)} is live"
+            message += f", and only {format_size(memory.caches + memory.kept)} of that is in use"
         details |= {"growth": memory.growth, "live": memory.caches, "free": memory.free}
     yield Symptom(None, message, details, share, memory.growth if memory and grows else 0, _FIXES)
 

@@ -15,6 +15,9 @@ def command(
             "--format", "FORMAT", "terminal (the default), html, markdown, csv, github-benchmark."
         ),
     ] = "terminal",
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Also show the details of the doctor's search.")
+    ] = False,
 ) -> None:
     """Print a saved run again, or in another format."""
     from torchmedic.core.runfile import load_run
@@ -23,4 +26,5 @@ def command(
 
     format = parse_format(format)
     with blaming_damage(run):
-        write(view_of(load_run(run)), format)
+        view = view_of(load_run(run))
+        write(view.in_detail() if verbose else view, format)

@@ -1,0 +1,82 @@
+"""What did I gain? The figures before and after, and what the recipe does for them."""
+
+from torchmedic.catalog.knobs import all_knobs
+from torchmedic.core.records import Result, Run
+from torchmedic.core.units import digits
+from torchmedic.report import phrases
+from torchmedic.report.view import Block, Table, Text
+from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
+
+# The layers that one row of exceptions names. The recipe has them all.
+_MOST_NAMES = 4
+_EXCEPTIONS = [
+    ("rewrite", False, "left as they are"),
+    ("output", "contiguous", "output made contiguous"),
+]
+
+
+def blocks(run: Run) -> list[Block]:
+    before, after, timing = outcome_of(run)
+    serves = "workers" in run.summary
+    figures = _serving(run, before, after) if serves else _figures(run, before, after)
+    method = []
+    if timing:
+        pairs = phrases.count(timing.launches, "pair")
+        method.append(f"Before and after took turns on the same requests, in {pairs} of processes.")
+    return [figures, Text("", method), _recipe(run)]
+
+
+def _figures(run: Run, before: Result, after: Result) -> Table:
+    sides = {"before": before} if after is before else {"before": before, "after": after}
+    served = run.result(before.details["memory_result"]).value("requests") or 0
+    names = {
+        "latency_mean": "mean latency",
+        "latency_p50": "p50",
+        "latency_p95": "p95",
+        "rss_peak": "peak memory",
+        "rss_growth": f"growth in {phrases.count(served, 'request')}",
+    }
+    names = {name: label for name, label in names.items() if name in before.metrics}
+    rows = [
+        [label, *(phrases.metric(result, name) for name in names)]
+        for label, result in sides.items()
+    ]
+    return Table("", ["", *names.values()], rows)
+
+
+def _serving(run: Run, before: Result, after: Result) -> Table:
+    """The confirmed sides, and then the other set-ups from their one launch."""
+    sides = [("before", before)] + ([] if after is before else [("after", after)])
+    shown = [(result.knobs, result.params) for _, result in sides]
+    for result in map(run.result, run.summary.get("splits", [])):
+        if result.status == "ok" and (result.knobs, result.params) not in shown:
+            sides.append(("tuned" if result.knobs.keys() - {"threads"} else "as it is", result))
+    rows = [
+        [
+            label,
+            server_setup(run, result),
+            digits(result.value("throughput") or 0),
+            *(phrases.metric(result, name) for name in ("latency_p50", "latency_p99")),
+            *(phrases.metric(result, name) for name in ("latency_max", "pss_total")),
+        ]
+        for label, result in sides
+    ]
+    return Table("", ["", "", "requests/s", "p50", "p99", "slowest", "total PSS"], rows)
+
+
+def _recipe(run: Run) -> Table:
+    assert run.recipe is not None
+    rows = [[f"{name}={value}", _effect(name)] for name, value in run.recipe["knobs"].items()]
+    for key, value, what in _EXCEPTIONS:
+        names = [name for name, layer in run.recipe["layers"].items() if layer.get(key) == value]
+        if names[_MOST_NAMES:]:
+            names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
+        if names:
+            rows.append([what, phrases.listed(names)])
+    return Table("The recipe", [], rows)
+
+
+def _effect(name: str) -> str:
+    """The first sentence of the knob's page. A later release may have saved a knob of its own."""
+    knob = all_knobs().get(name)
+    return " ".join(knob.doc.partition("\n\n")[0].split()) if knob else ""

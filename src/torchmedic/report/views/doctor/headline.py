@@ -1,0 +1,80 @@
+"""The first lines of the doctor's report: what was gained, and how far that was checked."""
+
+from typing import Any
+
+from torchmedic.core import noise
+from torchmedic.core.goal import Goal, saving
+from torchmedic.core.records import Result, Run, format_knobs
+from torchmedic.core.units import format_size, format_time
+from torchmedic.report import phrases
+from torchmedic.report.coverage import summarise_coverage
+from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
+
+
+def title(run: Run) -> str:
+    summary = run.summary
+    text = f"doctor {summary.get('target', '')}"
+    if "inputs" in summary:
+        inputs = " ".join(spec.removesuffix(":float32") for spec in summary["inputs"])
+        text += f", {inputs}, {phrases.count(summary['threads'], 'thread')}"
+    return text
+
+
+def conclusion(run: Run) -> str:
+    summary = run.summary
+    before, after, timing = outcome_of(run)
+    if timing is None:
+        return _why_empty(run, before)
+    cured = "The model as it is gives wrong results, so the recipe changes its answers."
+    opening = f"{cured} " if summary["outcome"] == "cured" else ""
+    serves = "workers" in summary
+    subject = f"With {server_setup(run, after)}, the recipe" if serves else "The recipe"
+    saved = 0 if serves else saving(before, after)
+    memory = f"needs {format_size(abs(saved))} {'less' if saved > 0 else 'more'} memory"
+    noticeable = abs(saved) > max(
+        noise.MEMORY_NOISE, noise.MARGIN * (before.value("rss_peak") or 0)
+    )
+    if timing.verdict == "inconclusive":
+        effect = f"effect on speed is inconclusive: {_open_figure(vars(timing))}."
+        if noticeable:
+            return f"{opening}{subject} {memory}. Its {effect}"
+        return f"{opening}{subject}'s {effect}"
+    ratio = f"{timing.speedup:.2f}x"
+    speed = f"serves {ratio} the requests a second" if serves else f"is {ratio} as fast"
+    interval = f"95% interval: {phrases.interval(vars(timing))}"
+    memory = f", {'and' if saved > 0 else 'but'} {memory}" if noticeable else ""
+    return f"{opening}{subject} {speed} ({interval}){memory}."
+
+
+def assurance(run: Run) -> str:
+    """With what could not be probed, since that is left unverified too."""
+    unprobed = [note for note in run.notes if note.startswith("Not probed")]
+    return " ".join(filter(None, [summarise_coverage(run), *unprobed]))
+
+
+def _open_figure(timing: dict[str, Any]) -> str:
+    measured = f"it measured {timing['speedup']:.2f}x"
+    if timing["low"] is None:
+        return f"{measured}, from too few requests for an interval"
+    return f"{measured}, but its 95% interval runs from {phrases.interval(timing)}"
+
+
+def _why_empty(run: Run, before: Result) -> str:
+    summary = run.summary
+    goal = Goal(summary["goal"], summary.get("max_memory"), summary.get("max_latency"))
+    if summary["outcome"] == "unverifiable":
+        return (
+            "This model is not verified: no change could be checked on it, so the recipe is empty."
+        )
+    if open_answer := summary.get("inconclusive"):
+        return (
+            f"The gain of {format_knobs(open_answer['knobs'])} is inconclusive: "
+            f"{_open_figure(open_answer)}. The recipe stays empty. "
+            f"--budget {open_answer['budget'] // 60}m would probably settle it."
+        )
+    if not goal.fits(before):
+        limits = [f"--max-memory {format_size(goal.max_memory)}"] if goal.max_memory else []
+        limits += [f"--max-latency {format_time(goal.max_latency)}"] if goal.max_latency else []
+        return f"Nothing fits in {' and '.join(limits)}, so the recipe is empty."
+    nothing = "Nothing that the budget had room for" if summary.get("untried") else "Nothing"
+    return f"{nothing} was measurably better than the model as it is, so the recipe is empty."

@@ -1,0 +1,86 @@
+"""What do I do now? Steps that are all needed, and then what another run might add."""
+
+import shlex
+
+from torchmedic.catalog.knobs import all_knobs
+from torchmedic.core.records import Knobs, Run, format_knobs
+from torchmedic.report import phrases
+from torchmedic.report.prospects import prospects
+from torchmedic.report.view import Block, Step, Steps, Text
+from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
+from torchmedic.report.views.doctor.search import describe_gain
+
+
+def blocks(run: Run) -> list[Block]:
+    needed = steps(run)
+    nothing = [] if needed else ["There is nothing to apply: keep the model as it is."]
+    return [Steps("", needed), Text("", nothing + further(run))]
+
+
+def steps(run: Run) -> list[Step]:
+    assert run.recipe is not None
+    knobs, path = run.recipe["knobs"], run.summary["recipe"]
+    found = install_steps(knobs)
+    if knobs.keys() - _process_settings(knobs).keys():
+        code = ["import torchmedic", f"model = torchmedic.apply(model, {path!r})"]
+        found.append(Step("In your code, apply the recipe once the model is loaded:", code))
+    if run.summary["environment"]:
+        found.append(_start_step(run, knobs, path))
+    if knobs and "workers" in run.summary:
+        found.append(Step(f"Give your server {server_setup(run, outcome_of(run).after)}."))
+    return found + edit_steps(run)
+
+
+def _process_settings(knobs: Knobs) -> Knobs:
+    known = all_knobs()
+    return {name: value for name, value in knobs.items() if name in known and known[name].process}
+
+
+def install_steps(knobs: Knobs) -> list[Step]:
+    known = all_knobs()
+    return [
+        Step(f"Install what {name}={value} needs, wherever the model will run:", [command])
+        for name, value in knobs.items()
+        if name in known and (command := known[name].install_command(value))
+    ]
+
+
+def _start_step(run: Run, knobs: Knobs, path: str) -> Step:
+    names = phrases.listed([f"{name}={value}" for name, value in _process_settings(knobs).items()])
+    variables = [f"{name}={shlex.quote(text)}" for name, text in run.summary["environment"].items()]
+    return Step(
+        f"Start your program through torchmedic, since {names} must be set before Python starts:",
+        [f"torchmedic run {shlex.quote(path)} -- python your_script.py"],
+        Step("In a Dockerfile, this can take the place of that command:", _env_lines(variables)),
+    )
+
+
+def _env_lines(variables: list[str]) -> list[str]:
+    return [f"ENV {variable}" for variable in variables]
+
+
+def edit_steps(run: Run) -> list[Step]:
+    """A finding that needs a change to the user's code gives it on a second line."""
+    rules = dict.fromkeys(finding.rule for finding in run.findings if "\nFix" in finding.message)
+    if not rules:
+        return []
+    return [
+        Step(
+            f"Change your code as shown above under {phrases.listed(list(rules))}, which no recipe "
+            "can do for you. Then run the doctor again."
+        )
+    ]
+
+
+def further(run: Run) -> list[str]:
+    """What another run, with other flags, would probably add."""
+    lines = [
+        f"With --allow {','.join(entry['allow'])}, {format_knobs(entry['knobs'])} could be added. "
+        f"On top of this recipe it measured {describe_gain(entry)}. Its error was not checked."
+        for entry in run.summary.get("also", [])
+    ]
+    lines += prospects(run)
+    if untried := run.summary.get("untried"):
+        changes = phrases.count(len(untried), "more change")
+        lines.append(f"A larger --budget would try {changes}; --verbose lists the whole search.")
+    return lines

@@ -15,6 +15,9 @@ class Samples(TypedDict):
     elements: NotRequired[list[int]]
     # Only in a replay.
     rss: NotRequired[list[int]]
+    # Only where some call generates: the seconds to its first token, and the tokens that it wrote.
+    first_token: NotRequired[list[float]]
+    tokens: NotRequired[list[int]]
 
 
 @dataclass(frozen=True)

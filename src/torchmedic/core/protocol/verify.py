@@ -154,6 +154,19 @@ class CheckOptions:
 
 
 @dataclass(frozen=True)
+class TokenReport:
+    """What a variant wrote in one call of `generate`, against the original."""
+
+    same_text: bool
+    # The next tokens that were chosen, and, where the text differs, how many of them the variant
+    # would choose otherwise, given the original's tokens so far.
+    positions: int
+    flipped: int = 0
+    # The most by which the original's logits had preferred its own choice there.
+    widest_lead: float = 0.0
+
+
+@dataclass(frozen=True)
 class OutputReport:
     whole: Difference
     allowed: float
@@ -165,6 +178,7 @@ class OutputReport:
     # Whether two calls gave the same bits; None after a single call.
     repeatable: bool | None = None
     strides: dict[str, Strides] = field(default_factory=dict)
+    tokens: TokenReport | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torchmedic.core.protocol.load import Load
 from torchmedic.core.records import Metric, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.schedule import LONG_CALL, Schedule
+from torchmedic.engine.measure.tokens import seconds_for_equal_work, token_metrics
 from torchmedic.engine.processes.process import Pending, Process
 from torchmedic.engine.session import Session
 
@@ -40,6 +41,14 @@ class Launch:
         self.total = TimedBlock(
             self.total.seconds + block.seconds, self.total.requests + block.requests
         )
+
+    def match_tokens(self, baseline: "Launch") -> None:
+        """Count the latest block as if it had written as many tokens as the baseline's."""
+        own, theirs = self.samples[-1], baseline.samples[-1]
+        if "tokens" in own and "tokens" in theirs:
+            block, seconds = self.blocks[-1], seconds_for_equal_work(own, theirs)
+            self.total = self.total._replace(seconds=self.total.seconds - block.seconds + seconds)
+            self.blocks[-1] = block._replace(seconds=seconds)
 
 
 class Contender:
@@ -134,6 +143,7 @@ class Contender:
         result, samples = self.result, self._all_samples()
         times = samples["latency"]
         result.metrics = stats.latency_metrics(times) | {"requests": Metric(len(times), "")}
+        result.metrics |= token_metrics(samples)
         for name, metric in self.launches[-1].metrics.items():
             values = [launch.metrics[name].value for launch in self.launches]
             result.metrics[name] = Metric(statistics.median_high(values), metric.unit)

@@ -167,6 +167,9 @@ class _Benchmark:
     def _run_round(self, count: int) -> None:
         start = self.next_request
         self._for_each(self._running(), lambda contender: contender.run_block(start, count))
+        if self.baseline in self._running():
+            for rival in self._running()[1:]:
+                rival.launches[-1].match_tokens(self.baseline.launches[-1])
         self.next_request += count
 
     def _block_size(self, served: int) -> int:

@@ -291,6 +291,14 @@ def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> 
     if integers := sum(whole.integers for whole in wholes):
         mismatched = sum(whole.mismatched for whole in wholes)
         result.details["integers"] = {"total": integers, "mismatched": mismatched}
+    if texts := [report.tokens for _, report in seen if report.tokens]:
+        result.details["tokens"] = {
+            "calls": len(texts),
+            "same_text": sum(text.same_text for text in texts),
+            "positions": sum(text.positions for text in texts),
+            "flipped": sum(text.flipped for text in texts),
+            "widest_lead": max(text.widest_lead for text in texts),
+        }
     if len(seen) > _LISTED_PROBES:
         seen = sorted(seen, key=lambda pair: -pair[1].whole.size)[:_LISTED_PROBES]
     result.details["probes"] = [

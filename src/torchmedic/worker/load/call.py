@@ -16,16 +16,28 @@ def _clone(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
+def is_generating(method: str) -> bool:
+    return "generate" in method
+
+
 class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     method: str = "forward"
+    # Makes the call in place of `to`, to watch or steer it. It gets the call without a runner.
+    runner: Callable[["Call", Any], Any] | None = None
+
+    @property
+    def generates(self) -> bool:
+        return is_generating(self.method)
 
     def entry(self, model: Any) -> Any:
         """The function to call. `forward` is entered through the module, so that hooks run."""
         return model if self.method == "forward" else getattr(model, self.method)
 
     def to(self, model: Any) -> Any:
+        if self.runner:
+            return self.runner(self._replace(runner=None), model)
         return self.entry(model)(*self.args, **self.kwargs)
 
     def copy(self, change: Callable[[Tensor], Tensor] = _clone) -> "Call":

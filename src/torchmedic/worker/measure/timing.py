@@ -10,9 +10,11 @@ import torch
 from torchmedic.core.protocol.measure import Samples, ServeLargest, TimeBlock, WarmUp
 from torchmedic.rewrite.nested import tensors
 from torchmedic.worker.handlers import handles
+from torchmedic.worker.load.call import is_generating
 from torchmedic.worker.load.requests import Call, count_elements
 from torchmedic.worker.measure import memory
 from torchmedic.worker.measure.idle import settle
+from torchmedic.worker.measure.tokens import time_generation
 from torchmedic.worker.state import State
 
 
@@ -67,13 +69,20 @@ def block(state: State, start: int, count: int, replay: bool, lead: bool) -> Sam
         if lead and state.requests.varying:
             _time(state, _primer(state))
         untimed = lead and not state.requests.varying
-        for call in _calls(state, start - untimed, count + untimed):
-            samples["latency"].append(_time(state, call))
+        for index, call in enumerate(_calls(state, start - untimed, count + untimed), -untimed):
+            if index < 0:
+                _time(state, call)
+            elif any(map(is_generating, state.requests.methods)):
+                timed = time_generation(state.model, call, seed=start + index)
+                samples["latency"].append(timed.latency)
+                samples.setdefault("first_token", []).append(timed.first_token)
+                samples.setdefault("tokens", []).append(timed.tokens)
+            else:
+                samples["latency"].append(_time(state, call))
             if replay or state.requests.varying:
                 samples.setdefault("elements", []).append(count_elements(call))
             del call
             if replay:
                 samples.setdefault("rss", []).append(memory.resident())
-    del samples["latency"][:untimed]
     settle()
     return samples

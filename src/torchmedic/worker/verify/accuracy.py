@@ -33,6 +33,14 @@ from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.difference import floor
 from torchmedic.worker.verify.dropout import find_dropout
 from torchmedic.worker.verify.expected import Expected, ask_original, summarise_outputs
+from torchmedic.worker.verify.generation import (
+    Steps,
+    load_steps,
+    recording,
+    save_steps,
+    teacher_forced,
+    with_tokens,
+)
 from torchmedic.worker.verify.precision import find_precision_loss
 from torchmedic.worker.verify.probes import make_call, plan_probes
 from torchmedic.worker.verify.reference import References
@@ -51,8 +59,10 @@ def references_of(state: State) -> References:
     return state.references
 
 
-def _call(state: State, probe: ProbeInput) -> Call:
-    return make_call(state.requests, state.original, probe)
+def _call(state: State, probe: ProbeInput, path: str | None = None) -> Call:
+    """With the `path` of its reference, a generating call follows the original's tokens."""
+    call = make_call(state.requests, state.original, probe)
+    return teacher_forced(call, load_steps(path)) if path and call.generates else call
 
 
 @handles(PlanProbes)
@@ -63,6 +73,9 @@ def plan(state: State) -> ProbePlan:
 @handles(RunOriginal)
 def run_original(state: State, probe: ProbeInput, path: str, plain: bool = False) -> OriginalRun:
     references, call = references_of(state), _call(state, probe)
+    steps: Steps = []
+    if call.generates:
+        call = recording(call, steps)
     if plain:
         seed_all()
         with torch.inference_mode():
@@ -71,18 +84,19 @@ def run_original(state: State, probe: ProbeInput, path: str, plain: bool = False
     else:
         expected = ask_original(state.original, call, references.dtype, probe.padding_id)
     expected.save(path)
+    size = Path(path).stat().st_size + (save_steps(steps, path) if call.generates else 0)
     return OriginalRun(
         expected.random,
         padded=probe.kind == "padded" or padded_share(state.original, call, probe.padding_id) > 0,
         shapes=state.requests.shapes_of(call),
         outputs=summarise_outputs(expected),
-        file_size=Path(path).stat().st_size,
+        file_size=size,
     )
 
 
 @handles(ConfirmReference)
 def confirm_reference(state: State, probe: ProbeInput, path: str, float64: bool) -> SecondReference:
-    references, call = references_of(state), _call(state, probe)
+    references, call = references_of(state), _call(state, probe, path)
     expected, confirmation = confirm(references, call, Expected.load(path), float64)
     expected.save(path)
     if confirmation.agreement == "sensitive" and confirmation.float64 and probe.kind == "data":
@@ -93,11 +107,13 @@ def confirm_reference(state: State, probe: ProbeInput, path: str, float64: bool)
 
 @handles(FindDropout)
 def look_for_dropout(state: State, probe: ProbeInput, path: str) -> Fault | None:
-    return find_dropout(references_of(state), _call(state, probe), Expected.load(path))
+    return find_dropout(references_of(state), _call(state, probe, path), Expected.load(path))
 
 
-def variant_check(state: State, probe: ProbeInput, options: CheckOptions) -> VariantCheck:
-    references, call = references_of(state), _call(state, probe)
+def variant_check(
+    state: State, probe: ProbeInput, options: CheckOptions, path: str | None = None
+) -> VariantCheck:
+    references, call = references_of(state), _call(state, probe, path)
     return VariantCheck(
         state.model, state.origins, references, call, options, state.prepare, state.note
     )
@@ -110,14 +126,17 @@ def check_outputs(
     expected = Expected.load(path)
     if state.workload.raw or expected.types is None:
         # A switch that is set by hand makes no promise to be a drop-in.
-        check = variant_check(state, probe, replace(options, same_layout=False))
+        check = variant_check(state, probe, replace(options, same_layout=False), path)
         return check.outputs(replace(expected, types=None))
     if state.model is state.original:
         apply_empty_recipe(state)
-    check = variant_check(state, probe, options)
+    check = variant_check(state, probe, options, path)
     if state.model is not state.original:
         check.side_effects = _side_effects.setdefault(state.model, SideEffects(state.original))
-    return check.outputs(expected)
+    report = check.outputs(expected)
+    if check.call.generates:
+        return with_tokens(report, check, load_steps(path), expected.outputs)
+    return report
 
 
 @handles(CheckGradients)

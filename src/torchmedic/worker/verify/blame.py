@@ -104,8 +104,14 @@ class LayerCheck:
     _repeating: bool = False
 
     def run(self, model: nn.Module, call: Call, modules: list[nn.Module]) -> None:
-        with intercepted(modules, self._intercept), buffers_kept(model):
-            call.to(model)
+        # Another method may compute beside `forward`, so the root is judged by that method.
+        by_method = call.method != "forward" and model in modules
+        inner = [module for module in modules if not (by_method and module is model)]
+        with intercepted(inner, self._intercept), buffers_kept(model):
+            if by_method:
+                self._intercept(model, model, call)
+            else:
+                call.to(model)
 
     def _intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         if self._repeating:

@@ -130,7 +130,8 @@ class References:
             with plain_kernels(), buffers_kept(twin):
                 converted = copy_call(call, lambda tensor: plain_tensor(tensor, dtype))
                 with staying_wide(self.dtype) if exact else nullcontext(), watcher or nullcontext():
-                    returned = converted.to(twin if hooks else without_hooks(twin))
+                    is_whole = hooks or call.method != "forward"
+                    returned = converted.to(twin if is_whole else without_hooks(twin))
                 output = flatten(returned)
                 if any(True for _ in twin.buffers()):  # It may be a buffer that is now reset.
                     output = snapshot(output)

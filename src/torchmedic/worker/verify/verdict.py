@@ -12,6 +12,7 @@ from torchmedic.core.faults import Difference
 from torchmedic.core.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
 from torchmedic.rewrite.nested import leaves, tensors
 from torchmedic.rewrite.origin import Origin
+from torchmedic.worker.generation import first_steps
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
@@ -25,6 +26,8 @@ from torchmedic.worker.verify.side_effects import SideEffects
 
 # How many of the layers before an exception are remembered as its possible causes.
 _RECENT = 4
+# Layers are checked alone while a prompt is read and in the next steps. Later ones repeat those.
+_CHECKED_STEPS = 3
 
 
 def origins_of(model: nn.Module) -> dict[nn.Module, Origin]:
@@ -142,8 +145,11 @@ class VariantCheck:
         check = LayerCheck(
             self.references, origins, self.options, expected.masks, wrapper, hand_on, twice
         )
+        call = self._input()
+        if call.generates and not (hand_on or twice):
+            call = first_steps(call, _CHECKED_STEPS)
         with self._announced():
-            check.run(self.model, self._input(), list(dict.fromkeys(modules)))
+            check.run(self.model, call, list(dict.fromkeys(modules)))
         return check
 
     def _blame(

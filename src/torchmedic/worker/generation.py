@@ -1,0 +1,74 @@
+"""A call of `generate`, seen as its steps. Each is one forward pass that gives the next logits."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.worker.hooks import intercepted
+from torchmedic.worker.load.call import Call
+
+# Gets the logits of a step, and may return others for `generate` to choose from.
+OnStep = Callable[[Tensor], Tensor | None]
+
+
+@contextmanager
+def watching_steps(model: nn.Module, on_step: OnStep) -> Iterator[None]:
+    """The steps may be those of a model within, as when a captioner hands over to its decoder."""
+    is_within_step = False
+
+    def step(module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+        nonlocal is_within_step
+        if is_within_step:
+            return call.to(forward)
+        is_within_step = True
+        try:
+            output = call.to(forward)
+        finally:
+            is_within_step = False
+        logits = _logits_in(output, call)
+        others = None if logits is None else on_step(logits)
+        if others is None:
+            return output
+        return map_tensors(lambda tensor: others if tensor is logits else tensor, output)
+
+    generators = [module for module in model.modules() if hasattr(type(module), "generate")]
+    with intercepted([model, *generators], step):
+        yield
+
+
+def _logits_in(output: Any, call: Call) -> Tensor | None:
+    """Outside transformers, they are the first output of a pass that was given token ids."""
+    if isinstance(output, Mapping) and "logits" in output:
+        logits = output["logits"]
+    elif any(not tensor.is_floating_point() for tensor in tensors(call)):
+        logits = next(iter(tensors(output)), None)
+    else:
+        return None
+    is_scores = isinstance(logits, Tensor) and logits.is_floating_point()
+    return logits if is_scores and logits.dim() in (2, 3) else None
+
+
+class _Enough(BaseException):
+    """Ends a call from within. No `except Exception` in the model's code can swallow it."""
+
+
+def first_steps(call: Call, count: int) -> Call:
+    """`call`, but ended after `count` steps. It then returns None."""
+
+    def run(inner: Call, model: nn.Module) -> Any:
+        left = count
+
+        def count_down(logits: Tensor) -> None:
+            nonlocal left
+            left -= 1
+            if not left:
+                raise _Enough
+
+        with suppress(_Enough), watching_steps(model, count_down):
+            return inner._replace(runner=call.runner).to(model)
+        return None
+
+    return call._replace(runner=run)

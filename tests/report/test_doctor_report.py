@@ -83,8 +83,8 @@ def test_a_fix_in_the_users_code_is_a_step_too():
 
 def test_the_search_is_shown_only_when_asked_for(cli):
     save_run(doctor_run(), Path("run.json"))
-    assert "cache=128" not in cli("report", "run.json").stdout
-    assert "cache=128" in cli("report", "run.json", "--verbose").stdout
+    assert "allocator=mimalloc" not in cli("report", "run.json").stdout
+    assert "allocator=mimalloc" in cli("report", "run.json", "--verbose").stdout
 
 
 @pytest.mark.parametrize("width", [80, 120])

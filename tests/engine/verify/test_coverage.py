@@ -104,7 +104,7 @@ def test_a_sample_is_stated_and_holds_the_extremes(session):
         peaks = [float(call.args[0].abs().max()) for call in worker.state.requests.calls]
     checked = [probe.input.request for probe in accuracy.probes if probe.kind == "data"]
     assert peaks.index(max(peaks)) in checked and len(checked) < 20
-    assert f"{len(checked)} of your 20 requests" in said(session)
+    assert f"{len(checked)} of your 20 real calls" in said(session)
     assert sum(probe.cost for probe in accuracy.probes) <= 100
 
 
@@ -114,7 +114,9 @@ def test_a_slow_model_gets_two_calls_and_no_float64():
         probes = make_probes(session, Workload("demo"), launcher.info, seconds=12)
     assert [(probe.kind, probe.layers) for probe in probes] == [("random", False), ("flat", False)]
     assert launcher.sent(ConfirmReference) == []
-    assert "none with float64, and none layer by layer" in said(session)
+    assert "none of them with a float64 copy's. Each layer was checked by itself on none" in said(
+        session
+    )
 
 
 def test_an_output_that_a_later_call_overwrites_is_refused(session, plant):
@@ -154,7 +156,7 @@ def test_a_variant_that_is_wrong_only_with_padding_is_refused(
     assert accuracy.judge(Variant()).passed and findings(session) == []
     plant(change)
     assert "on padded input" in accuracy.judge(EXACT).reason
-    assert "1 of them with padding" in said(session)
+    assert "(1 with padding)" in said(session)
 
 
 def test_masked_positions_count_for_an_exact_variant_and_not_for_a_lossy_one(session, plant):

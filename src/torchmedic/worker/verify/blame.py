@@ -1,4 +1,4 @@
-"""Layers decide: each is checked alone, and a wrong one hands the reference's output on."""
+"""Check each layer by itself. A wrong one hands on the reference's output, to spare the next."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping

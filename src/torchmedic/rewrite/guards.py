@@ -1,7 +1,8 @@
 """Cheap checks that what a rewrite read is still as it was."""
 
+import sys
 from itertools import chain, repeat
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 # Stands for an attribute or a key that is absent.
 MISSING: Any = object()
 
-_version = attrgetter("_version")
+# Up to Python 3.11, each dict has a tag that changes with every write to it.
+_HAS_DICT_TAGS = sys.version_info < (3, 12)
+_dict_tag = torch._C._dynamo.guards.dict_version
 
 
 def version_counter(tensor: Tensor) -> Tensor:
@@ -25,8 +28,8 @@ def version_counter(tensor: Tensor) -> Tensor:
 class Guards:
     """Reading through this object records what was seen. `hold` says whether it still is so.
 
-    A large model has thousands of guards, checked on every call. They are kept in parallel
-    lists so that the loops over them run in C.
+    A large model has thousands of guards, checked on every call. By then its kernels have swept
+    the caches, so what counts is the memory that a check touches. Hence the parallel lists.
     """
 
     def __init__(self) -> None:
@@ -34,9 +37,10 @@ class Guards:
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
         self._items: list[Any] = []
-        self._owners: list[Any] = []
-        self._names: list[str] = []
-        self._attributes: list[Any] = []
+        # Each of the dicts once, and their tags when the items were last found unchanged.
+        self._distinct_dicts: list[dict[Any, Any]] = []
+        self._dict_tags: list[int] | None = None
+        self._attributes: list[tuple[Any, str, Any]] = []
         self._objects: list[Any] = []
         self._types: list[type] = []
         self._containers: list[Any] = []
@@ -59,15 +63,16 @@ class Guards:
             self._dicts.append(mapping)
             self._keys.append(key)
             self._items.append(value)
+            self._dict_tags = None
+            if self._is_new("dict", mapping):
+                self._distinct_dicts.append(mapping)
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
         """For a class, a function or a closure's cell, which have no plain dict."""
         value = getattr(owner, name, MISSING)
         if self._is_new("attribute", owner, name):
-            self._owners.append(owner)
-            self._names.append(name)
-            self._attributes.append(value)
+            self._attributes.append((owner, name, value))
         return value
 
     def type_of(self, value: Any) -> Any:
@@ -109,19 +114,21 @@ class Guards:
             self._versions.append(counter._version)
 
     def hold(self) -> bool:
-        items = map(dict.get, self._dicts, self._keys, repeat(MISSING))
-        if not all(map(is_, items, self._items)):
+        tags = [*map(_dict_tag, self._distinct_dicts)] if _HAS_DICT_TAGS else None
+        if tags is None or tags != self._dict_tags:
+            items = map(dict.get, self._dicts, self._keys, repeat(MISSING))
+            if not all(map(is_, items, self._items)):
+                return False
+            self._dict_tags = tags
+        if [counter._version for counter in self._counters] != self._versions:
             return False
-        if list(map(_version, self._counters)) != self._versions:
+        if self._objects and [*map(type, self._objects)] != self._types:
             return False
-        if self._objects and list(map(type, self._objects)) != self._types:
-            return False
-        if self._owners:
-            attributes = map(getattr, self._owners, self._names, repeat(MISSING))
-            if not all(map(is_, attributes, self._attributes)):
+        for owner, name, value in self._attributes:
+            if getattr(owner, name, MISSING) is not value:
                 return False
         if not self._containers:
             return True
-        if list(map(len, self._containers)) != self._lengths:
+        if [*map(len, self._containers)] != self._lengths:
             return False
         return all(map(is_, chain.from_iterable(self._filled), self._elements))

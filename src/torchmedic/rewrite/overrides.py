@@ -10,13 +10,15 @@ from torch.autograd import forward_ad
 from torchmedic.rewrite.calls import Calls
 from torchmedic.rewrite.entry import Run
 
+# Much quicker than asking about one device, and nearly always False.
+_is_any_autocast_on = torch._C._is_any_autocast_enabled
 _is_tracing = torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
 
 
 def torch_intervenes(calls: Calls) -> bool:
     """Whether torch is in a mode that acts on its own operators, and would miss a kernel."""
-    if torch.is_autocast_enabled("cpu"):
+    if _is_any_autocast_on() and torch.is_autocast_enabled("cpu"):
         calls.fall_back("autocast is on")
     elif _is_tracing() or _is_transforming() or forward_ad._current_level >= 0:
         calls.fall_back("torch is tracing or transforming the model")

@@ -1,6 +1,7 @@
 """Linear layers as a packed matrix product."""
 
 import ctypes
+import math
 from typing import Any
 
 import torch
@@ -38,14 +39,15 @@ class NativeLinear(NativeKernel):
     def run(
         self, x: Tensor, residual: Any = None, may_overwrite_residual: bool = False
     ) -> Tensor | None:
-        if not is_readable(x):
+        if not is_readable(x) or not (shape := x.shape):
             return None
-        shape = x.shape
-        rows = x.numel() // self.in_channels
-        if not shape or shape[-1] != self.in_channels or rows == 0:
+        *leading, channels = shape
+        rows = math.prod(leading)
+        if channels != self.in_channels or rows == 0:
             return None
         x = x.contiguous()
-        output = x.new_empty((*shape[:-1], self.out_channels))
+        # torch parses separate sizes faster than a tuple of them.
+        output = x.new_empty(*leading, self.out_channels)
 
         layer, addend = self._layer, 0
         if residual is not None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic.catalog.knobs import get_knob, parse_knobs
+from torchmedic.catalog.knobs.quantize import PRECISIONS
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.files import check_writable, read_toml, write_text
 from torchmedic.core.records import Variant
@@ -59,6 +60,7 @@ _LAYER: dict[str, Rule] = {
     "shape": ("a list of sizes", _SIZES),
     # Which kernels there are depends on the machine, so `apply` judges the name.
     "kernel": _TEXT,
+    "precision": _one_of(*PRECISIONS),
     "rewrite": _FLAG,
     "trace": _FLAG,
     "output": _one_of("contiguous"),

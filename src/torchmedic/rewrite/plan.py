@@ -53,6 +53,8 @@ class Plan:
         self.swapped: set[nn.Module] = set()
         # Kernels that a pass brings along for some layers, in place of the registry's choice.
         self.kinds: dict[nn.Module, type[Kernel]] = {}
+        # Under `quantize`, what each layer that it can take computes in.
+        self.precisions: dict[nn.Module, str] = {}
         self.graph_passes: dict[str, GraphPass] = {}
         self.idle_messages: dict[str, str] = {}
         # Methods of the root that count as a way into the model, as each `forward` does.

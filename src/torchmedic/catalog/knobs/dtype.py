@@ -25,8 +25,8 @@ class Dtype(Knob):
         return None if widens or value in (self.default, info.dtype) else "lossy"
 
     def conflicts(self, value: Value) -> tuple[str, ...]:
-        """The native kernels compute in float32 only."""
-        return () if value == "float32" else ("kernels", "winograd")
+        """The native kernels take float32 layers only."""
+        return () if value == "float32" else ("kernels", "winograd", "quantize")
 
 
 KNOB = Dtype()

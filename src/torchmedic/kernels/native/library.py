@@ -12,6 +12,7 @@ from ctypes import c_float, c_int32, c_int64, c_void_p
 import torch
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.machine import cpu_flags
 from torchmedic.kernels.native import build
 from torchmedic.kernels.operation import Activation
 
@@ -29,6 +30,9 @@ class CKernel(enum.IntEnum):
     WINOGRAD4 = 4
     WINOGRAD4_LEAN = 5
     MAX_POOL = 6
+    INT8 = 7
+    INT8_WEIGHTS = 8
+    BFLOAT16 = 9
 
 
 # The values of `enum activation_kind`, by an activation's name and algorithm.
@@ -66,6 +70,7 @@ class CLayer(ctypes.Structure):
         ("y", CWindow),
         ("x", CWindow),
         ("activation", CActivation),
+        ("has_dot_instruction", c_int64),
     )
 
 
@@ -129,6 +134,19 @@ def usable_instruction_sets() -> list[build.InstructionSet]:
         return [build.NEON]
     by_capability = {"AVX512": [build.AVX512, build.AVX2], "AVX2": [build.AVX2]}
     return by_capability.get(torch.backends.cpu.get_cpu_capability(), [])
+
+
+# The CPU flags of the instructions in csrc/words.h. Without one, it widens the numbers first.
+_DOT_FLAGS = {
+    (build.AVX512, torch.int8): "avx512_vnni",
+    (build.AVX512, torch.bfloat16): "avx512_bf16",
+    (build.NEON, torch.int8): "asimddp",
+}
+
+
+@functools.cache
+def has_dot_instruction(instructions: build.InstructionSet, dtype: torch.dtype) -> bool:
+    return _DOT_FLAGS.get((instructions, dtype)) in cpu_flags()
 
 
 @functools.cache

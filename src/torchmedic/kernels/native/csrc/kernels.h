@@ -11,7 +11,18 @@
 
 enum status { OK, OUT_OF_MEMORY };
 
-enum kernel { CONV, STEM, DEPTHWISE, WINOGRAD2, WINOGRAD4, WINOGRAD4_LEAN, MAX_POOL };
+enum kernel {
+    CONV,
+    STEM,
+    DEPTHWISE,
+    WINOGRAD2,
+    WINOGRAD4,
+    WINOGRAD4_LEAN,
+    MAX_POOL,
+    INT8,
+    INT8_WEIGHTS,
+    BFLOAT16,
+};
 
 enum activation_kind {
     CLAMP, /* Also no activation, ReLU and ReLU6. */
@@ -44,6 +55,8 @@ struct layer {
     int64_t in_channels, out_channels, groups;
     struct window y, x;
     struct activation activation;
+    /* Whether the CPU has an instruction for a quantised kernel's dot products. */
+    int64_t has_dot_instruction;
 };
 
 #define MAX_CHAIN 4

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "shapes.h"
+#include "vector.h"
 
 #define MAX_PREFETCH_SPANS 48
 
@@ -18,8 +19,22 @@ struct prefetcher {
     } spans[MAX_PREFETCH_SPANS];
 };
 
-static inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
+INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
+}
+
+#define PAGE 4096
+#define STREAMS 4
+
+/* Memory delivers more from several pages at once than from one. So while one group of pages is
+ * read in order, the next is fetched a line from each page in turn. */
+INLINE void stream_weights(const float *weights, int floats) {
+    uintptr_t within = (uintptr_t)weights % (STREAMS * PAGE), line = within / CACHE_LINE;
+    uintptr_t next_group = (uintptr_t)weights - within + STREAMS * PAGE;
+    uintptr_t address = next_group + line % STREAMS * PAGE + line / STREAMS * CACHE_LINE;
+    UNROLL
+    for (int byte = 0; byte < floats * (int)sizeof(float); byte += CACHE_LINE, address += PAGE)
+        prefetch(address);
 }
 
 static inline void clear_spans(struct prefetcher *ahead) {

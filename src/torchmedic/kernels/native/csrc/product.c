@@ -3,20 +3,6 @@
 #include "activation.h"
 #include "shapes.h"
 
-#define PAGE 4096
-#define STREAMS 4
-
-/* Memory delivers more from several pages at once than from one. So while one group of pages is
- * read in order, the next is fetched a line from each page in turn. */
-INLINE void stream_weights(const float *weights, int floats) {
-    uintptr_t within = (uintptr_t)weights % (STREAMS * PAGE), line = within / CACHE_LINE;
-    uintptr_t next_group = (uintptr_t)weights - within + STREAMS * PAGE;
-    uintptr_t address = next_group + line % STREAMS * PAGE + line / STREAMS * CACHE_LINE;
-    UNROLL
-    for (int byte = 0; byte < floats * (int)sizeof(float); byte += CACHE_LINE, address += PAGE)
-        prefetch(address);
-}
-
 INLINE void add_outer_product(int rows, int vectors, vec sums[][PANEL_VECTORS], const float *input,
                               int64_t input_stride, const float *panel_row) {
     vec weights[PANEL_VECTORS];
@@ -32,10 +18,6 @@ INLINE void add_outer_product(int rows, int vectors, vec sums[][PANEL_VECTORS], 
     }
 }
 
-// clang-format off
-#define FOR_EACH_SUM(row, v) \
-    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++)
-// clang-format on
 #define COLUMNS(v) ((v) == vectors - 1 ? last_lanes : LANES)
 
 /* `last_lanes` is the number of columns in the last vector. */

@@ -11,6 +11,11 @@
 /* The rows whose sums are held in registers at once. */
 #define REGISTER_ROWS 6
 
+// clang-format off
+#define FOR_EACH_SUM(row, v) \
+    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++)
+// clang-format on
+
 /* output = activation(input x panel + bias + addend) */
 struct product {
     int64_t rows, depth;

@@ -1,0 +1,40 @@
+"""Run linear layers and dense convs in a narrower type, on torchmedic's own kernels.
+
+int8 rounds weights to 8 bits, with a scale for each output channel, and inputs to 8 bits on each
+call, with a scale for each token, pixel or image. It needs no calibration data. int8-weights leaves
+inputs 16 bits, so their outliers do no harm. bfloat16 rounds both to that type. All else, such as
+norms and softmax, stays in float32, and a layer's `precision` in the recipe overrides the knob.
+It needs --allow lossy.
+"""
+
+from torchmedic.catalog.knobs import Knob
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.records import Value
+
+FLOAT32 = "float32"
+# What a layer may compute in, the narrowest first.
+PRECISIONS = ("int8", "int8-weights", "bfloat16", FLOAT32)
+
+
+class Quantize(Knob):
+    name = "quantize"
+    default = "off"
+    choices = ("off", "int8", "int8-weights", "bfloat16")
+    # After `kernels`, whose float32 layers this takes over.
+    order = 66
+
+    def parse_other(self, text: str) -> Value | None:
+        return "int8-weights" if text == "int8_weights" else None
+
+    def propose(self, info: ModelInfo) -> list[Value]:
+        has_layers = info.has("Linear", "Conv1D", "Conv1d", "Conv2d")
+        return list(self.choices[1:]) if has_layers else []
+
+    def permission(self, value: Value, info: ModelInfo) -> str | None:
+        return None if value == self.default else "lossy"
+
+    def conflicts(self, value: Value) -> tuple[str, ...]:
+        return ("runtime",)
+
+
+KNOB = Quantize()

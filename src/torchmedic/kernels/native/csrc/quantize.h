@@ -1,0 +1,36 @@
+/* Rounds a layer's input to the numbers that its product takes. quantization.py does the same in
+ * torch, and the two must agree to the bit.
+ *
+ * Under INT8, each value times its channel's balance becomes an integer from 0 to 255. Under
+ * INT8_WEIGHTS it goes up to 65535, and its two bytes are multiplied as two rows.
+ */
+#pragma once
+
+#include "kernels.h"
+
+#define WORD 4
+
+/* value = scale * (integer - zero). A NaN or an infinity among the values makes `scale` a NaN. */
+struct grid {
+    float scale, inverse;
+    uint32_t zero;
+};
+
+/* The finest grid that holds zero and all values of `pixels` consecutive pixels. */
+struct grid find_grid(const struct layer *layer, const float *values, int64_t pixels);
+
+/* Rounds `pixels` consecutive pixels, or writes zeros without a source. An integer's high byte goes
+ * `digit_stride` bytes after its low one. Writes up to a cache line beyond the last pixel. */
+void quantize_pixels(const struct layer *layer, struct grid grid, const float *source,
+                     int64_t pixels, uint8_t *target, int64_t digit_stride);
+
+/* The bytes of one integer. */
+static inline int64_t digit_count(const struct layer *layer) {
+    return layer->kernel == INT8_WEIGHTS ? 2 : 1;
+}
+
+/* The words that one digit of a pixel's channels fills. */
+static inline int64_t pixel_words(const struct layer *layer) {
+    int64_t per_word = layer->kernel == BFLOAT16 ? 2 : 4;
+    return (layer->in_channels + per_word - 1) / per_word;
+}

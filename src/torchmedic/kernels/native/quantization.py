@@ -1,0 +1,66 @@
+"""How weights and inputs are rounded. For inputs, csrc/quantize.c does the same to the bit."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# -128 is left out, so that two products always fit in 16 bits.
+MAX_WEIGHT = 127
+# As in quantize.c.
+_MIN_RANGE = 1e-30
+# No input channel is scaled down by more than this, so none is rounded away or underflows.
+_MIN_BALANCE = 2.0**-6
+
+
+class RoundedWeight(NamedTuple):
+    """The weight is `values * scales[output channel] * balance[input channel]`.
+
+    `values` are [output channel, ..., input channel], in int8 or bfloat16.
+    """
+
+    values: Tensor
+    scales: Tensor
+    balance: Tensor
+
+    def scaled(self, dtype: torch.dtype) -> Tensor:
+        """The weight for an input that has been multiplied by `balance`."""
+        scales = self.scales.view(-1, *[1] * (self.values.dim() - 1))
+        return self.values.to(dtype).mul_(scales)
+
+
+def round_to_int8(weight: Tensor) -> RoundedWeight:
+    """Each output channel's largest weight becomes 127 or -127. Input channels come last."""
+    balance = _balance(weight)
+    balanced = weight / balance
+    rows = balanced.flatten(1)
+    largest = torch.maximum(rows.amax(1), -rows.amin(1))
+    scales = (largest / MAX_WEIGHT).clamp(min=torch.finfo(torch.float32).tiny)
+    integers = balanced.div_(scales.view(-1, *[1] * (weight.dim() - 1))).round_()
+    return RoundedWeight(integers.to(torch.int8), scales, balance)
+
+
+def _balance(weight: Tensor) -> Tensor:
+    """Factors that move some of each input channel's size from its weights to its values.
+
+    Training gives small weights to a channel whose values are large. Evening that out shrinks the
+    outliers of the input, and gives those weights finer steps. It needs no calibration data.
+    """
+    sizes = torch.linalg.vector_norm(weight.flatten(0, -2), dim=0)
+    return (sizes / sizes.max()).sqrt().nan_to_num(1.0).clamp(min=_MIN_BALANCE)
+
+
+def round_to_bfloat16(weight: Tensor) -> RoundedWeight:
+    scales, balance = weight.new_ones(weight.shape[0]), weight.new_ones(weight.shape[-1])
+    return RoundedWeight(weight.to(torch.bfloat16), scales, balance)
+
+
+def round_input(x: Tensor, steps: int, dims: tuple[int, ...]) -> Tensor:
+    """`x` on a grid of so many steps, in float64. The values along `dims` share one grid."""
+    low, high = x.amin(dims, keepdim=True).clamp(max=0), x.amax(dims, keepdim=True).clamp(min=0)
+    span = (high.double() - low.double()).clamp(min=_MIN_RANGE)
+    scale = (span / steps).float().masked_fill(~span.isfinite(), torch.nan)
+    inverse = (span.new_tensor(steps) / span).float()
+    zero = (-low * inverse).round()
+    integers = ((x * inverse).round() + zero).clamp(max=steps)
+    return (integers - zero).double() * scale

@@ -10,6 +10,8 @@ class ModelInfo:
     structure: str = ""
     torch: str = ""
     inputs: list[str] = field(default_factory=list)
+    # Those that the requests enter the model by. `inputs` are their arguments.
+    methods: list[str] = field(default_factory=lambda: ["forward"])
     varying: bool = False
     dtype: str = "float32"
     threads: int = 1

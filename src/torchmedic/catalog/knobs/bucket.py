@@ -30,7 +30,7 @@ class Bucket(Knob):
 
     def propose(self, info: ModelInfo) -> list[Value]:
         dims = [dim for text in info.inputs for dim in parse_input(text).dims if dim[0] < dim[1]]
-        if not dims:
+        if not dims or info.methods != ["forward"]:
             return []
         low, high = max(dims, key=lambda dim: dim[1] - dim[0])
         # At most about 16 sizes, in steps that suit the strides of most models.

@@ -2,6 +2,7 @@
 
 The runtime is built for the verified input shapes when the recipe is applied, which takes from
 seconds to minutes. Other calls run in eager torch, so the model's own weights are kept too.
+It is not tried on a model that is entered by another method, such as generate.
 """
 
 from importlib.util import find_spec
@@ -20,6 +21,8 @@ class Runtime(Knob):
     group = "runtime"
 
     def propose(self, info: ModelInfo) -> list[Value]:
+        if info.methods != ["forward"]:
+            return []
         exported = ("openvino", "onnxruntime") if find_spec("onnx") else ()
         return [*filter(find_spec, exported), "inductor"]
 

@@ -6,6 +6,7 @@ from typing import Any
 from torchmedic.core.records import Finding, Result, Run, Variant, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.coverage import describe_coverage
+from torchmedic.report.generation import same_tokens
 from torchmedic.report.view import Block, Table, Text, View
 
 _MOST_FINDINGS = 8
@@ -31,6 +32,8 @@ def view(run: Run) -> View:
     blocks += [_finding(finding) for finding in run.findings[:_MOST_FINDINGS]]
     more = len(run.findings) - _MOST_FINDINGS
     notes = [f"--json FILE saves {more} more findings."] if more > 0 else []
+    other_text = [result for result in run.results if _texts_that_differ(result)]
+    notes += [same_tokens(result, _label(run, result)) for result in other_text]
     blocks += [_not_judged(run), Text("", notes + describe_coverage(run) + run.notes)]
     return View(title, _conclusion(run), blocks)
 
@@ -70,6 +73,11 @@ def _label(run: Run, result: Result) -> str:
     return f"{label}, set by hand" if by_hand else label
 
 
+def _texts_that_differ(result: Result) -> int:
+    tokens = result.details.get("tokens")
+    return int(tokens["calls"] - tokens["same_text"]) if tokens else 0
+
+
 def _verdict(run: Run, result: Result) -> str:
     if faults := result.details.get("faults"):
         wrong = any(fault.get("wrong", True) for fault in faults)
@@ -87,6 +95,8 @@ def _verdict(run: Run, result: Result) -> str:
     if integers:
         agreeing = integers["total"] - integers["mismatched"]
         right += f", {agreeing:,} of {integers['total']:,} integers agree"
+    if "tokens" in result.details:
+        right += ", with other tokens" if _texts_that_differ(result) else ", same tokens"
     if any(probe.get("reordered") for probe in probes):
         right += ", ties reordered"
     return words.get(result.status, f"{right}, {flushed} flushed" if flushed else right)

@@ -47,8 +47,10 @@ class _Inspection:
         self.layers: Layers = {}
         self.kinds: Counter[str] = Counter()
         self.largest_input = self.largest_unfolded = 0
+        self.generates = False
 
     def run(self, call: Call) -> Any:
+        self.generates = call.generates
         with intercepted(self.names, self._intercept):
             return call.to(self.model)
 
@@ -58,7 +60,10 @@ class _Inspection:
         sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]
         self.largest_input = max([self.largest_input, *sizes])
         if inputs and inputs[0].numel() and isinstance(module, (*CONVS, nn.Linear)):
-            self.layers.setdefault(name, {}).setdefault("shape", list(inputs[0].shape))
+            hints = self.layers.setdefault(name, {})
+            # In generation, a layer's first input is the prompt, and its last is like most others.
+            if self.generates or "shape" not in hints:
+                hints["shape"] = list(inputs[0].shape)
         if inputs and isinstance(module, CONVS):
             growth = math.prod(module.kernel_size) / math.prod(module.stride) / module.groups
             self.largest_unfolded = max(self.largest_unfolded, int(inputs[0].numel() * growth))
@@ -124,14 +129,14 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         raise TorchmedicError("the model returns no tensor, so nothing could be verified")
     channels_last = any(map(layout.is_channels_last, (*tensors(call), *model.parameters())))
     orders = [layout.dimension_order(output) for output in outputs]
-    if call.method == "forward" and orders != [
-        layout.usual_order(output, channels_last) for output in outputs
-    ]:
+    usual_orders = [layout.usual_order(output, channels_last) for output in outputs]
+    if call.method == "forward" and orders != usual_orders:
         inspection.layers.setdefault("", {})["output_order"] = orders
     info = ModelInfo(
         structure=structure_hash(model),
         torch=str(torch.__version__),
         inputs=[str(spec) for spec in requests.specs],
+        methods=sorted(requests.methods),
         varying=requests.varying,
         dtype=dtype_name(float_dtype(model) or torch.float32),
         threads=torch.get_num_threads(),

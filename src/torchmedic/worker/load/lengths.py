@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from torchmedic.worker.load.call import Call
+from torchmedic.worker.load.call import Call, is_generating
 
 # For a made-up prompt. The end token is ruled out, so that every variant does the same work.
-NEW_TOKENS = 32
+_NEW_TOKENS = 32
 # Given noise in place of speech or an image, a model may go on up to its limit.
 _PROBE_TOKENS = 4
 _LENGTHS = ("min_length", "max_length", "min_new_tokens", "max_new_tokens")
@@ -17,8 +17,10 @@ def takes_lengths(model: nn.Module) -> bool:
     return hasattr(model, "generation_config")
 
 
-def fixed_length() -> dict[str, Any]:
-    return {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+def for_made_up_prompts(model: nn.Module, method: str) -> dict[str, Any]:
+    if not (is_generating(method) and takes_lengths(model)):
+        return {}
+    return {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
 
 
 def shortened(call: Call) -> Call:

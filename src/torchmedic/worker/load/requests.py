@@ -17,8 +17,10 @@ from torchmedic.core.shapes import InputSpec, as_arguments, envelope, parse_inpu
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.structure import dtype_name, float_dtype
+from torchmedic.worker.load import lengths
 from torchmedic.worker.load.call import Call as Call
 from torchmedic.worker.load.call import count_elements as count_elements
+from torchmedic.worker.load.call import is_generating
 from torchmedic.worker.load.hubs import Target
 
 # The mean and the spread of each kind of probe. A constant would make a norm divide 0 by 0.
@@ -80,9 +82,9 @@ class Given(Requests):
 
     has_data = True
 
-    def __init__(self, calls: Sequence[Call], seed: int) -> None:
+    def __init__(self, calls: Sequence[Call], seed: int, takes_lengths: bool = False) -> None:
         calls = [call._replace(kwargs=without_callbacks(call.kwargs)) for call in calls]
-        self.calls, self.seed = calls, seed
+        self.calls, self.seed, self._takes_lengths = calls, seed, takes_lengths
         self.methods = {call.method for call in calls}
         self.repeats = len(calls) == 1
         self._ordered = sorted(calls, key=count_elements)
@@ -115,6 +117,8 @@ class Given(Requests):
         for name, value in call.kwargs.items():
             for tensor in [] if _is_attention_mask(name) else tensors(value):
                 fill(tensor)
+        if self._takes_lengths and call.generates and kind != "data" and size != "large":
+            return lengths.shortened(call)
         return call
 
     def shapes_of(self, call: Call) -> list[list[int] | None]:
@@ -149,6 +153,7 @@ class Drawn(Requests):
         for spec in specs:
             name = self.names[-1] if spec.in_list == "next" else spec.name or next(positional, "")
             self.names.append(name.lower())
+        self._settings = lengths.for_made_up_prompts(model, method)
         self._end = _end_token(model)
         self._vocabulary = _vocabulary(model)
 
@@ -190,7 +195,8 @@ class Drawn(Requests):
             self._tensor(name, shape, getattr(torch, str(spec.dtype)), kind, draws)
             for spec, name, shape in zip(self.specs, self.names, shapes, strict=True)
         ]
-        return Call(*as_arguments(self.specs, values), self.method)
+        args, kwargs = as_arguments(self.specs, values)
+        return Call(args, kwargs | self._settings, self.method)
 
     def _tensor(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: str, draws: random.Random
@@ -297,10 +303,12 @@ def make_requests(workload: Workload, target: Target) -> Requests:
         calls = as_calls(target.examples)
         if workload.call != "forward":
             calls = [call._replace(method=workload.call) for call in calls]
-        given = Given(calls, workload.seed)
+        given = Given(calls, workload.seed, lengths.takes_lengths(target.model))
     if given and not drawn:
         return given
     defaults = given.specs if given else [parse_input(text) for text in target.inputs]
+    if is_generating(workload.call) and not given:
+        defaults = [spec for spec in defaults if spec.name != "decoder_input_ids"]
     specs = [parse_input(text) for text in workload.inputs] or defaults
     if not specs:
         raise TorchmedicError(

@@ -27,6 +27,11 @@ from torchmedic.worker.load.requests import require_method
 from torchmedic.worker.load.samples import load_samples
 from torchmedic.worker.load.saved import load_saved
 
+_POINT_TO_GENERATE = (
+    "This model generates, and only one pass of its forward was measured. "
+    "--call generate measures and checks generation, token by token."
+)
+
 
 def load_target(workload: Workload) -> Target:
     # Every worker must build the same weights, also where the user's code sets no seed.
@@ -35,6 +40,12 @@ def load_target(workload: Workload) -> Target:
     torch.manual_seed(workload.seed)
     target = _named(workload)
     require_method(target.model, workload.call)
+    if (
+        workload.call == "forward"
+        and workload.target.startswith("hf:")
+        and hasattr(target.model, "generate")
+    ):
+        target.add_remark(_POINT_TO_GENERATE)
     if workload.weights:
         if target.remark and "random weights" in target.remark:
             target.remark = None

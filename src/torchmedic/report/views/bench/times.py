@@ -4,6 +4,7 @@ from collections import Counter
 
 from torchmedic.core.records import Run
 from torchmedic.report import phrases
+from torchmedic.report.generation import speed_blocks
 from torchmedic.report.view import Block, Text
 from torchmedic.report.views.bench.rows import (
     COMPARED,
@@ -97,4 +98,5 @@ def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
         blocks = [table("Time", rows, times + errors), table("Memory and start", rows, memory)]
     else:
         blocks = [table("", rows, [*times, *rates, heap, *errors])]
+    blocks += speed_blocks({row.name: row.result for row in rows})
     return _conclusion(rows), [*blocks, Text("", _memory_note(rows))]

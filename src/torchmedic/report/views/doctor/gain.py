@@ -4,6 +4,7 @@ from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.records import Result, Run
 from torchmedic.core.units import digits
 from torchmedic.report import phrases
+from torchmedic.report.generation import speed_blocks
 from torchmedic.report.view import Block, Table, Text
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
@@ -23,7 +24,8 @@ def blocks(run: Run) -> list[Block]:
     if timing:
         pairs = phrases.count(timing.launches, "pair")
         method.append(f"Before and after took turns on the same requests, in {pairs} of processes.")
-    return [figures, Text("", method), _recipe(run)]
+    sides = {"before": before} if after is before else {"before": before, "after": after}
+    return [figures, *speed_blocks(sides), Text("", method), _recipe(run)]
 
 
 def _figures(run: Run, before: Result, after: Result) -> Table:

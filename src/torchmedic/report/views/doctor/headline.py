@@ -8,12 +8,15 @@ from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.core.units import format_size, format_time
 from torchmedic.report import phrases
 from torchmedic.report.coverage import summarise_coverage
+from torchmedic.report.generation import same_tokens
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
 
 def title(run: Run) -> str:
     summary = run.summary
     text = f"doctor {summary.get('target', '')}"
+    if call := run.options.get("call"):
+        text += f" --call {call}"
     if "inputs" in summary:
         inputs = " ".join(spec.removesuffix(":float32") for spec in summary["inputs"])
         text += f", {inputs}, {phrases.count(summary['threads'], 'thread')}"
@@ -49,7 +52,9 @@ def conclusion(run: Run) -> str:
 def assurance(run: Run) -> str:
     """With what could not be probed, since that is left unverified too."""
     unprobed = [note for note in run.notes if note.startswith("Not probed")]
-    return " ".join(filter(None, [summarise_coverage(run), *unprobed]))
+    gate = run.summary.get("gate")
+    tokens = same_tokens(run.result(gate)) if gate else ""
+    return " ".join(filter(None, [summarise_coverage(run), tokens, *unprobed]))
 
 
 def _open_figure(timing: dict[str, Any]) -> str:

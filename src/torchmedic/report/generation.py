@@ -1,0 +1,50 @@
+"""What a report says about `generate`: the speed of its tokens, and whether they stay the same."""
+
+from collections.abc import Mapping
+
+from torchmedic.core.records import Result
+from torchmedic.core.units import digits
+from torchmedic.report import phrases
+from torchmedic.report.view import Block, Table, Text
+
+
+def speed_blocks(sides: Mapping[str, Result]) -> list[Block]:
+    """Empty unless these results, by their labels, are those of a generating workload."""
+    timed = {label: result for label, result in sides.items() if "first_token" in result.metrics}
+    if not timed:
+        return []
+    rows = [
+        [
+            label,
+            phrases.metric(result, "first_token"),
+            digits(rate) if (rate := result.value("tokens_per_second")) else "-",
+            digits(result.value("tokens") or 0),
+        ]
+        for label, result in timed.items()
+    ]
+    blocks: list[Block] = [
+        Table("", ["", "first token", "tokens/s after it", "tokens a call"], rows)
+    ]
+    if len({row[-1] for row in rows}) > 1:
+        fair = "Where two texts differ in length, the speed-up is for the original's length."
+        blocks.append(Text("", [fair]))
+    return blocks
+
+
+def same_tokens(check: Result, subject: str = "The recipe") -> str:
+    """Whether the variant of an accuracy `check` writes the original's text."""
+    tokens = check.details.get("tokens")
+    if not tokens:
+        return ""
+    calls, differing = tokens["calls"], tokens["calls"] - tokens["same_text"]
+    checked = phrases.count(calls, "checked call")
+    if not differing:
+        return f"{subject} writes the same tokens as the original, in {calls} of {checked}."
+    text = f"{subject} writes another text than the original in {differing} of {checked}"
+    if not tokens["flipped"]:
+        return f"{text}, where rounding tips a draw or a tie between beams or weighted scores."
+    return (
+        f"{text}: given the original's tokens so far, it picks another next token "
+        f"{phrases.count(tokens['flipped'], 'time')} in {tokens['positions']}, where the "
+        f"original's choice led by at most {tokens['widest_lead']:.2g} in its logits."
+    )

@@ -13,7 +13,7 @@ from torchmedic.core.records import Run, format_knobs
 from torchmedic.core.units import digits, format_size, format_time
 from torchmedic.report import phrases
 from torchmedic.report.prospects import confirmed_speedup, unreached
-from torchmedic.report.view import Block, Table, Text
+from torchmedic.report.view import Block, Table, Text, filled
 
 # Few enough to leave the report on one screen. The run file has them all.
 _TOP_LAYERS, _TOP_OPERATORS, _TOP_KINDS = 3, 3, 5
@@ -31,12 +31,13 @@ def causes(run: Run) -> list[Block]:
         return [Text("", memory)]
     before = sides["before"]
     speedup = confirmed_speedup(run)
-    lines = []
+    scaling = []
     if "after" in sides and speedup and sides["after"].seconds:
         sides["after"] = _scaled(sides["after"], before.seconds / speedup)
-        lines.append("The layers' times after are scaled to add up to the confirmed gain.")
-    lines += [_kinds(before), *memory, *unreached(sides)]
-    return [_layers(before, sides.get("after")), _operators(before), Text("", lines)]
+        scaling.append("The times after are scaled, so that their total shows the confirmed gain.")
+    lines = [_kinds(before), *memory, *unreached(sides)]
+    layers = _layers(before, sides.get("after"))
+    return filled([layers, Text("", scaling), _operators(before), Text("", lines)])
 
 
 def _scaled(seen: Observation, seconds: float) -> Observation:

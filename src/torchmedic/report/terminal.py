@@ -17,7 +17,7 @@ from torchmedic.report.view import Block, Heading, Step, Steps, Table, View
 _DEFAULT_SIZE = (120, 24)
 _INDENT = "  "
 # While a line is wrapped, a figure is tied to its unit by a character that `printable` never gives.
-_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([mµn]?s|[KMG]iB)\b)")
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([mun]?s|[KMG]iB)\b)")
 _GLUE = "\0"
 
 # A line's text, and its style in rich's words.

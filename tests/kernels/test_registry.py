@@ -39,7 +39,7 @@ def test_every_candidate_computes_the_same_and_gives_its_weight_back(kind, prepa
 def test_inputs_that_do_not_fit_are_left_to_torch(kind):
     operation, x = layer(kind)
     narrow = x[..., :3] if kind == "linear" else x[:, :3]
-    for candidate in candidates(operation, FAMILIES)[:-1]:
+    for candidate in set(candidates(operation, FAMILIES)) - {TorchKernel}:
         kernel = candidate(operation)
         for odd in (x.double(), x[:0], narrow, x.to("meta"), x.to_sparse()):
             assert kernel.run(odd) is None, candidate

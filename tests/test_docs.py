@@ -1,0 +1,150 @@
+"""The manual against the code: its commands parse, its links work, and its lists are whole."""
+
+import ast
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from typer.main import get_command
+
+import torchmedic
+from torchmedic.catalog.knobs import all_knobs
+from torchmedic.catalog.rules import all_rules
+from torchmedic.cli.main import app
+from torchmedic.core.shapes import parse_inputs
+from torchmedic.kernels.registry import all_kernels
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*/*.md"), *REFERENCE]
+CLI = get_command(app)
+FLAGS = {
+    flag
+    for command in (CLI, *CLI.commands.values())
+    for parameter in command.params
+    for flag in parameter.opts
+    if flag.startswith("--")
+}
+# Flags of other programs that the manual names.
+FOREIGN_FLAGS = {"--preload", "--idle", "--seconds"}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def tokens(page):
+    blocks = MarkdownIt("js-default").parse(page.read_text(encoding="utf-8"))
+    return [token for block in blocks for token in (block, *(block.children or ()))]
+
+
+def code_blocks(page, *languages):
+    return [t.content for t in tokens(page) if t.type == "fence" and t.info in languages]
+
+
+def code_spans(page):
+    return [token.content for token in tokens(page) if token.type == "code_inline"]
+
+
+def commands(page):
+    """The words after `torchmedic` in each line of shell, up to a pipe or a redirection."""
+    text = "\n".join(code_blocks(page, "sh", "yaml", "console")).replace("\\\n", " ")
+    for line in re.findall(r"(?m)(?:^|&& |\$ )\s*torchmedic ([^|>)\n]*)", text):
+        yield shlex.split(line, comments=True)
+
+
+def anchors(page):
+    found = tokens(page)
+    titles = [found[n + 1].content for n, t in enumerate(found) if t.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def table(page, heading):
+    """The rows, by the name in their first cell, of the table whose first column is `heading`."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    rows = re.search(rf"(?m)^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", text)[1].splitlines()
+    cells = [row.strip("| ").split(" | ") for row in rows]
+    return {name: rest for first, *rest in cells for name in re.findall(r"`([^`]+)`", first)}
+
+
+@each_page
+def test_every_command_parses(page):
+    for name, *words in commands(page):
+        context = CLI.commands[name].make_context(name, words)
+        parse_inputs(context.params.get("inputs") or [])
+
+
+@each_page
+def test_every_flag_that_is_named_exists(page):
+    ours = [span for span in code_spans(page) if span.startswith(("--", "torchmedic ", "doctor "))]
+    named = {flag for span in ours for flag in re.findall(r"--[a-z][\w-]*", span.split(" -- ")[0])}
+    assert named - FOREIGN_FLAGS - FLAGS - {"--help"} == set()
+
+
+def test_every_flag_is_in_the_reference():
+    spans = " ".join(span for page in REFERENCE for span in code_spans(page))
+    assert FLAGS - {"--version"} - set(re.findall(r"--[a-z][\w-]*", spans)) == set()
+
+
+@each_page
+def test_python_and_toml_blocks_parse_and_use_the_public_api(page):
+    for block in code_blocks(page, "python"):
+        if not block.startswith(">>>"):
+            ast.parse(block)
+        if page.name != "CONTRIBUTING.md":
+            assert set(re.findall(r"torchmedic\.(\w+)\(", block)) <= set(torchmedic.__all__)
+    for block in code_blocks(page, "toml"):
+        tomllib.loads(block)
+
+
+@each_page
+def test_every_link_leads_somewhere(page):
+    for token in tokens(page):
+        link = token.attrs.get("href") or token.attrs.get("src")
+        if link and "://" not in link:
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
+
+
+def test_the_tables_of_knobs_rules_and_kernels_are_the_codes():
+    knobs = table("knobs.md", "knob")
+    assert knobs.keys() == all_knobs().keys()
+    for name, knob in all_knobs().items():
+        values = knobs[name][0]
+        assert "…" in values or all(f"`{choice}`" in values for choice in knob.choices), name
+    assert table("rules.md", "rule").keys() == all_rules().keys()
+    kernels = set(code_spans(ROOT / "docs" / "kernels.md"))
+    assert {kernel.name for kernel in all_kernels()} <= kernels
+
+
+def test_the_rule_and_the_kernel_of_the_contributing_page_pass_the_tests():
+    rule, evidence, kernel = code_blocks(ROOT / "CONTRIBUTING.md", "python")
+    package = Path(shutil.copytree(Path(torchmedic.__file__).parent, "torchmedic"))
+    (package / "catalog/rules/dominant_layer.py").write_text(rule)
+    (package / "kernels/transposed.py").write_text(kernel)
+    tests = (ROOT / "tests/catalog/test_rules.py").read_text(encoding="utf-8")
+    Path("test_rules.py").write_text(f"{tests}\n{evidence}", encoding="utf-8")
+    shutil.copy(ROOT / "tests/kernels/test_registry.py", ".")
+    # With -m, the copy in the current folder is the one that is imported.
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-v",
+        "-k",
+        "test_registry or (dominant and not row)",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "names_the_module[dominant-layer] PASSED" in done.stdout

@@ -7,7 +7,7 @@ import pytest
 from torchmedic.catalog.knobs import parse_knobs
 from torchmedic.catalog.rules import Rule, all_rules, diagnose, get_rule
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.evidence import Evidence, Memory, Trial, split_memory, trials
+from torchmedic.core.evidence import Evidence, Memory, ThreadGrowth, Trial, split_memory, trials
 from torchmedic.core.noise import levels_off, verdict
 from torchmedic.core.observation import (
     Attention,
@@ -46,6 +46,7 @@ MEMORY = Memory(300, 12 * MIB, 400 * MIB, activations=5 * MIB, caches=MIB, free=
 SOUND = Evidence(SEEN, memory=MEMORY, machine={"cores": 2, "affinity": 2, "cpu_quota": None})
 CHURN = KernelBuilds(10, 2e-4, 0.02)
 GROWN = replace(MEMORY, growth=355 * MIB, caches=36 * MIB, free=310 * MIB, sizes=286)
+THREADS = ThreadGrowth(16, 1, 64, growth=355 * MIB, one_thread=20 * MIB, cured=24 * MIB)
 KEPT = Leak("head", "history", MIB, 40)
 TRAINING = TrainingMode(["drop"], 8 * MIB, 1.25)
 CURE = Cure("do it another way", speedup=4.0, error=1e-7, seconds=0.006)
@@ -80,6 +81,7 @@ FIRES = {
     "denormal-activations": (seen({"subnormal_outputs": 500}), "conv"),
     "shape-churn": (replace(seen(churn=CHURN), memory=GROWN), None),
     "heap-fragmentation": (replace(SOUND, memory=GROWN), None),
+    "thread-growth": (replace(SOUND, memory=GROWN, thread_growth=THREADS), None),
     "memory-leak": (replace(seen(kept=KEPT), memory=replace(MEMORY, kept=300 * MIB)), "head"),
     "layout-thrash": (seen(drops={"shuffle": 0.001}), "shuffle"),
     "slow-dtype": (
@@ -104,6 +106,10 @@ QUIET = {
     "denormal-activations": tried(seen({"subnormal_outputs": 2}), {"denormals": "flush"}, 1.0),
     "shape-churn": replace(seen(churn=replace(CHURN, share=0.5)), memory=replace(MEMORY, sizes=4)),
     "heap-fragmentation": replace(SOUND, memory=replace(GROWN, activations=200 * MIB)),
+    # Two large calls at once need what the second thread adds.
+    "thread-growth": replace(
+        SOUND, thread_growth=ThreadGrowth(2, 2, 8, 400 * MIB, 200 * MIB, 390 * MIB)
+    ),
     "memory-leak": replace(seen(kept=KEPT), memory=replace(MEMORY, kept=50 * MIB)),
     "layout-thrash": seen(drops={"shuffle": 0.0001}, reorder_share=0.1),
     "slow-dtype": tried(seen(dtype="bfloat16"), {"dtype": "float32"}, 0.5),

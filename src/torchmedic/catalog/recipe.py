@@ -55,6 +55,8 @@ _VERIFIED: dict[str, Rule] = {
     "high": _NUMBER,
     "error": _NUMBER,
     "workers": _NUMBER,
+    "callers": _NUMBER,
+    "train": _FLAG,
 }
 _LAYER: dict[str, Rule] = {
     "shape": ("a list of sizes", _SIZES),

@@ -47,6 +47,7 @@ _SHARED: dict[str, tuple[type, Any]] = {
     "json": (Path, flag("--json", "FILE", "Save the run, raw samples included.")),
     "html": (Path, flag("--html", "FILE", "Save a report with plots, as one offline page.")),
     "threads": (int, flag("--threads", "N", "Fix the thread count on every side.")),
+    "callers": (int, flag("--callers", "N", "Call the model from N threads, as a server does.")),
     "seed": (int, flag("--seed", "N", "Seeds weights, inputs and the order of blocks.")),
     "budget": (str, flag("--budget", "TIME", "For the whole command: 90, 90s or 5m.")),
     "timeout": (str, flag("--timeout", "TIME", "A worker that is silent this long has hung.")),

@@ -118,7 +118,9 @@ def plan(
         settings, cases = _study(study, variants, own, shared, summary)
     elif name in all_operators():
         settings = parse_settings(**shared)
-        _refuse(f"the operator {name}", **_files(settings), call=settings.call)
+        _refuse(
+            f"the operator {name}", **_files(settings), call=settings.call, callers=settings.callers
+        )
         cases = _operator(all_operators()[name], inputs, variants, given, settings, train)
     else:
         settings = parse_settings(**shared)
@@ -171,7 +173,9 @@ def _study(
         shared["threads"] = threads
     defaults = {key: value for key, value in study.shared.items() if key not in variants[0]}
     settings = parse_settings(**defaults | shared)
-    _refuse(f"the study {study.name}", **_files(settings), call=settings.call)
+    _refuse(
+        f"the study {study.name}", **_files(settings), call=settings.call, callers=settings.callers
+    )
     if values.get("massif"):
         massif.require_valgrind()
     if "model" in values:

@@ -1,6 +1,7 @@
 """`torchmedic.doctor`: its arguments, checked before anything runs."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -30,6 +31,7 @@ def doctor(
     workers: int | None = None,
     allow: Collection[str] = (),
     tolerance: float = 2e-2,
+    train: bool = False,
     recipe: PathLike = "torchmedic.toml",
     trace: PathLike | None = None,
     **options: Unpack[Options],
@@ -39,7 +41,7 @@ def doctor(
     The arguments are the flags of `torchmedic doctor`.
     """
     settings = parse_settings(**options)
-    workload = user_workload(target, inputs, settings)
+    workload = replace(user_workload(target, inputs, settings), train=train)
     if goal not in GOALS:
         raise unknown("--goal", goal, GOALS)
     words = ",".join([allow] if isinstance(allow, str) else allow).replace(",", " ").split()
@@ -56,6 +58,11 @@ def doctor(
             f"--workers {workers!r} is out of range", f"give 1 to {_MOST_WORKERS}"
         )
     workers = workers or (1 if goal == "throughput" else None)
+    if train and (workers or workload.callers > 1):
+        raise TorchmedicError(
+            "--train times one training loop, and not a server",
+            "leave out --workers, --callers and --goal throughput",
+        )
     trace_path = None if trace is None else Path(trace)
     given = DoctorOptions(
         Goal(goal, cap, slowest), words, tolerance, Path(recipe), workers, trace_path

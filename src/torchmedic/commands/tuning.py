@@ -19,6 +19,7 @@ from torchmedic.engine.search.serving import Service
 from torchmedic.engine.search.space import SearchSpace
 from torchmedic.engine.search.state import SearchState
 from torchmedic.engine.session import Session
+from torchmedic.engine.thread_growth import measure_thread_growth, thread_growth_time
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.bypass import check_baseline
 from torchmedic.engine.verify.probes import make_probes
@@ -58,21 +59,28 @@ class _Tuning:
         self.summary = session.run.summary
         info = session.describe(workload)
         self.summary |= {"inputs": info.inputs, "threads": info.threads}
+        if workload.callers > 1:
+            self.summary |= {"callers": workload.callers, "at_once": workload.at_once}
+        if workload.train:
+            self.summary["train"] = True
         self.baseline = Variant(session.settings.fixed_knobs, info.layers)
         self.costs = Costs(session, info, options.goal)
         self.service = Service(self.costs, workload, options.workers) if options.workers else None
         space = SearchSpace(info, self.baseline.knobs, options.allow)
-        self.budget = settle_budget(self.costs, space, self.service.reserve if self.service else 0)
+        further = thread_growth_time(session, info) + (self.service.reserve if self.service else 0)
+        self.budget = settle_budget(self.costs, space, further)
         if self.service:
             self.service.check_budget()
         probes = make_probes(session, workload, info, _REFERENCE_SHARE * self.budget)
         self.accuracy = AccuracyCheck(session, workload, info, probes, options.tolerance)
+        self.accuracy.grad = workload.train
         self.diagnosis = Diagnosis(session, workload, info)
         # Whether the model as it is gives wrong results, and the search starts from a cure.
         self.cured = False
 
     def run(self) -> None:
         self.diagnosis.observe("before", self.baseline)
+        measure_thread_growth(self.session, self.workload, self.costs.info, self.baseline)
         search = self._search() if self.accuracy.probes else None
         self.summary["outcome"] = "nothing" if search else "unverifiable"
         confirmed, winner = self._confirm(search)

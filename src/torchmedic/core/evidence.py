@@ -94,6 +94,23 @@ def split_memory(replay: Result, seen: Observation) -> Memory:
     )
 
 
+@dataclass(frozen=True)
+class ThreadGrowth:
+    """The bytes by which the same requests grew a fresh process, in several set-ups."""
+
+    callers: int
+    at_once: int
+    requests: int
+    # From all the calling threads, and from one.
+    growth: float
+    one_thread: float
+    # From all of them with one heap arena; None where that cannot be set.
+    cured: float | None = None
+    # The same with no more than `limit` calls at once; None if there never were more.
+    limit: int = 1
+    limited: float | None = None
+
+
 def observations(run: Run) -> dict[str, Observation]:
     """Each side that was profiled. A run keeps the layers apart from the rest."""
     reader, summary = TypeAdapter(Observation), run.summary
@@ -116,12 +133,17 @@ class Evidence:
     workers: int = 1
     # For each knob value that would do nothing to this model here, such as `fuse=on`, the reason.
     idle: dict[str, str] = field(default_factory=dict)
+    # The calls that run at the same time in each worker.
+    at_once: int = 1
+    thread_growth: ThreadGrowth | None = None
+    train: bool = False
 
     @classmethod
     def of(cls, run: Run) -> "Evidence":
         summary = run.summary
         sides = observations(run)
         memory = summary.get("memory", {}).get("before")
+        threads = summary.get("thread_growth")
         return cls(
             sides.get("before") or Observation(threads=summary["threads"]),
             sides.get("after"),
@@ -131,6 +153,9 @@ class Evidence:
             run.machine,
             summary.get("workers") or 1,
             summary.get("idle", {}),
+            at_once=summary.get("at_once", 1),
+            thread_growth=ThreadGrowth(**threads) if threads else None,
+            train=summary.get("train", False),
         )
 
     def trial(self, change: Knobs) -> Trial | None:

@@ -15,6 +15,10 @@ class ModelInfo:
     varying: bool = False
     dtype: str = "float32"
     threads: int = 1
+    # As in the workload.
+    callers: int = 1
+    at_once: int = 1
+    train: bool = False
     # Seconds for one request of typical size, and to build the model: for planning only.
     latency: float = 0.0
     build_time: float = 0.0

@@ -59,6 +59,14 @@ class Workload:
     weights: str = ""
     replay: str = ""
     call: str = "forward"
+    # The threads that call the model, and how many of their calls run at the same time.
+    callers: int = 1
+    at_once: int = 1
+
+    @property
+    def tunes_for_training(self) -> bool:
+        """Whether variants are what `apply` makes of a model that trains."""
+        return self.train and not self.raw
 
     @property
     def name(self) -> str:

@@ -37,7 +37,7 @@ class Diagnosis:
             {"knob": name, "value": value, "allow": word}
             for name, knob in all_knobs().items()
             for value in knob.propose(info)
-            if (word := knob.permission(value, info))
+            if (word := knob.permission(value, info)) and not info.train
         ]
         self._findings: list[Finding] = []
 

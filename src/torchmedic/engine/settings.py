@@ -17,6 +17,7 @@ from torchmedic.core.workload import SAVED_MODELS
 
 PathLike = str | os.PathLike[str]
 MAX_REQUESTS = 1_000_000
+MAX_CALLERS = 256
 # A target may import or load any such file, which only a worker would find out.
 _NEVER_REPORTS = (".py", ".npy", ".npz", *SAVED_MODELS)
 _REPORTS = ("--json", "--html")
@@ -40,6 +41,7 @@ class Options(TypedDict, total=False):
     weights: PathLike | None
     cluster: str | None
     call: str | None
+    callers: int | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Settings:
     weights: Path | None = None
     cluster: str | None = None
     call: str | None = None
+    callers: int | None = None
 
     def with_budget(self, seconds: float) -> "Settings":
         # One hang must leave most of a budget to the other trials.
@@ -117,6 +120,7 @@ def parse_settings(
     weights: PathLike | None = None,
     cluster: str | None = None,
     call: str | None = None,
+    callers: int | None = None,
 ) -> Settings:
     if not 0 <= seed < 2**32:
         raise TorchmedicError(f"--seed {seed} is out of range", "give 0 to 4294967295")
@@ -131,6 +135,8 @@ def parse_settings(
         raise TorchmedicError(
             f"--call {call!r} is not the name of a method", "give a name, such as --call generate"
         )
+    if callers is not None and (type(callers) is not int or not 1 <= callers <= MAX_CALLERS):
+        raise TorchmedicError(f"--callers {callers!r} is out of range", f"give 1 to {MAX_CALLERS}")
     seconds = default_budget if budget is None else parse_time(budget, "--budget")
     most = int(0.8 * available_memory())
     settings = Settings(
@@ -147,6 +153,7 @@ def parse_settings(
         weights=_path(weights),
         cluster=cluster,
         call=call,
+        callers=callers,
     )
     check_outputs(settings.outputs, settings.input_files)
     return settings if seconds is None else settings.with_budget(seconds)

@@ -8,6 +8,7 @@ from typing import Any
 from torchmedic.checkpoints.shards import WEIGHT_SUFFIXES, find_checkpoint
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
+from torchmedic.core.machine import usable_cores
 from torchmedic.core.replay import pack
 from torchmedic.core.samples import find_samples, has_preprocessing
 from torchmedic.core.shapelog import read_log
@@ -53,6 +54,9 @@ def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings)
         weights=str(settings.weights or ""),
         replay=replay,
         call=settings.call or "forward",
+        callers=settings.callers or 1,
+        # More calls at once than there are cores would only wait for each other.
+        at_once=min(settings.callers or 1, usable_cores()),
     )
 
 

@@ -8,7 +8,7 @@ from torchmedic.report.view import Entry
 
 # The stages that only lead up to a command's figures.
 _STEPS = {
-    "doctor": ("describe", "gate", "search", "serve", "memory"),
+    "doctor": ("describe", "gate", "search", "serve", "threads", "memory"),
     "bench": ("describe", "gate", "memory"),
 }
 

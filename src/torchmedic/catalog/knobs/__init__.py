@@ -87,6 +87,10 @@ class Knob:
         """The knobs and groups that the doctor does not combine with `value`. One side will do."""
         return ()
 
+    def suits_training(self, value: Value) -> bool:
+        """Whether a recipe for a model that trains may hold `value`."""
+        return self.process
+
     def setup_time(self, value: Value) -> float:
         """Roughly the seconds that the knob's pass takes, where a search must plan for that."""
         return 0
@@ -127,6 +131,10 @@ def active(knobs: Knobs, process: bool | None = None) -> Knobs:
         for name, knob in all_knobs().items()
         if knobs.get(name, knob.default) != knob.default and process in (None, knob.process)
     }
+
+
+def suits_training(knobs: Knobs) -> bool:
+    return all(get_knob(name).suits_training(value) for name, value in active(knobs).items())
 
 
 def environment(knobs: Knobs, base: Mapping[str, str]) -> dict[str, str]:

@@ -18,5 +18,8 @@ class Denormals(Knob):
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["flush"]
 
+    def suits_training(self, value: Value) -> bool:
+        return True
+
 
 KNOB = Denormals()

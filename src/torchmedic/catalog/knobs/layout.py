@@ -21,6 +21,9 @@ class Layout(Knob):
         values: list[Value] = ["channels_last"] if info.has("Conv1d", "Conv2d", "Conv3d") else []
         return [*values, "blocked"] if info.has("Conv2d") else values
 
+    def suits_training(self, value: Value) -> bool:
+        return value == "channels_last"
+
     def conflicts(self, value: Value) -> tuple[str, ...]:
         # Blocked tensors have convs of their own.
         return ("prepack", "winograd", "kernels") if value == "blocked" else ()

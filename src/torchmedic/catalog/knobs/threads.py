@@ -30,7 +30,8 @@ class Threads(Knob):
 
     def propose(self, info: ModelInfo) -> list[Value]:
         cores = usable_cores()
-        return [n for n in sorted({1, max(1, cores // 2), cores}) if n != info.threads]
+        counts = {1, cores // 2, cores // info.at_once, cores}
+        return sorted(counts - {0, info.threads})
 
 
 KNOB = Threads()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchmedic.catalog import discover
-from torchmedic.catalog.knobs import all_knobs
+from torchmedic.catalog.knobs import all_knobs, suits_training
 from torchmedic.core.errors import unknown
 from torchmedic.core.evidence import Evidence
 from torchmedic.core.records import Finding, Knobs, format_knobs
@@ -37,6 +37,8 @@ class Rule:
     name: str
     page: str
     check: Callable[[Evidence], Iterable[Symptom]] = lambda evidence: ()
+    # True where the evidence or the advice would be wrong for a model that trains.
+    inference_only: bool = False
 
     @property
     def summary(self) -> str:
@@ -67,6 +69,8 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 def _findings(evidence: Evidence) -> Iterator[Finding]:
     peak = evidence.memory.peak if evidence.memory else 0
     for rule in all_rules().values():
+        if evidence.train and rule.inference_only:
+            continue
         for symptom in rule.check(evidence):
             fixes, refusal = _usable(evidence, symptom.fixes)
             knobs, remedy = _remedy(evidence, fixes, for_memory=symptom.size > 0)
@@ -93,7 +97,7 @@ def _usable(evidence: Evidence, fixes: list[Knobs]) -> tuple[list[Knobs], str]:
             setting = format_knobs({name: value})
             if setting in evidence.idle:
                 refusals.append(f"{setting} cannot help: {evidence.idle[setting]}.")
-            elif name in all_knobs():
+            elif name in all_knobs() and (not evidence.train or suits_training({name: value})):
                 kept[name] = value
         if kept and kept not in usable:
             usable.append(kept)

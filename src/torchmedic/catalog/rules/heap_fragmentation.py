@@ -9,12 +9,12 @@ caches are the cause, shape-churn is reported in its place.
 
 Cost: the freed memory that the allocator has not given back.
 
-Fix: another `allocator`. With many calling threads, also MALLOC_ARENA_MAX=1.
+Fix: another `allocator`. What calling threads add is reported as thread-growth.
 """
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom, shape_churn
+from torchmedic.catalog.rules import Rule, Symptom, shape_churn, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, working_set
 from torchmedic.core.evidence import Evidence
 from torchmedic.core.records import Knobs
@@ -25,7 +25,9 @@ _FIXES: list[Knobs] = [{"allocator": name} for name in ("jemalloc", "tcmalloc", 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
     memory = evidence.memory
-    if not memory or memory.free is None or memory.free - working_set(memory) < LEAST_BYTES:
+    if not memory or memory.free is None:
+        return
+    if memory.free - working_set(memory) - thread_growth.added_bytes(evidence) < LEAST_BYTES:
         return
     if any(symptom.size for symptom in shape_churn.check(evidence)):
         return
@@ -37,4 +39,4 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     yield Symptom(None, message, details, size=memory.free, fixes=_FIXES)
 
 
-RULE = Rule("heap-fragmentation", __doc__, check)
+RULE = Rule("heap-fragmentation", __doc__, check, inference_only=True)

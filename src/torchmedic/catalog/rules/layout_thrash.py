@@ -56,4 +56,4 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         yield from _drops(after, "under the recipe, ", before.seconds)
 
 
-RULE = Rule("layout-thrash", __doc__, check)
+RULE = Rule("layout-thrash", __doc__, check, inference_only=True)

@@ -4,8 +4,8 @@ torch sizes its thread pool for the whole machine, in every process, and takes n
 container's CPU quota. Its idle threads spin, so each operator waits for a thread that another
 worker's spinning keeps off its core.
 
-Evidence: --workers times the thread count, against the least of the cores, the affinity mask and
-the cgroup quota.
+Evidence: --workers, times the calls that run at once in each, times the thread count, against the
+least of the cores, the affinity mask and the cgroup quota.
 
 Cost: the same workers, really run at once, with their share of the cores each.
 
@@ -29,12 +29,16 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     workers, threads = evidence.workers, evidence.before.threads
     limits = {name: evidence.machine[name] for name in _LIMITS if evidence.machine.get(name)}
     tightest = min(limits, key=lambda name: limits[name], default=None)
-    if tightest is None or workers * threads <= math.ceil(limits[tightest]):
+    calls = workers * evidence.at_once
+    if tightest is None or calls * threads <= math.ceil(limits[tightest]):
         return
     cores = max(1, math.floor(limits[tightest]))
-    fair: Knobs = {"threads": max(1, cores // workers)}
+    fair: Knobs = {"threads": max(1, cores // calls)}
     message = f"{threads} threads" if threads > 1 else "1 thread"
-    message = f"{workers} workers of {message}" if workers > 1 else message
+    if evidence.at_once > 1:
+        message = f"{calls} simultaneous calls of {message}"
+    elif workers > 1:
+        message = f"{workers} workers of {message}"
     message += f" compete, and {_LIMITS[tightest]} {limits[tightest]:g} "
     message += "core" if limits[tightest] == 1 else "cores"
     # A lone worker's trials say nothing of several.
@@ -45,7 +49,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     details = limits | {"workers": workers, "threads": threads}
     details["fair"] = vars(trial.timing) if trial else None
     fixes = [fair] if fair["threads"] != threads else []
-    advice = f"Run at most {cores}." if workers > cores else ""
+    advice = f"Run at most {cores}." if calls > cores else ""
     yield Symptom(None, message, details, trial.lost_share if trial else 0, 0, fixes, advice)
 
 

@@ -43,4 +43,4 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             yield Symptom(found.module, message, asdict(found), share, edit=fix)
 
 
-RULE = Rule("recomputed-weights", __doc__, check)
+RULE = Rule("recomputed-weights", __doc__, check, inference_only=True)

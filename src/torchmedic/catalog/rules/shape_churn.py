@@ -18,7 +18,7 @@ each costs in latency.
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.catalog.rules import Rule, Symptom, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, unexplained
 from torchmedic.core.evidence import Evidence
 from torchmedic.core.records import Knobs
@@ -35,7 +35,9 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     # Only a request of a new size builds anything.
     sizes, requests = (memory.sizes, memory.requests) if memory else (1, 1)
     share = churn.share * sizes / max(1, requests)
-    grows = memory is not None and sizes > 8 and unexplained(memory) >= LEAST_BYTES
+    held = unexplained(memory) - thread_growth.added_bytes(evidence) if memory else 0
+    # The profile does not see the activations that a backward pass keeps.
+    grows = sizes > 8 and held >= LEAST_BYTES and not evidence.train
     if memory and not grows and share < _LEAST_SHARE:
         return
     message = (

@@ -56,4 +56,4 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     yield Symptom(worst.module, message, asdict(worst) | {"weights": len(poor)}, share, fixes=fixes)
 
 
-RULE = Rule("sparse-format", __doc__, check)
+RULE = Rule("sparse-format", __doc__, check, inference_only=True)

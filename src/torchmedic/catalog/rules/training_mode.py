@@ -45,4 +45,4 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     )
 
 
-RULE = Rule("training-mode", __doc__, check)
+RULE = Rule("training-mode", __doc__, check, inference_only=True)

@@ -1,6 +1,8 @@
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
+
 from torchmedic.cli import options
 from torchmedic.cli.options import flag
 from torchmedic.core.records import Run
@@ -26,6 +28,9 @@ def command(
         list[str] | None, flag("--allow", "WHAT", "Also consider: lossy, pad, runtime.")
     ] = None,
     tolerance: options.Tolerance = 2e-2,
+    train: Annotated[
+        bool, typer.Option("--train", help="Tune a training step: forward and backward.")
+    ] = False,
     recipe: Annotated[
         Path, flag("--recipe", "FILE", "Where to write the recipe. Default: torchmedic.toml.")
     ] = Path("torchmedic.toml"),
@@ -49,6 +54,7 @@ def command(
         workers=workers,
         allow=allow or (),
         tolerance=tolerance,
+        train=train,
         recipe=recipe,
         trace=trace,
         **shared,

@@ -15,6 +15,8 @@ class Samples(TypedDict):
     elements: NotRequired[list[int]]
     # Only in a replay.
     rss: NotRequired[list[int]]
+    # Only where calls overlap, and one for the whole block: the seconds from its start to its end.
+    elapsed: NotRequired[list[float]]
     # Only where some call generates: the seconds to its first token, and the tokens that it wrote.
     first_token: NotRequired[list[float]]
     tokens: NotRequired[list[int]]

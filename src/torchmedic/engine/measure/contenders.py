@@ -12,7 +12,7 @@ from torchmedic.core.protocol import Reply, Request, measure, sparse
 from torchmedic.core.protocol.load import Load
 from torchmedic.core.records import Metric, Variant
 from torchmedic.core.workload import Workload
-from torchmedic.engine.measure.schedule import LONG_CALL, Schedule
+from torchmedic.engine.measure.schedule import LONG_CALL, Schedule, requests_per_caller
 from torchmedic.engine.measure.tokens import seconds_for_equal_work, token_metrics
 from torchmedic.engine.processes.process import Pending, Process
 from torchmedic.engine.session import Session
@@ -79,6 +79,8 @@ class Contender:
     @property
     def least_requests(self) -> int:
         """In a block. Its untimed call costs as much as a timed one, unless sizes vary."""
+        if self.workload.at_once > 1:
+            return self.workload.at_once * requests_per_caller(self.info)
         return 2 if self._lead and not self.info.varying else 1
 
     def start(self) -> None:
@@ -113,7 +115,9 @@ class Contender:
     def run_block(self, start: int, count: int) -> None:
         """Serve `count` requests from number `start`."""
         [samples] = self._ask(self._block_request(start, count))
-        self.launches[-1].add(TimedBlock(sum(samples["latency"]), count), samples)
+        # Calls that overlap take less time together than their latencies add up to.
+        seconds = sum(samples.pop("elapsed", samples["latency"]))
+        self.launches[-1].add(TimedBlock(seconds, count), samples)
 
     def read_memory(self) -> dict[str, int]:
         if self.schedule.largest and self.info.varying:
@@ -202,7 +206,7 @@ class WorkerGroup(Contender):
 
     @property
     def least_requests(self) -> int:
-        return self._LEAST_REQUESTS_EACH * self.workers
+        return self._LEAST_REQUESTS_EACH * self.workers * self.workload.at_once
 
     def run_block(self, start: int, count: int) -> None:
         """Where requests differ, every group gets the same ones. Else each gets the same time."""

@@ -150,7 +150,8 @@ class _Benchmark:
         began, first_request = self.session.clock(), self.next_request
         count = max((contender.least_requests for contender in self.sound), default=1)
         if self.schedule.early_stopping or self.schedule.replay:
-            count = 1  # A contender may turn out to be a hundred times slower.
+            # One call on each busy thread: a contender may turn out a hundred times slower.
+            count = min(self.baseline.workload.at_once, self.schedule.requests or count)
         for rounds in itertools.count(1):
             self._run_round(count)
             spent, served = self.session.clock() - began, self.next_request - first_request

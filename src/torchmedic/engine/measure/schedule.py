@@ -40,7 +40,14 @@ class Schedule:
         return self.requests is not None
 
 
+def requests_per_caller(info: ModelInfo) -> int:
+    """In a block whose calls overlap. Short calls must outlast the waking of their threads."""
+    return 1 if info.latency > LONG_CALL else 2
+
+
 def least_seconds(info: ModelInfo) -> float:
     """What the fewest rounds take for one contender that is as fast as the baseline."""
     calls_in_a_block = 1 if info.latency > LONG_CALL else 3
+    if info.at_once > 1:
+        calls_in_a_block = info.at_once * requests_per_caller(info)
     return MIN_ROUNDS * calls_in_a_block * info.mean_latency

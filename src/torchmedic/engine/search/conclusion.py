@@ -46,6 +46,10 @@ def make_recipe(costs: Costs, confirmed: Confirmation, winner: AccuracyReport | 
     session, info, run = costs.session, costs.info, costs.session.run
     verified: dict[str, Any] = {"cpu": run.machine["cpu"], "torch": info.torch}
     verified |= {"structure": info.structure, "inputs": info.inputs}
+    if info.train:
+        verified["train"] = True
+    if info.callers > 1:
+        verified["callers"] = info.callers
     if tied := run.summary.get("coverage", {}).get("tied"):
         verified["tied"] = tied
     variant, after = Variant(), confirmed.before

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from torchmedic.catalog.knobs import Group, active, all_knobs, get_knob
+from torchmedic.catalog.knobs import Group, active, all_knobs, get_knob, suits_training
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Value, Variant
 
@@ -79,6 +79,7 @@ class SearchSpace:
             for change in _distinct([*self._hinted, *self._likely, *self._unlikely])
             if not change.keys() & self.fixed.keys()
             and compatible(self.fixed, change) == self.fixed
+            and (not self.info.train or suits_training(change))
         ]
 
     def likely_stages(self, memory_first: bool) -> list[list[Knobs]]:

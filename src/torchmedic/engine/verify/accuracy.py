@@ -86,8 +86,10 @@ class AccuracyCheck:
         return bool(needs & {"lossy", "pad"})
 
     def has_backward(self, knobs: Knobs) -> bool:
-        """Our rewrites are for inference. A raw workload has only torch's own switches."""
+        """Most rewrites are for inference. A raw workload has only torch's own switches."""
         rewrites = active(knobs, process=False)
+        if self.workload.tunes_for_training:
+            return True
         return all(self.workload.raw and get_knob(name).can_train for name in rewrites)
 
     def cost(self, probes: Sequence[Probe] | None = None) -> float:

@@ -30,6 +30,7 @@ from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.requests import Call, Requests, count_elements
 from torchmedic.worker.load.sizes import check_sizes
+from torchmedic.worker.load.training import time_step
 from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 
@@ -124,6 +125,8 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         begin = time.perf_counter()
         _try(state, call.copy(), lambda call: call.to(model))
         latency = time.perf_counter() - begin
+    if workload.tunes_for_training:
+        latency = time_step(model, call)
     outputs = tensors(returned)
     if not any(isinstance(leaf, _COMPARABLE) for _, leaf in leaves(returned)):
         raise TorchmedicError("the model returns no tensor, so nothing could be verified")
@@ -140,6 +143,9 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         varying=requests.varying,
         dtype=dtype_name(float_dtype(model) or torch.float32),
         threads=torch.get_num_threads(),
+        callers=workload.callers,
+        at_once=workload.at_once,
+        train=workload.tunes_for_training,
         latency=latency,
         mean_share=_mean_elements(requests) / _elements(call) if requests.varying else 1,
         build_time=built - start,

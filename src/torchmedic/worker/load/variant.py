@@ -16,6 +16,7 @@ from torchmedic.rewrite.origin import Origin
 from torchmedic.rewrite.placeholder import Placeholder
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import set_eval
+from torchmedic.rewrite.training import tune_for_training, with_same_tensors
 from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
@@ -35,11 +36,16 @@ def build(state: State, workload: Workload) -> None:
     state.remarks = [target.remark] if target.remark else []
     state.requests = make_requests(state.workload, target)
     state.in_training = [name for name, module in target.model.named_modules() if module.training]
-    state.model = state.original = set_eval(target.model)
-    if state.workload.train:
-        state.model.train()
+    state.model = state.original = _set_mode(target.model, workload)
     state.prepare = lambda call: call
     state.origins = {module: Origin(name) for name, module in state.model.named_modules()}
+
+
+def _set_mode(model: nn.Module, workload: Workload) -> nn.Module:
+    if not workload.train:
+        return set_eval(model)
+    # A model that is fine-tuned may keep some modules in eval mode on purpose.
+    return model if workload.tunes_for_training and model.training else model.train()
 
 
 @handles(Rewrite)
@@ -78,6 +84,8 @@ def forward_inputs(requests: Requests) -> list[str]:
 
 
 def _tune(state: State, variant: Variant) -> Plan:
+    if state.workload.train:
+        return tune_for_training(with_same_tensors(state.original), variant)
     plan = plan_of(tune(state.original, variant, forward_inputs(state.requests)))
     assert plan is not None
     return plan
@@ -103,6 +111,6 @@ def load(state: State, workload: Workload, variant: Variant) -> float:
     if isinstance(state.model, raw.Raw):
         state.model = state.model.for_good()
     if state.workload.train:
-        state.model = TrainingStep(state.model)
+        state.model = TrainingStep(state.model, state.requests.methods, of_inputs=workload.raw)
     memory.begin(state)
     return setup

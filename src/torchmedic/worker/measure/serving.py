@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,9 @@ import torch
 from torchmedic.core.protocol.measure import Footprint, ReadFootprint, ServeWindow, Window
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure import memory
+from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
+from torchmedic.worker.measure.timing import serve
 from torchmedic.worker.state import State
 
 
@@ -29,11 +32,32 @@ def _tickets(queue: str, start: int, count: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def _until(end: float, indices: Iterator[int]) -> Iterator[int]:
+    for index in indices:
+        yield index
+        if time.monotonic() >= end:
+            return
+
+
+def _window_on_threads(state: State, begin: float, indices: Iterator[int]) -> Window:
+    """Each input is made while the calls before it run, so that gives no pause."""
+    calls = (state.prepare(state.requests.get(index)) for index in indices)
+    time.sleep(max(0, begin - time.monotonic()))
+    latencies = callers_of(state.workload).map(partial(serve, state), calls)
+    elapsed = time.monotonic() - begin
+    settle()
+    return Window(latencies, elapsed)
+
+
 @handles(ServeWindow)
 def window(
     state: State, begin: float, seconds: float, queue: str, start: int, count: int | None
 ) -> Window:
     indices = itertools.count(start) if count is None else _tickets(queue, start, count)
+    if state.workload.callers > 1:
+        if count is None:
+            indices = _until(begin + seconds, indices)
+        return _window_on_threads(state, begin, indices)
     latencies, making = [], 0.0
     # Making an input would give the other workers a pause that a busy server does not.
     same = state.prepare(state.requests.get(0)) if state.requests.repeats else None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.call import is_generating
 from torchmedic.worker.load.requests import Call, count_elements
 from torchmedic.worker.measure import memory
+from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.measure.tokens import time_generation
 from torchmedic.worker.state import State
@@ -47,11 +49,20 @@ def grad_mode(state: State) -> AbstractContextManager[Any]:
     return torch.enable_grad() if state.workload.train else torch.inference_mode()
 
 
+def serve(state: State, call: Call) -> float:
+    """The seconds of one call, on any thread. Each has a gradient mode of its own."""
+    with grad_mode(state):
+        return _time(state, call)
+
+
 @handles(WarmUp)
 def warm_up(state: State) -> float:
     call = _primer(state) if state.requests.varying else state.prepare(state.requests.get(0))
-    with grad_mode(state):
-        first = _time(state, call)
+    if state.workload.callers > 1:
+        copies = [call.copy() for _ in range(state.workload.callers)]
+        first = callers_of(state.workload).map(partial(serve, state), copies)[0]
+    else:
+        first = serve(state, call)
     settle()
     return first
 
@@ -62,8 +73,30 @@ def largest(state: State) -> None:
         _time(state, state.prepare(state.requests.probe("random", "large")))
 
 
+def _block_on_threads(state: State, start: int, count: int, replay: bool) -> Samples:
+    calls = [state.prepare(state.requests.get(index)) for index in range(start, start + count)]
+
+    def serve_and_weigh(call: Call) -> tuple[float, int]:
+        return serve(state, call), memory.resident() if replay else 0
+
+    began = time.perf_counter()
+    served = callers_of(state.workload).map(serve_and_weigh, calls)
+    elapsed = time.perf_counter() - began
+    samples: Samples = {"latency": [latency for latency, _ in served]}
+    if state.workload.at_once > 1:
+        samples["elapsed"] = [elapsed]
+    if replay or state.requests.varying:
+        samples["elements"] = list(map(count_elements, calls))
+    if replay:
+        samples["rss"] = [resident for _, resident in served]
+    settle()
+    return samples
+
+
 @handles(TimeBlock)
 def block(state: State, start: int, count: int, replay: bool, lead: bool) -> Samples:
+    if state.workload.callers > 1:
+        return _block_on_threads(state, start, count, replay)
     samples: Samples = {"latency": []}
     with grad_mode(state):
         if lead and state.requests.varying:

@@ -1,0 +1,92 @@
+"""The rewrite of a model that trains.
+
+It changes how activations lie in memory and how the CPU treats subnormal numbers, and nothing
+else. Parameters, buffers and gradients stay as they are, so optimizers and checkpoints see an
+ordinary model.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.core.errors import TorchmedicError, Unavailable
+from torchmedic.core.records import Variant
+from torchmedic.rewrite.copying import faithful_copy
+from torchmedic.rewrite.denormals import flush_denormals, require_flush
+from torchmedic.rewrite.entry import ModelEntry, Run
+from torchmedic.rewrite.forward import Forward
+from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.training.backward import flush_during_backward
+from torchmedic.rewrite.training.channels_last import to_channels_last
+from torchmedic.rewrite.verified import VerifiedInputs
+
+
+class _TrainingEntry(ModelEntry):
+    def call(
+        self, run: Run, args: Sequence[Any], kwargs: dict[str, Any], is_root: bool = False
+    ) -> Any:
+        output = super().call(run, args, kwargs, is_root)
+        if flush_denormals in self.contexts:
+            flush_during_backward(output)
+        return output
+
+    def _check_inputs(self, given: list[Tensor]) -> None:
+        """Any input will do, and may require gradients."""
+
+
+class _TrainingForward(Forward):
+    def __reduce__(self) -> Any:
+        """A model that is saved whole, or copied, gets its own `forward` back."""
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+
+def tune_for_training(model: nn.Module, variant: Variant) -> Plan:
+    """Rewrite `model` in place. `skipped` of the result names the knobs that had no effect."""
+    if any(isinstance(vars(module).get("forward"), Forward) for module in model.modules()):
+        raise TorchmedicError(
+            "the model, or a part of it, has been through torchmedic.apply() already",
+            "apply the recipe to the original model",
+        )
+    plan = Plan(model, variant, VerifiedInputs((), ()), inplace=True)
+    plan.entry = _TrainingEntry(plan.entry.verified)
+    passes = {"layout": to_channels_last, "denormals": _flush}
+    for name, value in active(variant.knobs, process=False).items():
+        try:
+            if not get_knob(name).suits_training(value):
+                raise Unavailable("it is for inference, and this model trains")
+            passes[name](plan)
+        except Unavailable as error:
+            plan.skipped[name] = error.message
+    if plan.entry.layout or plan.entry.contexts:
+        _install_forwards(plan)
+    return plan
+
+
+def _flush(plan: Plan) -> None:
+    require_flush()
+    plan.entry.contexts.append(flush_denormals)
+
+
+def _install_forwards(plan: Plan) -> None:
+    for module in plan.names:
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        if "forward" in vars(module) or type(module).forward is not nn.Module.forward:
+            forward = _TrainingForward(module, plan.entry, is_root=module is plan.root)
+            for wrap in plan.wrappers.get(module, ()):
+                forward.run = wrap(forward.run)
+            vars(module)["forward"] = forward
+
+
+def with_same_tensors(model: nn.Module) -> nn.Module:
+    """A copy that has the very parameters and buffers of `model`, so one optimizer trains both."""
+    twin = faithful_copy(model)
+    for own, original in zip(twin.modules(), model.modules(), strict=True):
+        for table in ("_parameters", "_buffers"):
+            for name, tensor in getattr(original, table).items():
+                getattr(own, table)[name] = tensor
+    return twin

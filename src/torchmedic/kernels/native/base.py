@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from torchmedic.kernels.kernel import Kernel
@@ -49,7 +50,7 @@ class NativeKernel(Kernel):
         self.groups = operation.geometry.groups if operation.geometry else 1
 
         self.packed = self.pack(operation.weight.detach())
-        self.bias = self.packed.new_zeros(self.out_channels)
+        self.bias = self.packed.new_zeros(self.out_channels, dtype=torch.float32)
         if operation.bias is not None:
             self.bias.copy_(operation.bias.detach())
 

@@ -36,7 +36,7 @@ class InstructionSet(NamedTuple):
 _X86 = ("x86_64", "amd64")
 _AVX512_FLAGS = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
 AVX512 = InstructionSet("avx512", _X86, _AVX512_FLAGS, 16, 64)
-AVX2 = InstructionSet("avx2", _X86, ("-mavx2", "-mfma"), 8, 16)
+AVX2 = InstructionSet("avx2", _X86, ("-mavx2", "-mfma", "-mf16c"), 8, 16)
 NEON = InstructionSet("neon", ("aarch64", "arm64"), (), 4, 16)
 INSTRUCTION_SETS = (AVX512, AVX2, NEON)
 

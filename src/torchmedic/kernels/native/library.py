@@ -33,6 +33,8 @@ class CKernel(enum.IntEnum):
     INT8 = 7
     INT8_WEIGHTS = 8
     BFLOAT16 = 9
+    BFLOAT16_WEIGHTS = 10
+    FLOAT16_WEIGHTS = 11
 
 
 # The values of `enum activation_kind`, by an activation's name and algorithm.

@@ -20,15 +20,15 @@ def _ordinary_dispatch_keys() -> tuple[Any, Any]:
 _ORDINARY_KEYS = _ordinary_dispatch_keys()
 
 
-def is_readable(x: Any) -> bool:
-    """Whether `x` is a float32 tensor whose values simply lie in this process's memory.
+def is_readable(x: Any, dtype: torch.dtype = _FLOAT32) -> bool:
+    """Whether `x` is a tensor of `dtype` whose values simply lie in this process's memory.
 
     The dispatch keys rule out other devices, sparse and nested tensors, lazily negated views and
     the wrappers of vmap, all at once.
     """
     return (
         type(x) is Tensor
-        and x.dtype is _FLOAT32
+        and x.dtype is dtype
         and _dispatch_keys(x) in _ORDINARY_KEYS
         and not (x.requires_grad and torch.is_grad_enabled())
     )

@@ -1,4 +1,4 @@
-"""Put float32 layers on the native kernels."""
+"""Put layers on the native kernels."""
 
 import functools
 from typing import Any
@@ -9,6 +9,7 @@ from torch import nn
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Value
 from torchmedic.kernels.native import library
+from torchmedic.kernels.native.half_linear import HALF_DTYPES
 from torchmedic.kernels.native.max_pool import max_pool
 from torchmedic.rewrite.layers import no_layers, swap_layers
 from torchmedic.rewrite.native import attention
@@ -20,9 +21,9 @@ from torchmedic.rewrite.tracing.graph import Trace
 def rewrite(plan: Plan, value: Value) -> None:
     require_native(plan)
     families, plan.families = plan.families, ["native", *plan.families]
-    if not swap_layers(plan, (nn.Conv1d, nn.Conv2d, nn.Linear), _is_float32):
+    if not swap_layers(plan, (nn.Conv1d, nn.Conv2d, nn.Linear), _has_native_type):
         plan.families = families
-        raise no_layers(plan, "the model has no float32 linear, 1-D or 2-D conv layer for them")
+        raise no_layers(plan, "the model has no linear layer, or float32 1-D or 2-D conv, for them")
     plan.prepack = True
 
     for module, name in plan.names.items():
@@ -42,8 +43,9 @@ def require_native(plan: Plan) -> None:
     library.load()
 
 
-def _is_float32(module: Any) -> bool:
-    return bool(module.weight.dtype == torch.float32)
+def _has_native_type(module: Any) -> bool:
+    is_linear = module.weight.dim() == 2
+    return module.weight.dtype in (torch.float32, *(HALF_DTYPES if is_linear else ()))
 
 
 def _rewrite_graph(plan: Plan, trace: Trace) -> int:

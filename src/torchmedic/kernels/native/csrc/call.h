@@ -15,4 +15,5 @@ struct call {
 
 typedef enum status kernel_function(const struct call *call);
 
-kernel_function run_conv, run_stem, run_depthwise, run_winograd, run_max_pool, run_quantized;
+kernel_function run_conv, run_stem, run_depthwise, run_winograd, run_max_pool, run_quantized,
+    run_half_linear;

@@ -22,6 +22,8 @@ enum kernel {
     INT8,
     INT8_WEIGHTS,
     BFLOAT16,
+    BFLOAT16_WEIGHTS,
+    FLOAT16_WEIGHTS,
 };
 
 enum activation_kind {

@@ -46,7 +46,8 @@ INLINE void store(float *target, vec value) {
 }
 
 /* at_least and at_most keep a NaN in `x`. The partial load and store touch only the first `count`
- * floats, for 0 < count < LANES. exchange_lanes gives lane i the value of lane i ^ turn. */
+ * floats, for 0 < count < LANES. exchange_lanes gives lane i the value of lane i ^ turn.
+ * load_bfloat16 and load_float16 widen LANES such numbers. */
 #if defined(__AVX512F__)
 
 INLINE vec at_least(vec x, vec low) {
@@ -68,6 +69,14 @@ INLINE void store_partial(float *target, vec value, int64_t count) {
 INLINE vec exchange_lanes(vec x, int turn) {
     vec_bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return _mm512_permutexvar_ps((__m512i)(lanes ^ (uint32_t)turn), x);
+}
+
+INLINE vec load_bfloat16(const uint16_t *source) {
+    return (vec)((vec_bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)source)) << 16);
+}
+
+INLINE vec load_float16(const uint16_t *source) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)source));
 }
 
 #elif defined(__AVX2__)
@@ -98,6 +107,14 @@ INLINE vec exchange_lanes(vec x, int turn) {
     return _mm256_permutevar8x32_ps(x, (__m256i)(lanes ^ (uint32_t)turn));
 }
 
+INLINE vec load_bfloat16(const uint16_t *source) {
+    return (vec)((vec_bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)source)) << 16);
+}
+
+INLINE vec load_float16(const uint16_t *source) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)source));
+}
+
 #else
 
 INLINE vec at_least(vec x, vec low) {
@@ -121,6 +138,14 @@ INLINE void store_partial(float *target, vec value, int64_t count) {
 INLINE vec exchange_lanes(vec x, int turn) {
     uint8x16_t bytes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (vec)vqtbl1q_u8((uint8x16_t)x, bytes ^ vdupq_n_u8((uint8_t)(turn * sizeof(float))));
+}
+
+INLINE vec load_bfloat16(const uint16_t *source) {
+    return (vec)vshll_n_u16(vld1_u16(source), 16);
+}
+
+INLINE vec load_float16(const uint16_t *source) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
 }
 
 #endif

@@ -7,7 +7,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from torchmedic.catalog import discover
+from torchmedic.cli.user_command import TakesCommand
 from torchmedic.core.errors import TorchmedicError
+
+_TAKE_A_COMMAND = ("doctor", "check", "bench")
 
 app = typer.Typer(
     help="Find why a PyTorch model is slow, fat or wrong on a CPU, and prove the fix.",
@@ -18,7 +21,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _command in discover("torchmedic.cli.commands", "command"):
-    app.command(_command.__module__.rpartition(".")[2])(_command)
+    _name = _command.__module__.rpartition(".")[2]
+    app.command(_name, cls=TakesCommand if _name in _TAKE_A_COMMAND else None)(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,7 +64,7 @@ def _fail(error: Exception, debug: bool) -> NoReturn:
         in_worker = getattr(error.__cause__, "details", {}).get("debug", "")
         trace = in_worker or "".join(traceback.format_exception(error))
     print(printable(f"{trace}error: {known}"), file=sys.stderr)
-    sys.exit(2)
+    sys.exit(known.exit_status)
 
 
 def main() -> None:

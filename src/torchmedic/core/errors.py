@@ -14,6 +14,7 @@ class TorchmedicError(Exception):
 
     # What the command had measured before it failed, if anything.
     run: Run | None = None
+    exit_status = 2
 
     def __init__(self, message: str, hint: str | None = None, trace: str | None = None) -> None:
         super().__init__(message)
@@ -29,6 +30,14 @@ class Unavailable(TorchmedicError):
     """A setting that cannot take effect here. A trial that meets it is skipped."""
 
     knob: str | None = None
+
+
+class CommandFailed(TorchmedicError):
+    """The user's own command failed, and torchmedic exits with that command's status."""
+
+    def __init__(self, message: str, hint: str | None, exit_status: int) -> None:
+        super().__init__(message, hint)
+        self.exit_status = exit_status
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> TorchmedicError:

@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     weights: PathLike | None
     cluster: str | None
     call: str | None
+    record_for: str | float | None
     callers: int | None
 
 
@@ -60,6 +61,7 @@ class Settings:
     weights: Path | None = None
     cluster: str | None = None
     call: str | None = None
+    record_for: float | None = None
     callers: int | None = None
 
     def with_budget(self, seconds: float) -> "Settings":
@@ -120,6 +122,7 @@ def parse_settings(
     weights: PathLike | None = None,
     cluster: str | None = None,
     call: str | None = None,
+    record_for: str | float | None = None,
     callers: int | None = None,
 ) -> Settings:
     if not 0 <= seed < 2**32:
@@ -153,6 +156,7 @@ def parse_settings(
         weights=_path(weights),
         cluster=cluster,
         call=call,
+        record_for=None if record_for is None else parse_time(record_for, "--record-for"),
         callers=callers,
     )
     check_outputs(settings.outputs, settings.input_files)

@@ -28,6 +28,11 @@ _Columns = list[list[Any]]
 def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings) -> Workload:
     """Checked as far as it can be without a worker."""
     target = _checked_target(target)
+    if settings.record_for:
+        raise TorchmedicError(
+            "--record-for is for a command, and this target is a model",
+            "write it like: --record-for 60s -- python server.py",
+        )
     specs = parse_inputs(_texts(inputs))
     if settings.data and settings.shapes:
         raise TorchmedicError(
@@ -106,7 +111,8 @@ def _checked_target(target: object) -> str:
     if file and text.endswith((".py", ".py:")):
         raise TorchmedicError(
             f"the target {text!r} names no model in the file",
-            f"add the model or the function that builds it, such as {file}:build",
+            f"add the model or the function that builds it, such as {file}:build; "
+            f"or, to measure it as a program, write: -- python {file}",
         )
     return text
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchmedic.core.records import Run, format_knobs
 from torchmedic.core.units import format_size
-from torchmedic.report import phrases, views
+from torchmedic.report import phrases, program, views
 from torchmedic.report.entries import entries, workload_name
 from torchmedic.report.plots import plots
 from torchmedic.report.view import Block, Entry, Table, Text, View, filled
@@ -29,7 +29,10 @@ _SHOWN = {
 
 def view_of(run: Run) -> View:
     named = entries(run)
-    own = _own_view(run) or _plain_view(run, named)
+    if "program" in run.summary:
+        own = program.view(run, lambda part: _own_view(part) or _plain_view(part, entries(part)))
+    else:
+        own = _own_view(run) or _plain_view(run, named)
     if not run.complete and "ended early" not in own.conclusion:
         own = replace(own, conclusion=f"The run ended early. {own.conclusion}")
     findings = phrases.findings(run.findings, _MOST_ROWS)

@@ -30,6 +30,8 @@ class Launcher:
 
     def __init__(self, kill_memory: int | None = None) -> None:
         self.kill_memory = kill_memory
+        # The interpreter of the workers, unless a knob names another.
+        self.python = sys.executable
         self.base_environment = dict(os.environ)
         self.on_wait: Callable[[], None] = lambda: None
         self._processes: list[Process] = []
@@ -112,7 +114,7 @@ class Launcher:
             added = environment(knobs, self.base_environment)
         except Unavailable as error:
             raise Failure("skipped", error.message, {"hint": error.hint}) from None
-        return str(knobs.get("python", sys.executable)), tuple(sorted(added.items()))
+        return str(knobs.get("python", self.python)), tuple(sorted(added.items()))
 
     def _server(self, key: _Key) -> Process:
         server = self._servers.pop(key, None)

@@ -17,6 +17,7 @@ from torchmedic.catalog.knobs import require_in_effect
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol.load import InspectModel, InspectTorch, TorchBuild
+from torchmedic.core.recording import RECORDED
 from torchmedic.core.records import Knobs, Layers
 from torchmedic.core.workload import Workload
 from torchmedic.kernels.native import library
@@ -35,7 +36,7 @@ from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 
 # Libraries that are slow to import and start no threads, so forks can share one import.
-_PRELOAD = ("torchvision", "timm", "transformers")
+_PRELOAD = ("torchvision", "timm", "transformers", "sentence_transformers")
 _COMPARABLE = (torch.Tensor, np.ndarray, np.number, str, int, float)
 
 
@@ -113,6 +114,10 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
     variant.build(state, workload)
     built = time.perf_counter()
     require_in_effect(knobs)
+    if workload.target.startswith(RECORDED):
+        from torchmedic.worker.load.recorded import reproduce
+
+        reproduce(state)
     check_sizes(state)
     model, requests = state.original, state.requests
     kind = "data" if requests.has_data else "random"

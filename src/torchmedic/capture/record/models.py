@@ -1,0 +1,101 @@
+"""Which modules count as models, and which of their methods as ways in."""
+
+import time
+import weakref
+from collections import Counter
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchmedic.capture.outermost import Call
+from torchmedic.rewrite.identity import Identity, identify
+from torchmedic.rewrite.nested import leaves
+
+# A program may change a model's layers. Its identity is taken anew after this many times the
+# time that taking it cost.
+_IDENTITY_LIFETIME = 100
+# A method may answer from a cache at first. After this many calls without a model, it has none.
+_IDLE_TRIES = 3
+_MOST_LEAVES = 256
+
+Verdict = Literal["entry", "passage", "untried"]
+
+
+def is_model(module: nn.Module) -> bool:
+    """Losses, activations and image transforms are modules too, but have no weights."""
+    if isinstance(module, torch.jit.ScriptModule) or any(True for _ in module.parameters()):
+        return True
+    return any(type(layer).__module__.startswith("torch.ao.nn.") for layer in module.modules())
+
+
+def is_being_traced(call: Call) -> bool:
+    """By torch.export or torch.fx, which pass placeholders for tensors."""
+    values = (*call.args, *call.kwargs.values())
+    return torch.compiler.is_compiling() or any(isinstance(v, torch.fx.Proxy) for v in values)
+
+
+class Identities:
+    def __init__(self) -> None:
+        # By a module's id: its identity, and until when that is trusted.
+        self._known: dict[int, tuple[Identity, float]] = {}
+
+    def of(self, module: nn.Module) -> Identity | None:
+        now, known = time.monotonic(), self._known.get(id(module))
+        if known and now < known[1]:
+            return known[0]
+        identity = identify(module) if is_model(module) else None
+        if identity:
+            if not known:
+                weakref.finalize(module, self._known.pop, id(module), None)
+            cost = time.monotonic() - now
+            self._known[id(module)] = identity, now + _IDENTITY_LIFETIME * cost
+        return identity
+
+
+class Methods:
+    """A method is an `entry`, which is recorded and replayed whole, or a `passage`, of which only
+    the model calls within are. Its first call shows which.
+    """
+
+    def __init__(self) -> None:
+        self._verdicts: dict[tuple[type, str], Verdict] = {}
+        self._idle: Counter[tuple[type, str]] = Counter()
+
+    def verdict(self, call: Call) -> Verdict:
+        if call.method == "forward" or is_library_generate(call):
+            return "entry"
+        return self._verdicts.get((type(call.module), call.method), "untried")
+
+    def settle(self, call: Call, verdict: Verdict) -> None:
+        self._verdicts[type(call.module), call.method] = verdict
+
+    def ran_no_model(self, call: Call) -> None:
+        key = type(call.module), call.method
+        self._idle[key] += 1
+        if self._idle[key] >= _IDLE_TRIES:
+            self._verdicts.setdefault(key, "passage")
+
+
+def is_library_generate(call: Call) -> bool:
+    """Only a streamer takes it outside the process, and that is never replayed."""
+    return call.method == "generate" and call.function.__module__.startswith("transformers.")
+
+
+def _arrays(output: Any) -> list[Tensor | np.ndarray[Any, Any]]:
+    found = (leaf for _, leaf in islice(leaves(output), _MOST_LEAVES))
+    return [leaf for leaf in found if isinstance(leaf, Tensor | np.ndarray)]
+
+
+def has_graph(output: Any) -> bool:
+    tensors = _arrays(output) if torch.is_grad_enabled() else []
+    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+
+
+def is_worth_comparing(call: Call, output: Any) -> bool:
+    """Labels or text would hide small errors that the outputs of the calls within will show."""
+    if call.method == "generate":
+        return bool(_arrays(output))
+    return any("float" in str(array.dtype) for array in _arrays(output))

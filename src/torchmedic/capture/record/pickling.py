@@ -1,0 +1,108 @@
+"""Saves a model or a call so that another process can load it without running the program."""
+
+import functools
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from torchmedic.capture.record.sources import is_users
+from torchmedic.core.units import format_size
+
+# No other process waits on these, so a new one does as well.
+_RENEWED = {
+    type(threading.Lock()): threading.Lock,
+    type(threading.RLock()): threading.RLock,
+    threading.local: threading.local,
+}
+
+
+def save(value: object, file: Path | IO[bytes], most_bytes: int) -> None:
+    """Raises whatever pickling raises, and ValueError if `value` is too large."""
+
+    class Pickler(_Pickler):
+        limit = most_bytes
+
+    module: Any = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
+    with _scripts_by_value():
+        torch.save(value, file, pickle_module=module, pickle_protocol=5)
+
+
+def load(file: str) -> Any:
+    """Runs pickled code, which is the program's own and has never left its private folder."""
+    return torch.load(file, weights_only=False)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    limit = 0
+    _size = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            self._count(value.nbytes)
+        elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+            self._count(value.nbytes)
+            # A batch may be a view of a whole data set, all of which torch would save.
+            if type(value) is Tensor and value.untyped_storage().nbytes() > 2 * value.nbytes:
+                return value.detach().clone().__reduce_ex__(self.proto)
+        elif type(value) in _RENEWED:
+            return _RENEWED[type(value)], ()
+        elif isinstance(value, torch.jit.ScriptModule):
+            archive = io.BytesIO()
+            torch.jit.save(value, archive)
+            return torch.jit.load, (io.BytesIO(archive.getvalue()),)
+        elif isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            # torch refuses, since the class is made at run time. We save such classes by value.
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > self.limit:
+            raise ValueError(f"it holds more than {format_size(self.limit)}")
+
+
+@functools.lru_cache(maxsize=1)
+def _users_modules(imported: int) -> list[ModuleType]:
+    """`imported` is the size of `sys.modules`, and renews the cache."""
+    named = [(name, m) for name, m in list(sys.modules.items()) if type(m) is ModuleType]
+    files = [(m, vars(m).get("__file__")) for name, m in named if name == vars(m).get("__name__")]
+    return [m for m, file in files if str(file).endswith(".py") and is_users(file)]
+
+
+def _is_script(module: ModuleType) -> bool:
+    """Whether importing it in a worker might run a part of the program again."""
+    if not module.__package__ or getattr(module.__spec__, "_initializing", False):
+        return True
+    return any(issubclass(type(value), nn.Module) for value in list(vars(module).values()))
+
+
+@contextmanager
+def _scripts_by_value() -> Iterator[None]:
+    theirs = cloudpickle.list_registry_pickle_by_value()
+    scripts = [m for m in _users_modules(len(sys.modules)) if m.__name__ not in theirs]
+    scripts = list(filter(_is_script, scripts))
+    for module in scripts:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in scripts:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def import_path() -> list[str]:
+    """`sys.path`, and the folders of packages that came from elsewhere, as torch.hub's do."""
+    packages = [m for m in _users_modules(len(sys.modules)) if m.__name__ == m.__package__]
+    roots = [Path(str(m.__file__)).parents[m.__name__.count(".") + 1] for m in packages]
+    return list(dict.fromkeys(str(Path(folder).absolute()) for folder in [*sys.path, *roots]))

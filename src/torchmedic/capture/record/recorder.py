@@ -1,0 +1,199 @@
+"""Stands around each outermost call of a model, times it, and saves some of the calls whole.
+
+Whatever goes wrong in here is noted as the call's problem, and never reaches the program.
+"""
+
+import functools
+import os
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import torch
+
+from torchmedic.capture import outermost
+from torchmedic.capture.outermost import Call
+from torchmedic.capture.record import effects, models
+from torchmedic.capture.record.arguments import measure
+from torchmedic.capture.record.log import CallLog
+from torchmedic.capture.record.profiler import Profiler
+from torchmedic.capture.record.saving import Arguments, Saver, Slot
+from torchmedic.capture.record.snapshots import weights_state
+from torchmedic.core.recording import RecordedCall, Sample
+from torchmedic.rewrite.identity import Identity
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class _Thread(threading.local):
+    # The names of the calls on trial that this thread is in.
+    trials: tuple[str, ...] = ()
+    # So far: the model calls that it has made, and the seconds that recording them took.
+    calls = 0
+    overhead = 0.0
+
+
+@dataclass
+class _Notes:
+    """What is known of a call in progress."""
+
+    start: float = field(default_factory=monotonic)
+    seconds: float = 0.0
+    shapes: list[str] = field(default_factory=list)
+    elements: int = 0
+    grad: bool = False
+    trial: str = ""
+    slot: Slot | None = None
+    arguments: Arguments | None = None
+    sample: Sample | None = None
+    problem: str | None = None
+
+
+class Recorder:
+    def __init__(self, folder: Path, profiler: Profiler, with_samples: bool) -> None:
+        self._profiler, self._with_samples = profiler, with_samples
+        self._log, self._saver = CallLog(folder), Saver(folder)
+        self._identities, self._methods = models.Identities(), models.Methods()
+        self._thread = _Thread()
+        self._has_called = False
+        self._sets_threads = any(name in os.environ for name in _THREAD_VARIABLES)
+
+    def start(self) -> None:
+        effects.start()
+        self._notice_thread_setting()
+        outermost.watch(self._handle)
+
+    def _notice_thread_setting(self) -> None:
+        set_num_threads = torch.set_num_threads
+
+        @functools.wraps(set_num_threads)
+        def noticing(count: int, /) -> None:
+            self._sets_threads = True
+            set_num_threads(count)
+
+        torch.set_num_threads = noticing  # type: ignore[assignment]
+
+    def _handle(self, call: Call) -> Any:
+        if models.is_being_traced(call):
+            return call.run()
+        verdict = self._methods.verdict(call)
+        if verdict == "untried":
+            return self._try(call)
+        notes, identity = _Notes(), None
+        if verdict == "entry":
+            with suppress(Exception):
+                identity = self._identities.of(call.module)
+        if identity is None:
+            return call.run_watched()
+        self._profiler.in_model.add(threading.get_ident())
+        try:
+            return self._record(call, identity, notes)
+        finally:
+            self._profiler.in_model.discard(threading.get_ident())
+
+    @contextmanager
+    def _bookkeeping(self, notes: _Notes, what: str) -> Iterator[None]:
+        try:
+            with effects.watching(False):
+                yield
+        except Exception as error:
+            cause = next(iter(str(error).splitlines()), "")
+            notes.problem = f"{what} cannot be saved ({type(error).__name__}: {cause:.200})"
+
+    def _record(self, call: Call, identity: Identity, notes: _Notes) -> Any:
+        with self._bookkeeping(notes, "it"):
+            if not self._has_called:
+                self._has_called = True
+                self._profiler.write()  # Start-up ends here.
+            notes.shapes, notes.elements = measure(call.args, call.kwargs)
+            if self._with_samples:
+                notes.slot = self._saver.slot(call, identity, notes.elements)
+        if notes.slot:
+            with self._bookkeeping(notes, "its arguments"):
+                notes.arguments = self._saver.copy_arguments(call, notes.slot)
+        effects_before, began = effects.count(), monotonic()
+        if call.method == "forward" or models.is_library_generate(call):
+            output = call.run()
+        else:
+            with effects.watching():
+                output = call.run()
+            if effects.count() > effects_before:
+                notes.arguments = None
+        notes.seconds = monotonic() - began
+        if call.computed:
+            self._finish(call, identity, notes, output)
+        return output
+
+    def _try(self, call: Call) -> Any:
+        """The first call of a method. The calls within it are recorded too, in case it fails."""
+        thread, notes = self._thread, _Notes(trial=uuid.uuid4().hex)
+        with self._bookkeeping(notes, "its arguments"):
+            weights = weights_state(call.module)
+            notes.shapes, notes.elements = measure(call.args, call.kwargs)
+            notes.arguments = self._saver.copy_arguments(call)
+        if notes.problem:
+            self._methods.settle(call, "passage")
+            return call.run_watched()
+        calls, overhead, effects_before = thread.calls, thread.overhead, effects.count()
+        thread.trials, began = (*thread.trials, notes.trial), monotonic()
+        try:
+            with effects.watching():
+                output = call.run_watched()
+        finally:
+            thread.trials = thread.trials[:-1]
+        notes.seconds = monotonic() - began - (thread.overhead - overhead)
+        if thread.calls == calls:
+            self._methods.ran_no_model(call)
+            return output
+        identity = None
+        with self._bookkeeping(notes, "it"):
+            trains = weights_state(call.module) != weights
+            trains |= call.module.training and models.has_graph(output)
+            harmless = effects.count() == effects_before and not trains
+            if harmless and models.is_worth_comparing(call, output):
+                identity = self._identities.of(call.module)
+            if identity and self._with_samples:
+                notes.slot = self._saver.slot(call, identity, notes.elements)
+        if identity is None or notes.problem:
+            self._methods.settle(call, "passage")
+        else:
+            self._methods.settle(call, "entry")
+            thread.overhead = overhead  # This call's overhead includes that of those within.
+            self._finish(call, identity, notes, output)
+        return output
+
+    def _finish(self, call: Call, identity: Identity, notes: _Notes, output: Any) -> None:
+        with self._bookkeeping(notes, "its output"):
+            notes.grad = models.has_graph(output)
+            if notes.slot and notes.arguments:
+                notes.sample = self._saver.write(notes.slot, notes.arguments, output)
+        overhead = monotonic() - notes.start - notes.seconds
+        event = RecordedCall(
+            *identity,
+            method=call.method,
+            process=os.getpid(),
+            thread=threading.get_native_id(),
+            start=notes.start,
+            seconds=notes.seconds,
+            overhead=overhead,
+            shapes=notes.shapes,
+            elements=notes.elements,
+            training=call.module.training,
+            grad=notes.grad,
+            autocast=torch.is_autocast_enabled("cpu"),
+            threads=torch.get_num_threads(),
+            sets_threads=self._sets_threads,
+            trial=notes.trial,
+            within=list(self._thread.trials),
+            sample=notes.sample,
+            problem=notes.problem,
+        )
+        with effects.watching(False):
+            self._log.add(event)
+        self._thread.calls += 1
+        self._thread.overhead += overhead

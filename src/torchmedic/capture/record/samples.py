@@ -1,0 +1,89 @@
+"""Chooses the calls that are saved whole: an even sample of them, and the extremes in size."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+from torchmedic.core.recording import MOST_BYTES, MOST_CALLS, Sample
+from torchmedic.core.units import GIB
+
+# For all of the program's processes together. A call has two files.
+_FOLDER_FILES, _FOLDER_BYTES = 16_000, 2 * GIB
+_RECOUNT_SECONDS = 1.0
+# Saving calls may take this many seconds, and beyond that this share of the program's time.
+_FREE_SECONDS, _TIME_SHARE = 1.0, 0.03
+
+
+class Room:
+    """Whether the folder takes more calls, as far as a count from a moment ago can tell."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._counted, self._has_room = -_RECOUNT_SECONDS, True
+
+    def __bool__(self) -> bool:
+        if time.monotonic() - self._counted > _RECOUNT_SECONDS:
+            self._counted = time.monotonic()
+            try:
+                files = [f for f in os.scandir(self._folder) if not f.name.endswith(".model")]
+                size = sum(file.stat().st_size for file in files)
+            except OSError:  # Another process has just replaced one of its calls.
+                return self._has_room
+            self._has_room = len(files) < _FOLDER_FILES and size < _FOLDER_BYTES
+        return self._has_room
+
+
+class Reservoir:
+    """Reservoir sampling, whose capacity is what fits in `MOST_CALLS` and `MOST_BYTES`."""
+
+    def __init__(self) -> None:
+        self._random = random.Random(0)
+        self._born = time.monotonic()
+        self._seen = 0
+        self._even: list[Sample] = []
+        self._bytes = 0
+        # The first call, the smallest and the largest, each with its number of elements.
+        self._pinned: dict[str, tuple[int, Sample]] = {}
+        # What the sample has cost the program so far.
+        self.seconds = 0.0
+
+    def roles(self, elements: int) -> list[str]:
+        """What a call of this size would be kept as. Each call must be offered once."""
+        self._seen += 1
+        allowance = _FREE_SECONDS + _TIME_SHARE * (time.monotonic() - self._born)
+        if not self._pinned:
+            return ["first", "smallest", "largest", "even"] if self.seconds < allowance else []
+        roles = []
+        # The extremes matter most, so they still get time when the others no longer do.
+        if self.seconds < 2 * allowance:
+            if elements < self._pinned["smallest"][0]:
+                roles.append("smallest")
+            if elements > self._pinned["largest"][0]:
+                roles.append("largest")
+        drawn = not self._is_full() or self._random.randrange(self._seen) < len(self._even)
+        if drawn and self.seconds < allowance:
+            roles.append("even")
+        return roles
+
+    def _is_full(self) -> bool:
+        return len(self._even) >= MOST_CALLS or self._bytes >= MOST_BYTES
+
+    def keep(self, sample: Sample, elements: int, roles: list[str]) -> None:
+        displaced = []
+        for role in roles:
+            if role == "even":
+                while self._is_full():
+                    displaced.append(self._even.pop(self._random.randrange(len(self._even))))
+                    self._bytes -= displaced[-1].size
+                self._even.append(sample)
+                self._bytes += sample.size
+            else:
+                if role in self._pinned:
+                    displaced.append(self._pinned[role][1])
+                self._pinned[role] = elements, sample
+        pinned = [kept for _, kept in self._pinned.values()]
+        for old in displaced:
+            if all(old is not kept for kept in (*pinned, *self._even)):
+                Path(old.arguments).unlink(missing_ok=True)
+                Path(old.output).unlink(missing_ok=True)

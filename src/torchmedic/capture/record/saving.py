@@ -1,0 +1,106 @@
+"""Saves whole calls: the model, the arguments before the call, and the output after it."""
+
+import io
+import os
+import random
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchmedic.capture.outermost import Call
+from torchmedic.capture.record import pickling, samples
+from torchmedic.capture.record.arguments import replayable
+from torchmedic.capture.record.digest import Digest, digest
+from torchmedic.capture.record.snapshots import Snapshots
+from torchmedic.core.recording import MOST_BYTES, Sample
+from torchmedic.rewrite.identity import Identity
+
+
+class Outcome(NamedTuple):
+    """What a call returned, and the state of the random generators that it began with."""
+
+    digest: Digest
+    torch_state: torch.Tensor
+    python_state: Any
+    numpy_state: Any
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A call's arguments and the random generators, as they were before it."""
+
+    pickled: bytes
+    generators: tuple[torch.Tensor, Any, Any]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A call's place in the sample."""
+
+    reservoir: samples.Reservoir
+    roles: list[str]
+    elements: int
+    model_file: str
+    exact: bool
+
+
+class Saver:
+    """Its methods raise if something cannot be pickled or written."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._snapshots, self._room = Snapshots(folder), samples.Room(folder)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._reservoirs: dict[object, samples.Reservoir] = defaultdict(samples.Reservoir)
+
+    @contextmanager
+    def _charging(self, reservoir: samples.Reservoir | None) -> Iterator[None]:
+        """Saving a model is paid once, and is no cost of the sample."""
+        with self._lock:
+            start = time.monotonic() - self._snapshots.seconds
+            try:
+                yield
+            finally:
+                if reservoir:
+                    reservoir.seconds += time.monotonic() - self._snapshots.seconds - start
+
+    def slot(self, call: Call, identity: Identity, elements: int) -> Slot | None:
+        """None for a call that is not among the sample. For any other, the model is saved."""
+        reservoir = self._reservoirs[identity, call.method, call.module.training]
+        with self._charging(reservoir):
+            roles = reservoir.roles(elements)
+            if not roles or not self._room:
+                return None
+            saved = self._snapshots.file_of(call.module, identity)
+        return saved and Slot(reservoir, roles, elements, *saved)
+
+    def copy_arguments(self, call: Call, slot: Slot | None = None) -> Arguments:
+        buffer = io.BytesIO()
+        with self._charging(slot.reservoir if slot else None):
+            pickling.save(replayable(call.args, call.kwargs), buffer, MOST_BYTES)
+            generators = torch.get_rng_state(), random.getstate(), np.random.get_state()
+            return Arguments(buffer.getvalue(), generators)
+
+    def write(self, slot: Slot, arguments: Arguments, output: Any) -> Sample:
+        call_file = self._folder / f"{uuid.uuid4().hex}.call"
+        output_file = call_file.with_suffix(".output")
+        with self._charging(slot.reservoir):
+            call_file.write_bytes(arguments.pickled)
+            torch.save(Outcome(digest(output), *arguments.generators), output_file)
+            size = len(arguments.pickled)
+            sample = Sample(slot.model_file, str(call_file), str(output_file), size, slot.exact)
+            slot.reservoir.keep(sample, slot.elements, slot.roles)
+        return sample

@@ -1,0 +1,155 @@
+"""What `doctor`, `check` and `bench` share when their target is a command."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.recording import BUILD_IT_INSTEAD, RECORDED, RecordedModel, Recording
+from torchmedic.core.workload import Workload
+from torchmedic.engine.program import timeline
+from torchmedic.engine.program.janitor import removed_afterwards
+from torchmedic.engine.program.running import record
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import Settings
+
+# Each model takes minutes, which one with less than this share of the models' time cannot repay.
+_LEAST_SHARE = 0.01
+_MOST_MODELS = 8
+
+Measure = Callable[[Session, RecordedModel, Workload], None]
+
+
+def refuse_flags(settings: Settings, **own: Any) -> None:
+    """A command brings its own model and inputs. `own` are more flags that it cannot take."""
+    shared = ("data", "shapes", "weights", "call", "cluster")
+    for name, value in (own | {name: getattr(settings, name) for name in shared}).items():
+        if value:
+            raise TorchmedicError(
+                f"--{name} does not go with a command, which is measured here on its own calls",
+                f"leave out --{name}, or give it after -- if it is the command's",
+            )
+
+
+@contextmanager
+def recorded(session: Session, words: Sequence[str]) -> Iterator[Recording]:
+    """Run the command once. `summary["program"]` then says where its time went."""
+    with removed_afterwards(session.folder):
+        recording = record(session, words)
+        session.run.summary["target"] = recording.name
+        session.run.summary["program"] = {
+            "name": recording.name,
+            "has_arguments": len(words) > len(recording.name.split()),
+            "stopped": recording.stopped,
+            "time": timeline.account(recording),
+            "models": {model.name: _facts(model) for model in recording.models},
+        }
+        yield recording
+
+
+def _facts(model: RecordedModel) -> dict[str, Any]:
+    return {
+        "methods": model.methods,
+        "calls": model.count,
+        "shapes": len({tuple(call.shapes) for call in model.calls}),
+        "processes": len({call.process for call in model.calls}),
+        "threads": len({(call.process, call.thread) for call in model.calls}),
+        "grad": any(call.grad for call in model.calls),
+        "trains": model.trains,
+    }
+
+
+def leave_out(session: Session, model: RecordedModel, why: str, hint: str | None = None) -> None:
+    session.run.summary["program"]["models"][model.name] |= {"left_out": why, "hint": hint}
+
+
+def worth_measuring(session: Session, recording: Recording) -> list[RecordedModel]:
+    total = sum(model.seconds for model in recording.models)
+    chosen: list[RecordedModel] = []
+    for model in recording.models:
+        if model.seconds < _LEAST_SHARE * total:
+            leave_out(session, model, f"it takes less than {_LEAST_SHARE:.0%} of the models' time")
+        elif len(chosen) == _MOST_MODELS:
+            leave_out(session, model, f"only the {_MOST_MODELS} costliest models are measured")
+        else:
+            chosen.append(model)
+    return chosen
+
+
+def _obstacle(model: RecordedModel) -> TorchmedicError | None:
+    if model.problem:
+        message = f"{model.name} cannot be carried into a worker: {model.problem}"
+        return TorchmedicError(message, BUILD_IT_INSTEAD)
+    if any(call.autocast for call in model.calls):
+        return TorchmedicError(
+            f"the program calls {model.name} under autocast, which workers do not replay",
+            "take autocast out, and let doctor --allow lossy try bfloat16",
+        )
+    if model.trains:
+        return TorchmedicError(f"the program trains {model.name}")
+    return None
+
+
+def measure_each(
+    session: Session, recording: Recording, models: Sequence[RecordedModel], measure: Measure
+) -> list[TorchmedicError]:
+    """Give each model a session of its own, and join their runs. Gives the models' errors.
+
+    The run's own summary and recipe are those of the first model that could be measured. If none
+    could, the first error is raised.
+    """
+    errors = []
+    for number, model in enumerate(models):
+        if len(recording.models) > 1:
+            session.progress.announce(f"model {number + 1} of {len(models)}: {model.name}")
+        # The command takes as long as it takes, so --budget counts from its end.
+        seconds = (session.left + recording.seconds) / (len(models) - number)
+        try:
+            if obstacle := _obstacle(model):
+                raise obstacle
+            with _session_for(session, model, number, seconds) as own:
+                target = f"{RECORDED}{model.manifest}"
+                measure(own, model, Workload(target, seed=own.settings.seed, label=model.name))
+        except TorchmedicError as error:
+            if len(models) > 1 and "--budget" in (error.hint or ""):
+                error.hint = f"{error.hint} for each of the {len(models)} models"
+            leave_out(session, model, error.message, error.hint)
+            errors.append(error)
+    if len(errors) == len(models):
+        raise errors[0]
+    return errors
+
+
+@contextmanager
+def _session_for(
+    session: Session, model: RecordedModel, number: int, seconds: float
+) -> Iterator[Session]:
+    settings = replace(session.settings, json=None, html=None)
+    settings = replace(settings, threads=settings.threads or model.threads)
+    if settings.budget:
+        settings = settings.with_budget(max(1, round(seconds)))
+    own = Session(session.run.command, settings)
+    own.folder, own.prefix, own.launcher.python = session.folder, f"m{number}r", model.python
+    try:
+        yield own
+        own.run.complete = True
+    finally:
+        own.launcher.close()
+        _join(session, own, model.name)
+
+
+def _join(session: Session, own: Session, name: str) -> None:
+    run, theirs = session.run, own.run
+    for finding in theirs.findings:
+        finding.evidence["model"] = name
+    run.results += theirs.results
+    run.comparisons += theirs.comparisons
+    run.findings += theirs.findings
+    if theirs.complete:
+        models = run.summary["program"]["models"]
+        if not any("run" in facts for facts in models.values()):
+            run.summary, run.recipe = theirs.summary | run.summary, theirs.recipe
+        kept = ("summary", "recipe", "options", "notes")
+        models[name]["run"] = {key: getattr(theirs, key) for key in kept}
+    session.save(now=True)

@@ -1,0 +1,161 @@
+"""What a recorded program leaves in its folder, and what the engine reads from that.
+
+The program's processes append events to two logs, and save models and calls beside them. Only
+those saved files hold the user's data.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torchmedic.core.units import MIB
+
+# The calls with what explains them, and the samples of the stack.
+CALLS_LOG, TIMES_LOG = "calls.jsonl", "times.jsonl"
+# A recording that finds this file in its folder saves no model and no arguments.
+NO_SAMPLES = "no-samples"
+# A target that names a `Manifest` file.
+RECORDED = "recorded:"
+# The most whole calls of one model, and their size. Every worker holds them.
+MOST_CALLS, MOST_BYTES = 1000, 256 * MIB
+# What helps where a model cannot be carried into a worker.
+BUILD_IT_INSTEAD = (
+    "write a function that returns (model, inputs), give it as the target file.py:name, and use "
+    "the recipe with torchmedic.apply()"
+)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """One model object in one state."""
+
+    file: str
+    python: str
+    # The program's working folder and import path, under which its classes load.
+    folder: str
+    path: list[str]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A whole call: the files of its arguments and of a digest of its output."""
+
+    model_file: str
+    arguments: str
+    output: str
+    size: int
+    # Whether the model was as it is saved. Training changes it from one call to the next.
+    exact: bool = True
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """`start` is on the machine's monotonic clock. `overhead` is what recording the call took."""
+
+    class_name: str
+    structure: str
+    method: str
+    process: int
+    thread: int
+    start: float
+    seconds: float
+    overhead: float = 0.0
+    shapes: list[str] = field(default_factory=list)
+    elements: int = 0
+    training: bool = False
+    # Whether autograd recorded the output.
+    grad: bool = False
+    autocast: bool = False
+    # The threads of torch, and whether the program chose that number itself.
+    threads: int = 1
+    sets_threads: bool = False
+    # Past the limit of the log, one event stands for many calls and holds their total time.
+    count: int = 1
+    # The first call of a method such as `encode` is on trial, and the calls within it are
+    # recorded too. Those count only if no event has that trial's name.
+    trial: str = ""
+    within: list[str] = field(default_factory=list)
+    sample: Sample | None = None
+    # Why the call could not be saved.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A backward pass has reached this model."""
+
+    class_name: str
+    structure: str
+
+
+@dataclass(frozen=True)
+class TimeSpent:
+    """Where one process was outside its models, in a short stretch that began at `start`."""
+
+    start: float
+    # For each place in the code, the seconds on the clock and on a CPU.
+    places: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a worker needs to stand in for the program."""
+
+    model: SavedModel
+    # In the order in which they were made.
+    calls: list[RecordedCall]
+    # Whether several threads shared the random generators.
+    threaded: bool = False
+
+
+@dataclass
+class RecordedModel:
+    """The models of one class and structure, in all of the program's processes."""
+
+    name: str
+    class_name: str
+    structure: str
+    calls: list[RecordedCall]
+    trains: bool = False
+    # The file of its `Manifest`, or else why there is none.
+    manifest: str = ""
+    problem: str | None = None
+    python: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return sum(call.seconds for call in self.calls)
+
+    @property
+    def count(self) -> int:
+        return sum(call.count for call in self.calls)
+
+    @property
+    def methods(self) -> list[str]:
+        return sorted({call.method for call in self.calls})
+
+    @property
+    def threads(self) -> int | None:
+        """The thread count of most calls, if the program sets it."""
+        chosen = Counter(call.threads for call in self.calls if call.sets_threads)
+        return chosen.most_common(1)[0][0] if chosen else None
+
+
+@dataclass
+class Recording:
+    # The program without its arguments, which may be the user's data.
+    name: str
+    start: float
+    seconds: float
+    # Whether it was told to stop, as a server has to be.
+    stopped: bool
+    # The one that takes the most time comes first.
+    models: list[RecordedModel]
+    times: list[TimeSpent] = field(default_factory=list)
+
+    def signature(self) -> Counter[tuple[str, ...]]:
+        """Equal for two runs that made the same model calls, in whatever order."""
+        made: Counter[tuple[str, ...]] = Counter()
+        for model in self.models:
+            for call in model.calls:
+                made[model.class_name, call.method, *call.shapes] += call.count
+        return made

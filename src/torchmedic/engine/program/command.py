@@ -1,0 +1,42 @@
+"""The words of a command, checked, and the name that reports give it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeGuard
+
+from torchmedic.core.errors import TorchmedicError
+
+Command = Sequence[str | os.PathLike[str]]
+
+_PYTHON = re.compile(r"python[\d.]*t?")
+# A module, or an application as a server names it.
+_MODULE = re.compile(r"[A-Za-z_][\w.]*")
+
+
+def is_command(target: object) -> TypeGuard[Command]:
+    """Any other target is one name."""
+    return isinstance(target, list | tuple)
+
+
+def checked_words(command: Command) -> list[str]:
+    if not command or not all(isinstance(word, str | os.PathLike) for word in command):
+        raise TorchmedicError(
+            "a command is a list of one or more words", 'write it like ["python", "predict.py"]'
+        )
+    return [os.fspath(word) for word in command]
+
+
+def program_name(words: Sequence[str]) -> str:
+    """The program and its script or module. Other arguments may be the user's data, or secrets."""
+    program = Path(words[0]).name
+    if _PYTHON.fullmatch(program):
+        for word, following in zip(words[1:], [*words[2:], ""], strict=False):
+            if word == "-c":
+                return f"{program} -c"
+            if word == "-m" and _MODULE.fullmatch(following):
+                return f"{program} -m {following}"
+            if word.endswith(".py"):
+                return f"{program} {word}"
+    return program

@@ -1,0 +1,30 @@
+"""What a recipe should do for a whole program, from each model's share of it and speed-up."""
+
+from torchmedic.core.records import Run
+
+
+def estimate(run: Run) -> dict[str, float] | None:
+    """Seconds `before` and `after`, of which `setup` is for rewriting, and the speed-up.
+
+    Of a program that had to be stopped, only the work between its waits counts. None where no
+    model got faster, or where the figure is that of a group of workers.
+    """
+    program = run.summary["program"]
+    time = program["time"]
+    before = time["rest"] + sum(time["models"].values())
+    if not program["stopped"]:
+        before += time["startup"]
+    saved, setup = dict.fromkeys(("speedup", "low", "high"), 0.0), 0.0
+    for name, facts in program["models"].items():
+        own = facts.get("run")
+        timing = own and run.comparison(own["recipe"]["candidate"])
+        if not timing or "workers" in own["summary"]:
+            continue
+        for key in saved:
+            saved[key] += time["models"][name] * (1 - 1 / (getattr(timing, key) or timing.speedup))
+        if not program["stopped"]:
+            setup += run.result(timing.candidate).value("setup_time") or 0.0
+    if not saved["speedup"]:
+        return None
+    figures = {"before": before, "after": before - saved["speedup"] + setup, "setup": setup}
+    return figures | {key: before / (before - seconds + setup) for key, seconds in saved.items()}

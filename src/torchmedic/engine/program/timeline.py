@@ -1,0 +1,56 @@
+"""Where a recorded program's time went, and what a faster model would make of it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torchmedic.core.recording import Recording, TimeSpent
+
+_LISTED_PLACES = 8
+
+
+def _covered(intervals: Iterable[tuple[float, float]]) -> float:
+    """The time in which at least one of these, each a start and a length, was under way."""
+    total, reached = 0.0, float("-inf")
+    for start, length in sorted(intervals):
+        total += max(0.0, start + length - max(start, reached))
+        reached = max(reached, start + length)
+    return total
+
+
+def _places(times: Iterable[TimeSpent], seconds: float, on_cpu: bool) -> dict[str, float]:
+    """The costliest places. Where processes overlap, they are scaled to fit into `seconds`."""
+    spent: dict[str, float] = Counter()
+    for event in times:
+        for place, (wall, cpu) in event.places.items():
+            spent[place] += cpu if on_cpu else wall
+    scale = min(1.0, seconds / max(sum(spent.values()), 1e-9))
+    return {place: scale * spent[place] for place in sorted(spent, key=lambda p: -spent[p])}
+
+
+def account(recording: Recording) -> dict[str, Any]:
+    """Seconds on the clock, without what recording took. The parts add up to `seconds`.
+
+    Calls that overlap share the time in which they ran. A program that had to be stopped waits
+    for its requests, and that time is `waiting` and no part of `rest`.
+    """
+    calls = [call for model in recording.models for call in model.calls]
+    first = min(call.start for call in calls)
+    with_overhead = _covered((call.start, call.seconds + call.overhead) for call in calls)
+    scale = with_overhead / sum(call.seconds + call.overhead for call in calls)
+    in_models = {model.name: scale * model.seconds for model in recording.models}
+    startup = first - recording.start
+    outside = max(0.0, recording.seconds - startup - with_overhead)
+    before = _places((t for t in recording.times if t.start < first), startup, False)
+    after = _places((t for t in recording.times if t.start >= first), outside, recording.stopped)
+    rest = sum(after.values()) if recording.stopped else outside
+    return {
+        "seconds": startup + sum(in_models.values()) + outside,
+        "startup": startup,
+        "models": in_models,
+        "rest": rest,
+        "waiting": outside - rest,
+        "overhead": with_overhead - sum(in_models.values()),
+        "startup_places": dict(list(before.items())[:_LISTED_PLACES]),
+        "rest_places": dict(list(after.items())[:_LISTED_PLACES]),
+    }

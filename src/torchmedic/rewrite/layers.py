@@ -18,9 +18,9 @@ from torchmedic.rewrite.overrides import is_plain, need_gradients, torch_interve
 from torchmedic.rewrite.packed import LayerOptions, Norm, PackedLayer
 from torchmedic.rewrite.placeholder import Placeholder
 from torchmedic.rewrite.plan import Plan
-from torchmedic.rewrite.structure import CONVS
+from torchmedic.rewrite.structure import CONVS, LINEARS, TransposedLinear
 
-LAYERS = (*CONVS, nn.Linear)
+LAYERS = (*CONVS, *LINEARS)
 
 
 def obstacle(plan: Plan, module: nn.Module) -> str | None:
@@ -36,7 +36,7 @@ def obstacle(plan: Plan, module: nn.Module) -> str | None:
             if method
             else "its weight is no parameter"
         )
-    if type(module) not in LAYERS:
+    if type(module) not in LAYERS and not isinstance(module, TransposedLinear):
         return f"it is a {type(module).__name__}, a subclass that may compute something else"
     if getattr(own_forward, "own", own_forward) is not None:
         return "it has a forward of its own"
@@ -118,8 +118,9 @@ def _identity(norm: Norm | None) -> Any:
 def _input_shape(module: Any, name: str, shape: list[int] | None) -> list[int] | None:
     if shape is None:
         return None
-    if isinstance(module, nn.Linear):
-        fits = bool(shape) and shape[-1] == module.in_features
+    if module.weight.dim() == 2:
+        inputs = module.weight.shape[0 if isinstance(module, TransposedLinear) else 1]
+        fits = bool(shape) and shape[-1] == inputs
     else:
         spatial = len(module.kernel_size)
         fits = len(shape) - spatial in (1, 2) and shape[-spatial - 1] == module.in_channels

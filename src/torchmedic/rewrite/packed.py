@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchmedic.kernels.eager import TorchKernel
 from torchmedic.kernels.kernel import Kernel
@@ -16,6 +16,7 @@ from torchmedic.kernels.registry import select
 from torchmedic.rewrite import placeholder
 from torchmedic.rewrite.guards import Guards
 from torchmedic.rewrite.layout import FORMATS, is_channels_last, with_plain_strides
+from torchmedic.rewrite.structure import CONVS, TransposedLinear, outputs_first
 
 _build_lock = threading.RLock()
 _CONV_SETTINGS = (
@@ -115,7 +116,9 @@ class PackedLayer:
             tensor = guards.item(module._parameters, name)
             if isinstance(tensor, Tensor):
                 guards.values_of(tensor)
-        for name in () if isinstance(module, nn.Linear) else _CONV_SETTINGS:
+        if isinstance(module, TransposedLinear):
+            guards.item(vars(module), "nf")
+        for name in _CONV_SETTINGS if isinstance(module, CONVS) else ():
             guards.item(vars(module), name)
         for tensor in self.norm.tensors if self.norm else ():
             guards.values_of(tensor)
@@ -138,6 +141,8 @@ class PackedLayer:
     def operation(self) -> Operation:
         """What the kernel is asked to compute, with the norm folded in."""
         weight = placeholder.values(self._weight)
+        if isinstance(self.module, TransposedLinear):
+            weight = weight.T.contiguous()
         bias = None if self._bias is None else self._bias.detach().contiguous()
         if self.norm:
             scale, shift = self.norm.scale_and_shift()
@@ -211,10 +216,12 @@ class PackedLayer:
 
     def _unpack(self) -> Tensor:
         assert self._kernel is not None
-        weight = self._kernel.weight().reshape(self._weight.shape)
+        weight = self._kernel.weight()
+        if self.rank > 2:
+            weight = weight.reshape(self._weight.shape)
         if self._scale is not None:
             weight = (weight / self._scale).to(self.dtype)
-        return weight.contiguous()
+        return outputs_first(self.module, weight).contiguous()
 
 
 def has_narrow_fault(conv: Any) -> bool:

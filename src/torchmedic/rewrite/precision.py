@@ -12,6 +12,7 @@ from torchmedic.rewrite import placeholder
 from torchmedic.rewrite.finite import has_finite_weights
 from torchmedic.rewrite.packed import conv_geometry
 from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.structure import outputs_first
 
 # With fewer, as in a network's first conv, int8 loses much and gains nothing.
 _MIN_CONV_CHANNELS = 8
@@ -27,7 +28,7 @@ def kernel_for(module: Any, precision: str) -> type[QuantizedKernel] | None:
 def can_quantize(plan: Plan, module: Any) -> bool:
     if module in plan.kinds:
         return False
-    weight, geometry = module.weight.detach(), None
+    weight, geometry = outputs_first(module, module.weight.detach()), None
     if weight.dim() > 2:
         if module.in_channels < _MIN_CONV_CHANNELS:
             return False

@@ -16,7 +16,7 @@ class Fuse(Knob):
     group = "layers"
 
     def propose(self, info: ModelInfo) -> list[Value]:
-        return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []
+        return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear", "Conv1D") else []
 
 
 KNOB = Fuse()

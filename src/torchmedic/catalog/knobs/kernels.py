@@ -1,4 +1,4 @@
-"""Run float32 convs, linear layers, max pooling and attention on torchmedic's own kernels.
+"""Run linear layers and float32 convs, max pooling and attention on torchmedic's own kernels.
 
 They build nothing per input shape, so memory does not grow when shapes vary. The doctor times each
 layer on them, on oneDNN's and on torch's, and keeps the fastest. Winograd's kernels for 3x3 convs
@@ -20,7 +20,7 @@ class Kernels(Knob):
     per_layer = True
 
     def propose(self, info: ModelInfo) -> list[Value]:
-        return ["native"] if info.has("Conv1d", "Conv2d", "Linear") else []
+        return ["native"] if info.has("Conv1d", "Conv2d", "Linear", "Conv1D") else []
 
 
 KNOB = Kernels()

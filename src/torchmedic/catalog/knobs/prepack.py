@@ -18,7 +18,7 @@ class Prepack(Knob):
     per_layer = True
 
     def propose(self, info: ModelInfo) -> list[Value]:
-        return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear") else []
+        return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear", "Conv1D") else []
 
 
 KNOB = Prepack()

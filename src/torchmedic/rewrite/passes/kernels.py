@@ -15,13 +15,14 @@ from torchmedic.rewrite.layers import no_layers, swap_layers
 from torchmedic.rewrite.native import attention
 from torchmedic.rewrite.native.chains import chain_layers
 from torchmedic.rewrite.plan import Plan
+from torchmedic.rewrite.structure import LINEARS
 from torchmedic.rewrite.tracing.graph import Trace
 
 
 def rewrite(plan: Plan, value: Value) -> None:
     require_native(plan)
     families, plan.families = plan.families, ["native", *plan.families]
-    if not swap_layers(plan, (nn.Conv1d, nn.Conv2d, nn.Linear), _has_native_type):
+    if not swap_layers(plan, (nn.Conv1d, nn.Conv2d, *LINEARS), _has_native_type):
         plan.families = families
         raise no_layers(plan, "the model has no linear layer, or float32 1-D or 2-D conv, for them")
     plan.prepack = True

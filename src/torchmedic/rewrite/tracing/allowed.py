@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchmedic.rewrite.structure import TransposedLinear
+
 _OPERATOR_MODULES = (
     "torch.nn.functional",
     "torch.functional",
@@ -53,7 +55,12 @@ def is_arranging(function: Any) -> bool:
 
 
 def is_torch_layer(module: nn.Module, forward: Any) -> bool:
-    """One of torch.nn's own layers that runs no other module and returns one tensor."""
+    """One of torch.nn's own layers that runs no other module and returns one tensor.
+
+    transformers' `Conv1D` counts as one too, so that it stays whole and can go on a kernel.
+    """
+    if isinstance(module, TransposedLinear):
+        return getattr(forward, "__module__", None) == type(module).__module__
     own = type(module).__module__.startswith("torch.nn.modules.")
     own = own and str(getattr(forward, "__module__", "")).startswith("torch.nn.modules.")
     several = isinstance(module, nn.RNNBase | nn.LSTMCell) or vars(module).get("return_indices")

@@ -59,11 +59,14 @@ def public_methods(kind: type[nn.Module]) -> list[str]:
 
 
 def watch(
-    handler: Handler, methods: Callable[[type[nn.Module]], Iterable[str]] = public_methods
+    handler: Handler,
+    methods: Callable[[type[nn.Module]], Iterable[str]] = public_methods,
+    on_new_module: Callable[[nn.Module], None] | None = None,
 ) -> None:
     """Hand `handler` each outermost call of `methods(type(module))`, of modules made from now on.
 
-    Modules that `handler` itself calls are not seen.
+    Modules that `handler` itself calls are not seen. `on_new_module` gets each module while it
+    is still empty.
     """
     seen: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -76,6 +79,8 @@ def watch(
                     _intercept(kind, name, handler)
                 seen.add(kind)
             original(module, *args, **kwargs)
+            if on_new_module and not is_dynamo_compiling():
+                on_new_module(module)
 
         return notice
 

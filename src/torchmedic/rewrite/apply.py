@@ -9,12 +9,15 @@ from torch import nn
 
 from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.catalog.recipe import Recipe, load_recipe
+from torchmedic.core import matches
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_name
 from torchmedic.kernels.registry import all_kernels
 from torchmedic.rewrite.calls import warn
+from torchmedic.rewrite.entry import Supervisor
 from torchmedic.rewrite.fork import end_threads_before_fork
 from torchmedic.rewrite.heap import release_free_memory
+from torchmedic.rewrite.identity import identify
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import structure_hash
 from torchmedic.rewrite.tuning import plan_of, restore, tune
@@ -35,24 +38,63 @@ def apply(
     if not isinstance(recipe, str | os.PathLike):
         raise TorchmedicError(f"apply() takes a recipe's path, not a {type(recipe).__name__}")
     loaded = load_recipe(Path(recipe))
+    for module in model.modules():
+        if (plan := plan_of(module)) and plan.entry.supervisor:
+            plan.entry.supervisor.give_back()
     if inplace:
         restore(model)
-    _require_structure(model, loaded, recipe)
-    end_threads_before_fork()
-    inputs, tied = loaded.verified.get("inputs", ()), loaded.verified.get("tied", ())
+    if loaded.models:
+        loaded = _table_for(model, loaded, recipe)
     try:
-        tuned = tune(model, loaded.variant, inputs, tied, inplace)
+        tuned, doubts = apply_loaded(model, loaded, recipe, inplace)
     except Unavailable as error:
         if model.training:
             raise TorchmedicError(error.message, f"{error.hint}, or call eval() first") from None
         warn(f"{error.message}. The original model is returned, untuned; {error.hint}")
         return model
+    if doubts:
+        warn(f"recipe '{recipe}': {'; '.join(doubts)}")
+    return cast(Model, tuned)
+
+
+def apply_loaded(
+    model: nn.Module,
+    recipe: Recipe,
+    path: object,
+    inplace: bool,
+    supervisor: Supervisor | None = None,
+) -> tuple[nn.Module, list[str]]:
+    """The tuned model, and the reasons to doubt that it gains what the recipe says."""
+    _require_structure(model, recipe, path)
+    end_threads_before_fork()
+    inputs, tied = recipe.verified.get("inputs", ()), recipe.verified.get("tied", ())
+    tuned = tune(model, recipe.variant, inputs, tied, inplace, supervisor)
     plan = plan_of(tuned)
     assert plan is not None
-    if doubts := [*_other_circumstances(loaded, recipe), *_not_applied(plan)]:
-        warn(f"recipe '{recipe}': {'; '.join(doubts)}")
+    doubts = [*_other_circumstances(recipe, path, under_run=bool(supervisor)), *_not_applied(plan)]
     release_free_memory()  # Rewriting frees several times the weights, which an allocator may hold.
-    return cast(Model, tuned)
+    return tuned, doubts
+
+
+def _table_for(model: nn.Module, recipe: Recipe, path: object) -> Recipe:
+    """The part of a program's recipe that is for this model."""
+    identity = identify(model)
+    table = recipe.find(*identity) if identity else None
+    if table is not None:
+        matches.note(table)
+        return recipe.of_model(table)
+    kind = type(model).__name__
+    classes = sorted({each.class_name for each in recipe.models.values()})
+    if kind in classes:
+        raise TorchmedicError(
+            f"recipe '{path}' was verified on a {kind} with other modules, parameter shapes or "
+            "dtypes",
+            "run torchmedic doctor on this program",
+        )
+    raise TorchmedicError(
+        f"recipe '{path}' has no table for a {kind}",
+        f"pass the module that the program calls: its {' or its '.join(classes)}",
+    )
 
 
 def _require_structure(model: nn.Module, recipe: Recipe, path: object) -> None:
@@ -65,7 +107,7 @@ def _require_structure(model: nn.Module, recipe: Recipe, path: object) -> None:
         )
 
 
-def _other_circumstances(recipe: Recipe, path: object) -> list[str]:
+def _other_circumstances(recipe: Recipe, path: object, under_run: bool) -> list[str]:
     here = {"cpu": ("the CPU", cpu_name()), "torch": ("torch", str(torch.__version__))}
     doubts = [
         f"it was verified on {what} {recipe.verified[key]}, and this is {actual}"
@@ -75,7 +117,8 @@ def _other_circumstances(recipe: Recipe, path: object) -> list[str]:
     try:
         require_in_effect(active(recipe.variant.knobs, process=True))
     except Unavailable as error:
-        doubts.append(f"{error.message} (start with: torchmedic run {path} -- COMMAND)")
+        cure = "" if under_run else f" (start with: torchmedic run {path} -- COMMAND)"
+        doubts.append(f"{error.message}{cure}")
     return doubts
 
 

@@ -66,7 +66,7 @@ def trial_copy(model: nn.Module) -> nn.Module:
 def _remove_tuning(module: nn.Module) -> None:
     for name, value in list(vars(module).items()):
         owner = value.__self__ if type(value) is MethodType else value
-        if type(owner).__module__.startswith("torchmedic.rewrite."):
+        if type(owner).__module__.startswith(("torchmedic.rewrite.", "torchmedic.capture.")):
             del vars(module)[name]
             if name == "forward" and value.own is not None:
                 vars(module)[name] = value.own

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from operator import is_not
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchmedic.rewrite.calls import Calls, warn
 from torchmedic.rewrite.guards import Guards
@@ -16,6 +16,19 @@ from torchmedic.rewrite.verified import VerifiedInputs
 
 Run = Callable[..., Any]
 FOR_INFERENCE = "a model from torchmedic.apply() is for inference"
+
+
+class Supervisor(Protocol):
+    """Under `torchmedic run`, it restores the original where `apply` would raise an error."""
+
+    def __call__(self, module: nn.Module, method: str, enter: Run, args: Any, kwargs: Any) -> Any:
+        """Take a call from outside the model. `enter(args, kwargs)` makes it."""
+
+    def protect(self) -> None:
+        """Called in place of `protection.protect`."""
+
+    def give_back(self) -> None:
+        """Restore the original for good, because the program applies a recipe itself."""
 
 
 class Cast:
@@ -55,6 +68,7 @@ class ModelEntry:
         self.layout: OutputLayout | None = None
         # For a copy: that nothing has written to the weights of the model that it came from.
         self.original = Guards()
+        self.supervisor: Supervisor | None = None
 
     def call_root(self, run: Run, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         thread = self.calls.thread

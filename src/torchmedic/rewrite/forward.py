@@ -27,13 +27,20 @@ class Forward:
         entry = self.entry
         if is_dynamo_compiling() and not (self.is_root and entry.cast):
             return self.as_written(*args, **kwargs)
+        if not entry.calls.thread.inside:
+            if entry.supervisor:
+                return entry.supervisor(self.module, "forward", self._enter, args, kwargs)
+            return self._enter(args, kwargs)
         if self.is_root:
             return entry.call_root(self.run, args, kwargs)
-        if not entry.calls.thread.inside:
-            return entry.call(self.run, args, kwargs)
         if entry.layout and (entry.calls.thread.contiguous or self.module._forward_hooks):
             return entry.call_for_users_code(self.run, args, kwargs)
         return self.run(*args, **kwargs)
+
+    def _enter(self, args: Any, kwargs: Any) -> Any:
+        if self.is_root:
+            return self.entry.call_root(self.run, args, kwargs)
+        return self.entry.call(self.run, args, kwargs)
 
     # Libraries read the signature, the name and the annotations of `model.forward`.
 
@@ -67,4 +74,9 @@ class Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.entry.calls.thread.inside:
             return self.__wrapped__(*args, **kwargs)
+        if self.entry.supervisor:
+            return self.entry.supervisor(self.module, self.__name__, self._enter, args, kwargs)
+        return self._enter(args, kwargs)
+
+    def _enter(self, args: Any, kwargs: Any) -> Any:
         return self.entry.call(self.__wrapped__, args, kwargs)

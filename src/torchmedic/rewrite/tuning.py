@@ -12,6 +12,7 @@ from torchmedic.core.records import Variant
 from torchmedic.rewrite.blocks import TraceSummary, make_block
 from torchmedic.rewrite.calls import Stats
 from torchmedic.rewrite.copying import faithful_copy, shares_storage
+from torchmedic.rewrite.entry import Supervisor
 from torchmedic.rewrite.forward import Forward, Method
 from torchmedic.rewrite.layers import LayerForward
 from torchmedic.rewrite.layout_leaks import python_may_leak
@@ -32,16 +33,23 @@ def tune(
     inputs: Sequence[str] = (),
     tied: Tied = (),
     inplace: bool = False,
+    supervisor: Supervisor | None = None,
 ) -> nn.Module:
-    """What `apply` returns. Raises `Unavailable` if `model` cannot be copied faithfully."""
+    """What `apply` returns. Raises `Unavailable` if `model` cannot be copied faithfully.
+
+    With a `supervisor`, the model stays in the mode that it is in.
+    """
     if any(plan_of(m) or isinstance(vars(m).get("forward"), Forward) for m in model.modules()):
         raise TorchmedicError(
             "the model, or a part of it, has been through torchmedic.apply() already",
             "apply the recipe to the original model",
         )
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        root = set_eval(model if inplace else faithful_copy(model))
+        root = model if inplace else faithful_copy(model)
+        if supervisor is None:
+            root = set_eval(root)
         plan = Plan(root, variant, VerifiedInputs(inputs, tied), inplace)
+        plan.entry.supervisor = supervisor
         if not inplace:
             for weight in shares_storage(model):
                 plan.entry.original.writes_to(weight)
@@ -97,8 +105,11 @@ def _rewrite(plan: Plan) -> None:
     if plan.graph_passes:
         _install_blocks(plan, forwards)
     _install_layers(plan, forwards)
-    protect(plan, dtype)
     vars(plan.root)[_PLAN] = plan
+    if plan.entry.supervisor:
+        plan.entry.supervisor.protect()
+    else:
+        protect(plan, dtype)
     if plan.outermost:
         plan.wrap(plan.root, plan.outermost)
     for module, wrappers in plan.wrappers.items():

@@ -1,0 +1,139 @@
+"""Finds the models that a recipe names, as the program calls them."""
+
+import os
+import sys
+import threading
+import weakref
+from pathlib import Path
+from types import FrameType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from torchmedic.capture.deliver.delivery import Delivery
+from torchmedic.capture.outermost import Call, watch
+from torchmedic.catalog.recipe import Recipe, load_recipe
+from torchmedic.core import matches
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.rewrite.calls import warn
+from torchmedic.rewrite.fork import end_threads_before_fork
+from torchmedic.rewrite.forward import Forward, Method
+from torchmedic.rewrite.identity import identify
+
+_OUR_CALLERS = ("torchmedic.rewrite.", "torchmedic.worker.")
+
+
+def watch_for(path: Path) -> None:
+    try:
+        matcher = _Matcher(load_recipe(path), path)
+    except TorchmedicError as error:  # It has changed since the command started.
+        warn(f"{error.message}; no model is rewritten in this process")
+        return
+    watch(matcher.handle, matcher.entry_methods, matcher.notice)
+    # What is registered first runs last, and rewriting starts the threads that must end.
+    end_threads_before_fork()
+    os.register_at_fork(before=matcher.before_fork, after_in_child=matcher.after_fork)
+
+
+class _Matcher:
+    def __init__(self, recipe: Recipe, path: Path) -> None:
+        self.recipe, self.path = recipe, path
+        self.class_names = {model.class_name for model in recipe.models.values()}
+        self.lock = threading.RLock()
+        # By id, since a module need not be hashable. An entry goes when its module does.
+        self.candidates: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.deliveries: dict[int, Delivery | None] = {}
+
+    def entry_methods(self, kind: type[nn.Module]) -> list[str]:
+        tables = [m for m in self.recipe.models.values() if m.class_name == kind.__name__]
+        if not tables:
+            return []
+        # TorchScript's forward is no function.
+        is_python = isinstance(getattr(kind, "forward", None), FunctionType)
+        return ["forward" if is_python else "__call__", *(c for t in tables for c in t.calls)]
+
+    def notice(self, module: nn.Module) -> None:
+        if type(module).__name__ in self.class_names:
+            self.candidates[id(module)] = module
+
+    def handle(self, call: Call) -> Any:
+        module = call.module
+        if type(module).__name__ not in self.class_names:
+            return call.run()
+        delivery = self.deliveries.get(id(module))
+        if id(module) not in self.deliveries and not _called_by_torchmedic():
+            delivery = self._match(module)
+        if delivery is None:
+            return call.run()
+        if not delivery.called:
+            delivery.called = True
+            matches.note(delivery.table)
+        return delivery.call(call, lambda: _run_as_it_now_is(call))
+
+    def _match(self, module: nn.Module) -> Delivery | None:
+        with self.lock:
+            if id(module) in self.deliveries:
+                return self.deliveries[id(module)]
+            table = self._table_of(module)
+            if isinstance(vars(module).get("forward"), Forward) or identify(module) is None:
+                return None  # The program has used apply() itself, or its lazy layers are empty.
+            if table is None:
+                for name, model in self.recipe.models.items():
+                    if model.class_name == type(module).__name__:
+                        matches.note(name, matched=False)
+            return self._register(module, table)
+
+    def _table_of(self, module: nn.Module) -> str | None:
+        identity = identify(module)
+        return self.recipe.find(*identity) if identity else None
+
+    def _register(self, module: nn.Module, table: str | None) -> Delivery | None:
+        delivery = None
+        if table is not None:
+            delivery = Delivery(module, table, self.recipe, self.path)
+            # A model within this one is rewritten with it, and is never seen on its own.
+            for part in list(module.modules())[1:]:
+                if type(part).__name__ in self.class_names and (inner := self._table_of(part)):
+                    matches.note(inner)
+        self.deliveries[id(module)] = delivery
+        weakref.finalize(module, self.deliveries.pop, id(module), None).atexit = False
+        return delivery
+
+    def before_fork(self) -> None:
+        """Rewrite what a server has preloaded, so that its workers share the packed weights."""
+        with self.lock:
+            for module in list(self.candidates.values()):
+                if id(module) in self.deliveries or "_modules" not in vars(module):
+                    continue
+                table = self._table_of(module)
+                if table and "forward" not in vars(module):
+                    delivery = self._register(module, table)
+                    assert delivery
+                    delivery.prepare()
+
+    def after_fork(self) -> None:
+        """Threads that held a lock, or were within a call, do not exist in the child."""
+        self.lock = threading.RLock()
+        for delivery in filter(None, list(self.deliveries.values())):
+            delivery.reset_locks()
+
+
+def _run_as_it_now_is(call: Call) -> Any:
+    """The method was looked up on the class, and the model may have got a faster one since."""
+    faster = vars(call.module).get(call.method)
+    if (
+        isinstance(faster, Forward | Method)
+        and call.function is getattr(type(call.module), call.method, None)
+        and getattr(faster, "own", None) is None
+        and not faster.entry.calls.thread.inside
+    ):
+        return faster(*call.args, **call.kwargs)
+    return call.run()
+
+
+def _called_by_torchmedic() -> bool:
+    """The copies that `apply` and the accuracy check run must stay as they are."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith(_OUR_CALLERS):
+        frame = frame.f_back
+    return frame is not None

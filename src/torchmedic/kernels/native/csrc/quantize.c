@@ -5,6 +5,9 @@
 #include "shapes.h"
 #include "words.h"
 
+/* The values whose bytes fill one vector. */
+#define GROUP_VECTORS 4
+#define GROUP (GROUP_VECTORS * LANES)
 #define SIGN_BIT 0x80000000u
 /* Values that all lie closer together get the grid for this range, whose inverse is finite. */
 static const double MIN_RANGE = 1e-30;
@@ -13,26 +16,44 @@ static uint32_t largest_integer(const struct layer *layer) {
     return layer->kernel == INT8_WEIGHTS ? UINT16_MAX : UINT8_MAX;
 }
 
-/* The balance comes first in the packed weight, filled up to whole vectors. */
-INLINE vec load_balanced(const float *balance, const float *pixel, int64_t channel,
-                         int64_t channels) {
-    return load_up_to(pixel + channel, channels - channel) * load(balance + channel);
+/* The next GROUP channels times their balance. Beyond `count` channels there are zeros. */
+INLINE void load_group(vec group[GROUP_VECTORS], const float *source, const float *balance,
+                       int64_t count) {
+    UNROLL
+    for (int v = 0; v < GROUP_VECTORS; v++) {
+        int64_t c = v * LANES;
+        group[v] = splat(0);
+        if (c < count)
+            group[v] = load_up_to(source + c, count - c) * load(balance + c);
+    }
+}
+
+/* As signed integers, positive floats keep their order. As unsigned ones, negative floats come
+ * after them, by size. A NaN is beyond the infinity of its sign, so it is never lost. */
+INLINE void widen_range(vec_bits *lowest, vec_bits *highest, const float *source,
+                        const float *balance, int64_t count) {
+    vec group[GROUP_VECTORS];
+    load_group(group, source, balance, count);
+    vec_bits a = (vec_bits)group[0], b = (vec_bits)group[1];
+    vec_bits c = (vec_bits)group[2], d = (vec_bits)group[3];
+    *lowest =
+        larger_unsigned(*lowest, larger_unsigned(larger_unsigned(a, b), larger_unsigned(c, d)));
+    *highest = larger_signed(*highest, larger_signed(larger_signed(a, b), larger_signed(c, d)));
 }
 
 struct grid find_grid(const struct layer *layer, const float *values, int64_t pixels) {
     if (layer->kernel == BFLOAT16)
         return (struct grid){1, 1, 0};
 
-    /* As signed integers, positive floats keep their order. As unsigned ones, negative floats come
-     * after them, by size. A NaN is beyond the infinity of its sign, so it is never lost. */
-    vec_bits highest = splat_bits(0), lowest = splat_bits(SIGN_BIT);
+    vec_bits lowest = splat_bits(SIGN_BIT), highest = splat_bits(0);
+    const float *balance = layer->weight;
     int64_t channels = layer->in_channels;
     for (int64_t pixel = 0; pixel < pixels; pixel++, values += channels) {
-        for (int64_t c = 0; c < channels; c += LANES) {
-            vec_bits bits = (vec_bits)load_balanced(layer->weight, values, c, channels);
-            highest = larger_signed(highest, bits);
-            lowest = larger_unsigned(lowest, bits);
-        }
+        int64_t c = 0;
+        for (; c + GROUP <= channels; c += GROUP)
+            widen_range(&lowest, &highest, values + c, balance + c, GROUP);
+        if (c < channels)
+            widen_range(&lowest, &highest, values + c, balance + c, channels - c);
     }
     UNROLL
     for (int turn = LANES / 2; turn > 0; turn /= 2) {
@@ -59,27 +80,55 @@ INLINE vec_bits round_to_bfloat16(vec x) {
     return (rounded & ~is_nan) | (quiet_nan & is_nan);
 }
 
+/* Where both ends of a range are rounded outwards, it is one step too long. Packing cuts that off.
+ */
+INLINE void quantize_group(enum kernel kernel, struct grid grid, const float *source,
+                           const float *balance, int64_t count, uint8_t *target,
+                           int64_t digit_stride) {
+    vec group[GROUP_VECTORS];
+    vec_bits rounded[GROUP_VECTORS];
+    load_group(group, source, balance, count);
+    UNROLL
+    for (int v = 0; v < GROUP_VECTORS; v++) {
+        if (kernel == BFLOAT16)
+            rounded[v] = round_to_bfloat16(group[v]);
+        else
+            rounded[v] = round_to_integers(group[v] * grid.inverse) + grid.zero;
+    }
+    vec_bits first = pack_halves(rounded[0], rounded[1]);
+    vec_bits second = pack_halves(rounded[2], rounded[3]);
+    const uint32_t low_bytes = 0x00ff00ff, bias = INPUT_BIAS * 0x01010101u;
+    if (kernel == BFLOAT16) {
+        store_words(target, first);
+        store_words(target + sizeof first, second);
+    } else if (kernel == INT8) {
+        store_words(target, pack_bytes(first, second) ^ bias);
+    } else {
+        store_words(target, pack_bytes(first & low_bytes, second & low_bytes) ^ bias);
+        first = first >> 8 & low_bytes, second = second >> 8 & low_bytes;
+        store_words(target + digit_stride, pack_bytes(first, second) ^ bias);
+    }
+}
+
 INLINE void quantize_as(enum kernel kernel, const struct layer *layer, struct grid grid,
                         const float *source, int64_t pixels, uint8_t *target,
                         int64_t digit_stride) {
     const float *balance = layer->weight;
     int64_t channels = layer->in_channels, pixel_bytes = pixel_words(layer) * WORD;
-    vec_bits largest = splat_bits(largest_integer(layer));
+    int64_t value_bytes = kernel == BFLOAT16 ? 2 : 1;
     for (int64_t pixel = 0; pixel < pixels; pixel++, target += pixel_bytes) {
-        for (int64_t c = 0; c < channels; c += LANES) {
-            vec x = splat(0);
-            if (source)
-                x = load_balanced(balance, source + pixel * channels, c, channels);
-            if (kernel == BFLOAT16) {
-                store_halves(target + 2 * c, round_to_bfloat16(x));
+        for (int64_t c = 0; c < channels; c += GROUP) {
+            uint8_t *bytes = target + c * value_bytes;
+            if (!source) {
+                quantize_group(kernel, grid, NULL, NULL, 0, bytes, digit_stride);
                 continue;
             }
-            /* Where both ends of the range are rounded outwards, it is one step too long. */
-            vec_bits integers = round_to_integers(x * grid.inverse) + grid.zero;
-            integers = smaller_unsigned(integers, largest);
-            store_bytes(target + c, integers - INPUT_BIAS);
-            if (kernel == INT8_WEIGHTS)
-                store_bytes(target + digit_stride + c, (integers >> 8) - INPUT_BIAS);
+            const float *values = source + pixel * channels + c;
+            if (c + GROUP <= channels)
+                quantize_group(kernel, grid, values, balance + c, GROUP, bytes, digit_stride);
+            else
+                quantize_group(kernel, grid, values, balance + c, channels - c, bytes,
+                               digit_stride);
         }
     }
 }

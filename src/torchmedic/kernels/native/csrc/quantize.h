@@ -6,9 +6,10 @@
  */
 #pragma once
 
-#include "kernels.h"
+#include "shapes.h"
 
 #define WORD 4
+#define OVERRUN 128
 
 /* value = scale * (integer - zero). A NaN or an infinity among the values makes `scale` a NaN. */
 struct grid {
@@ -20,7 +21,7 @@ struct grid {
 struct grid find_grid(const struct layer *layer, const float *values, int64_t pixels);
 
 /* Rounds `pixels` consecutive pixels, or writes zeros without a source. An integer's high byte goes
- * `digit_stride` bytes after its low one. Writes up to a cache line beyond the last pixel. */
+ * `digit_stride` bytes after its low one. Writes up to OVERRUN bytes beyond the last pixel. */
 void quantize_pixels(const struct layer *layer, struct grid grid, const float *source,
                      int64_t pixels, uint8_t *target, int64_t digit_stride);
 
@@ -31,6 +32,6 @@ static inline int64_t digit_count(const struct layer *layer) {
 
 /* The words that one digit of a pixel's channels fills. */
 static inline int64_t pixel_words(const struct layer *layer) {
-    int64_t per_word = layer->kernel == BFLOAT16 ? 2 : 4;
-    return (layer->in_channels + per_word - 1) / per_word;
+    return layer->kernel == BFLOAT16 ? divide_up(layer->in_channels, 2)
+                                     : divide_up(layer->in_channels, 4);
 }

@@ -187,7 +187,7 @@ static void plan_rows(struct plan *plan, int64_t rows, int64_t threads) {
     int64_t row_stride = spread_stride(pixel_words(layer)) * WORD;
     plan->walk = (struct walk){.lines = 1, .line_stride = row_stride, .runs = 1};
     plan->walk.words = pixel_words(layer);
-    plan->walk.digit_stride = plan->block_rows * row_stride + CACHE_LINE;
+    plan->walk.digit_stride = plan->block_rows * row_stride + OVERRUN;
 }
 
 static void plan_tiles(struct plan *plan, int64_t threads) {
@@ -210,7 +210,7 @@ static void plan_tiles(struct plan *plan, int64_t threads) {
         .runs = taps_adjoin ? 1 : across->size,
         .run_stride = across->dilation * plan->pixel_bytes,
         .words = pixel_words(call->layer) * (taps_adjoin ? across->size : 1),
-        .digit_stride = input_length(down, lines) * line_bytes(plan) + CACHE_LINE,
+        .digit_stride = input_length(down, lines) * line_bytes(plan) + OVERRUN,
     };
 }
 

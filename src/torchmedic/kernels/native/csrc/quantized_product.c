@@ -136,34 +136,41 @@ static int64_t depth_of(const struct walk *walk) {
     return walk->lines * walk->runs * walk->words;
 }
 
+// clang-format off
+#define FOR_EACH_VECTOR(v) \
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) if (v * LANES < columns)
+// clang-format on
+
 /* `columns` is the product's, or PANEL as a constant. */
 INLINE void write_rows_as(enum kernel kernel, int64_t columns, const struct quantized_product *p,
                           const struct pass *pass, int64_t first_row, int64_t rows) {
     int64_t width = round_up(columns, LANES), stride = p->layer->out_channels;
-    const float *scales = p->panel + depth_of(&p->walk) * width, *weight_sums = scales + width;
-    const float *bias = p->bias, *addend = p->addend;
+    const float *extra_rows = p->panel + depth_of(&p->walk) * width;
+    vec scales[PANEL_VECTORS] = {0}, bias[PANEL_VECTORS] = {0};
+    vec_bits weight_sums[PANEL_VECTORS] = {0};
+    FOR_EACH_VECTOR (v) {
+        scales[v] = load(extra_rows + v * LANES);
+        weight_sums[v] = (vec_bits)load(extra_rows + width + v * LANES);
+        bias[v] = load_up_to(p->bias + v * LANES, columns - v * LANES);
+    }
+    const float *addend = p->addend;
     float *output = p->output, low = p->layer->activation.low, high = p->layer->activation.high;
     for (int64_t row = 0; row < rows; row++) {
         struct input_row input = p->inputs[first_row + row];
-        int64_t start = (first_row + row) * stride;
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) {
-            int64_t c = v * LANES;
-            if (c >= columns)
-                break;
-            vec_bits totals = (vec_bits)load(weight_sums + c);
+        FOR_EACH_VECTOR (v) {
             vec value;
             if (kernel == BFLOAT16)
                 value = (vec)pass->sums[row][v];
             else if (kernel == INT8)
-                value = centered(pass->sums[row][v], input.zero, totals);
+                value = centered(pass->sums[row][v], input.zero, weight_sums[v]);
             else
-                value = centered(pass->sums[2 * row][v], input.zero & 0xff, totals) +
-                        centered(pass->sums[2 * row + 1][v], input.zero >> 8, totals) * 256.0f;
-            value = value * load(scales + c) * input.scale + load_up_to(bias + c, columns - c);
+                value = centered(pass->sums[2 * row][v], input.zero & 0xff, weight_sums[v]) +
+                        centered(pass->sums[2 * row + 1][v], input.zero >> 8, weight_sums[v]) * 256;
+            value = value * scales[v] * input.scale + bias[v];
+            int64_t at = (first_row + row) * stride + v * LANES, count = columns - v * LANES;
             if (addend)
-                value += load_up_to(addend + start + c, columns - c);
-            store_up_to(output + start + c, clamp(value, low, high), columns - c);
+                value += load_up_to(addend + at, count);
+            store_up_to(output + at, clamp(value, low, high), count);
         }
     }
 }

@@ -10,14 +10,17 @@
 #include "vector.h"
 
 typedef int32_t vec_ints __attribute__((vector_size(sizeof(vec))));
-typedef uint16_t vec_halves __attribute__((vector_size(2 * LANES)));
-typedef uint8_t vec_bytes __attribute__((vector_size(LANES)));
 
 INLINE vec_bits splat_bits(uint32_t word) {
     return word + (vec_bits){0};
 }
 
-/* round_to_integers rounds ties to even.
+INLINE void store_words(uint8_t *target, vec_bits words) {
+    memcpy(target, &words, sizeof words);
+}
+
+/* round_to_integers rounds ties to even. pack_halves and pack_bytes join two vectors in one, whose
+ * unsigned numbers have half as many bits. They saturate.
  *
  * dot_bytes and dot_bytes_widened add to each sum the four products of its word's bytes, exactly.
  * Weights are from -127 to 127. Inputs are from 0 to 255, less INPUT_BIAS. */
@@ -41,8 +44,21 @@ INLINE vec_bits larger_unsigned(vec_bits a, vec_bits b) {
     return (vec_bits)X86(max_epu32)((x86_ints)a, (x86_ints)b);
 }
 
-INLINE vec_bits smaller_unsigned(vec_bits a, vec_bits b) {
-    return (vec_bits)X86(min_epu32)((x86_ints)a, (x86_ints)b);
+/* x86 packs within each 128 bits, taking 64 from either vector in turn. */
+INLINE vec_bits in_order(x86_ints packed) {
+#if defined(__AVX512F__)
+    return (vec_bits)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed);
+#else
+    return (vec_bits)_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
+#endif
+}
+
+INLINE vec_bits pack_halves(vec_bits a, vec_bits b) {
+    return in_order(X86(packus_epi32)((x86_ints)a, (x86_ints)b));
+}
+
+INLINE vec_bits pack_bytes(vec_bits a, vec_bits b) {
+    return in_order(X86(packus_epi16)((x86_ints)a, (x86_ints)b));
 }
 
 INLINE vec_bits round_to_integers(vec x) {
@@ -71,8 +87,12 @@ INLINE vec_bits larger_unsigned(vec_bits a, vec_bits b) {
     return vmaxq_u32(a, b);
 }
 
-INLINE vec_bits smaller_unsigned(vec_bits a, vec_bits b) {
-    return vminq_u32(a, b);
+INLINE vec_bits pack_halves(vec_bits a, vec_bits b) {
+    return (vec_bits)vqmovun_high_s32(vqmovun_s32((int32x4_t)a), (int32x4_t)b);
+}
+
+INLINE vec_bits pack_bytes(vec_bits a, vec_bits b) {
+    return (vec_bits)vqmovun_high_s16(vqmovun_s16((int16x8_t)a), (int16x8_t)b);
 }
 
 INLINE vec_bits round_to_integers(vec x) {
@@ -116,21 +136,4 @@ INLINE vec_bits dot_bfloat16(vec_bits sums, vec_bits inputs, vec_bits weights) {
 #else
     return dot_bfloat16_widened(sums, inputs, weights);
 #endif
-}
-
-/* These store the lowest 8 or 16 bits of each word. */
-INLINE void store_bytes(uint8_t *target, vec_bits words) {
-#if defined(__AVX512F__)
-    vec_bytes narrow = __builtin_convertvector(words, vec_bytes);
-#else
-    /* In one step, GCC would move the lanes one by one. */
-    vec_bytes narrow =
-        __builtin_convertvector(__builtin_convertvector(words, vec_halves), vec_bytes);
-#endif
-    memcpy(target, &narrow, sizeof narrow);
-}
-
-INLINE void store_halves(uint8_t *target, vec_bits words) {
-    vec_halves narrow = __builtin_convertvector(words, vec_halves);
-    memcpy(target, &narrow, sizeof narrow);
 }

@@ -2,6 +2,7 @@
 
 import random
 
+import fake_scores
 import fake_verify
 
 from torchmedic.core.model_info import ModelInfo
@@ -125,3 +126,4 @@ ANSWERS = {
     measure.ChooseKernels: always({}),
     profile.Observe: always(profile.Profile(Observation(), [])),
 } | fake_verify.ANSWERS
+ANSWERS |= fake_scores.ANSWERS

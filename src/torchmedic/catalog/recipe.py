@@ -55,6 +55,11 @@ _VERIFIED: dict[str, Rule] = {
     "high": _NUMBER,
     "error": _NUMBER,
     "workers": _NUMBER,
+    "metric": _TEXT,
+    "min_score": _NUMBER,
+    "score": _NUMBER,
+    "samples": _NUMBER,
+    "weights": _TEXT,
     "callers": _NUMBER,
     "train": _FLAG,
 }

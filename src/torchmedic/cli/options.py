@@ -29,7 +29,18 @@ Inputs = Annotated[
     flag("--input", "[NAME=]SHAPE[:DTYPE]", "One per argument: 1x3x200..1200x320 or [3x480x640]."),
 ]
 Tolerance = Annotated[
-    float, flag("--tolerance", "ERROR", "The error allowed to lossy knobs. Default: 2e-2.")
+    float | None, flag("--tolerance", "ERROR", "The error allowed to lossy knobs. Default: 2e-2.")
+]
+Metric = Annotated[
+    str | None,
+    flag(
+        "--metric",
+        "NAME",
+        "Judge lossy knobs on real inputs by cosine, agreement, tokens, boxes or file.py:name.",
+    ),
+]
+MinScore = Annotated[
+    float | None, flag("--min-score", "SCORE", "The least score to accept; 1 is full agreement.")
 ]
 _Verbose = Annotated[
     bool, typer.Option("--verbose", help="Log each decision, and report the search's details.")

@@ -1,5 +1,6 @@
 """`check`: do layouts, backends and dtypes give the same outputs and gradients?"""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +9,18 @@ from typing import Unpack
 from torchmedic.catalog.knobs import active, all_knobs
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
+from torchmedic.commands.loss import loss_of_recipe
 from torchmedic.commands.outputs import open_session
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Run, Variant, format_knobs
+from torchmedic.core.scores import DEFAULT_TOLERANCE, MinScore
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.engine.bench import axes
 from torchmedic.engine.cluster.sweep import sweep_on_hosts
+from torchmedic.engine.score.gate import fingerprint, hold_to_score
+from torchmedic.engine.score.scorer import scorer_for
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings
 from torchmedic.engine.verify import sweep as sweeping
@@ -43,7 +48,9 @@ def check(
     recipe: PathLike | None = None,
     repro: PathLike | None = None,
     sweep: bool = False,
-    tolerance: float = 2e-2,
+    tolerance: float = DEFAULT_TOLERANCE,
+    metric: str | None = None,
+    min_score: float | None = None,
     **options: Unpack[Options],
 ) -> Run:
     """Compare variants of `target` with a float64 reference. What is wrong is in `findings`.
@@ -51,17 +58,16 @@ def check(
     The arguments are the flags of `torchmedic check`.
     """
     settings = parse_settings(sweeping.DEFAULT_BUDGET if sweep else None, **options)
-    if not 0 < tolerance < 1:
-        raise TorchmedicError(f"--tolerance {tolerance} is out of range", "give between 0 and 1")
     grid, folder = _grid(vary, settings), None if repro is None else Path(repro).expanduser()
     if folder:
         check_folder(folder)
     check_outputs(settings.outputs, () if recipe is None else (str(recipe),))
     loaded = None if recipe is None else load_recipe(Path(recipe))
-    if sweep and (inputs or loaded or settings.input_files):
+    least = loss_of_recipe(loaded.verified if loaded else {}, tolerance, metric, min_score)
+    if sweep and (inputs or loaded or least or settings.input_files):
         raise TorchmedicError(
             "--sweep draws its own shapes and values",
-            "leave out --input, --shapes, --data, --weights and --recipe",
+            "leave out --input, --shapes, --data, --weights, --metric and --recipe",
         )
     if settings.cluster and not sweep:
         raise TorchmedicError(
@@ -78,7 +84,7 @@ def check(
             run_sweep = sweep_on_hosts if settings.cluster else sweeping.sweep
             run_sweep(accuracy, variants, settings.timeout if patient else sweeping.HANG, folder)
         else:
-            accuracy = prepare(session, workload, loaded, patient)
+            accuracy = prepare(session, workload, loaded, patient, least)
             examine(replace(accuracy, tolerance=tolerance, grad=grad), grid, loaded, folder)
         _require_a_verdict(session.run)
     return session.run
@@ -160,11 +166,15 @@ def _subjects(accuracy: AccuracyCheck, grid: list[Knobs], recipe: Recipe | None)
 
 
 def prepare(
-    session: Session, workload: Workload, recipe: Recipe | None, patient: bool
+    session: Session,
+    workload: Workload,
+    recipe: Recipe | None,
+    patient: bool,
+    least: MinScore | None = None,
 ) -> AccuracyCheck:
     """A check with its references. A recipe supplies the inputs that the user did not name."""
     verified = recipe.verified if recipe else {}
-    known = verified.get("inputs") if not (workload.inputs or workload.data) else None
+    known = verified.get("inputs") if not (workload.inputs or workload.data or least) else None
     info = None
     try:
         info = session.describe(workload)
@@ -182,7 +192,16 @@ def prepare(
             "name the model that it was written for, or run torchmedic doctor on this one",
         )
     session.run.summary |= {"inputs": info.inputs, "threads": info.threads}
-    budget = session.settings.budget
+    if "weights" in verified and verified["weights"] != fingerprint(session, workload):
+        raise TorchmedicError(
+            f"the recipe's loss was measured on other weights than those of {workload.name}, "
+            "so apply() would not make the model lossy",
+            "give the same --weights as then, or run torchmedic doctor on these",
+        )
+    budget, scorer = session.settings.budget, None
+    if least:
+        scorer = scorer_for(session, workload, least, budget / 5 if budget else math.inf)
+        session.run.summary["scoring"] = scorer.describe()
     probes, covered = collect_probes(session, workload, info, budget / 5 if budget else _REFERENCES)
     if not probes:
         hint = "give a larger --budget" if session.patience <= 0 else "try real inputs with --data"
@@ -192,7 +211,9 @@ def prepare(
         ample = 60 + 10 * info.build_time + 200 * max(probe.seconds for probe in probes)
         session.settings = replace(session.settings, timeout=min(session.settings.timeout, ample))
     unverified = covered.explain_unverified() if covered.unverified else None
-    return AccuracyCheck(session, workload, info, probes, thorough=True, unverified=unverified)
+    return AccuracyCheck(
+        session, workload, info, probes, thorough=True, unverified=unverified, scorer=scorer
+    )
 
 
 def examine(
@@ -207,6 +228,8 @@ def examine(
         checked = own.judge(variant)
         own.report(checked)
         result = checked.result
+        if accuracy.scorer and checked.passed and accuracy.is_lossy(variant.knobs):
+            hold_to_score(accuracy.scorer, own.workload, variant, result)
         result.details |= {"raw": raw, "faults": list(map(checked.evidence, checked.faults))}
         judged[result.id] = own.workload, checked
         baseline = not recipe and variant is subjects[0][0]

@@ -7,11 +7,13 @@ from typing import Unpack
 
 from torchmedic.catalog.recipe import check_replaceable
 from torchmedic.commands.doctor_cluster import tune_each_kind
+from torchmedic.commands.loss import parse_loss, require_something_to_score
 from torchmedic.commands.outputs import open_session
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.goal import Goal
 from torchmedic.core.records import Run
+from torchmedic.core.scores import DEFAULT_TOLERANCE
 from torchmedic.core.units import parse_size, parse_time
 from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
@@ -30,7 +32,9 @@ def doctor(
     max_latency: str | float | None = None,
     workers: int | None = None,
     allow: Collection[str] = (),
-    tolerance: float = 2e-2,
+    tolerance: float = DEFAULT_TOLERANCE,
+    metric: str | None = None,
+    min_score: float | None = None,
     train: bool = False,
     recipe: PathLike = "torchmedic.toml",
     trace: PathLike | None = None,
@@ -47,8 +51,9 @@ def doctor(
     words = ",".join([allow] if isinstance(allow, str) else allow).replace(",", " ").split()
     for word in set(words) - set(PERMISSIONS):
         raise unknown("--allow", word, PERMISSIONS)
-    if not 0 < tolerance < 1:
-        raise TorchmedicError(f"--tolerance {tolerance} is out of range", "give between 0 and 1")
+    least = parse_loss(tolerance, metric, min_score)
+    if least:
+        require_something_to_score(least, words, train, settings.cluster)
     cap = None if max_memory is None else parse_size(max_memory, "--max-memory")
     if isinstance(max_latency, str) and max_latency.strip()[-1:].isdigit():
         raise TorchmedicError(f"--max-latency {max_latency!r} has no unit", "write 50ms or 2s")
@@ -65,7 +70,7 @@ def doctor(
         )
     trace_path = None if trace is None else Path(trace)
     given = DoctorOptions(
-        Goal(goal, cap, slowest), words, tolerance, Path(recipe), workers, trace_path
+        Goal(goal, cap, slowest), words, tolerance, Path(recipe), workers, trace_path, least
     )
     outputs = {"--recipe": given.recipe, "--trace": given.trace}
     check_outputs(settings.outputs | outputs, (target.rpartition(":")[0],))

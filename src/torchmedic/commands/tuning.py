@@ -2,15 +2,20 @@
 
 import logging
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchmedic.catalog.recipe import save_recipe
+from torchmedic.catalog.knobs import needing
+from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.goal import Goal
 from torchmedic.core.records import Variant, format_knobs
+from torchmedic.core.scores import MinScore, is_default_tolerance
 from torchmedic.core.workload import Workload
 from torchmedic.engine.diagnosis import Diagnosis
+from torchmedic.engine.score.doctor import plan_scores
+from torchmedic.engine.score.exceptions import exceptions_of, with_exceptions
+from torchmedic.engine.score.gate import fingerprint
 from torchmedic.engine.search import conclusion
 from torchmedic.engine.search.budget import Costs, check_budget, settle_budget
 from torchmedic.engine.search.confirmation import Confirmation, confirm
@@ -29,6 +34,8 @@ logger = logging.getLogger(__name__)
 # Shares of the budget: for the reference outputs, and for timing what the user has not allowed.
 _REFERENCE_SHARE = 1 / 12
 _PRICING_SHARE = 0.15
+# The most of the budget that is kept for comparing the precisions side by side.
+_TRADE_SHARE = 0.15
 # The most of the remaining time that is kept from the search for a full confirmation.
 _CONFIRMATION_SHARE = 0.55
 
@@ -42,6 +49,8 @@ class DoctorOptions:
     # Set where workers are to be run side by side.
     workers: int | None = None
     trace: Path | None = None
+    # Set where it judges lossy variants, in place of the tolerance.
+    min_score: MinScore | None = None
 
 
 def tune(session: Session, workload: Workload, options: DoctorOptions) -> None:
@@ -68,12 +77,19 @@ class _Tuning:
         self.service = Service(self.costs, workload, options.workers) if options.workers else None
         space = SearchSpace(info, self.baseline.knobs, options.allow)
         further = thread_growth_time(session, info) + (self.service.reserve if self.service else 0)
+        self.scores = None
+        if options.min_score or is_default_tolerance(options.tolerance):
+            self.scores = plan_scores(self.costs, workload, space.lossy(), options.min_score)
+            further += self.scores.wanted_seconds if self.scores else 0
+        self.fingerprint = fingerprint(session, workload) if space.lossy() else None
         self.budget = settle_budget(self.costs, space, further)
         if self.service:
             self.service.check_budget()
         probes = make_probes(session, workload, info, _REFERENCE_SHARE * self.budget)
         self.accuracy = AccuracyCheck(session, workload, info, probes, options.tolerance)
         self.accuracy.grad = workload.train
+        if self.scores and options.min_score:
+            self.accuracy.scorer = self.scores.scorer
         self.diagnosis = Diagnosis(session, workload, info)
         # Whether the model as it is gives wrong results, and the search starts from a cure.
         self.cured = False
@@ -92,9 +108,12 @@ class _Tuning:
         held = winner.variant if winner else self.baseline
         if search:
             self._summarise(search, held)
-        save_recipe(recipe, self.options.recipe)
+        save_recipe(self._with_evidence_of_loss(recipe, held), self.options.recipe)
         if winner:
             self.diagnosis.observe("after", winner.variant)
+        if search and self.scores:
+            is_lossy = self.accuracy.is_lossy(held.knobs)
+            self.scores.measure_trade(self.baseline, search.best_exact if is_lossy else held, held)
         if search:
             seconds = min(self.session.left, _PRICING_SHARE * self.budget)
             self.summary["also"] = search.price_forbidden(held, seconds)
@@ -102,11 +121,25 @@ class _Tuning:
         if self.options.trace:
             self.diagnosis.write_trace(self.options.trace)
 
+    def _with_evidence_of_loss(self, recipe: Recipe, held: Variant) -> Recipe:
+        """A lossy recipe says what it scored, and which weights that holds for."""
+        verified = recipe.verified | (self.scores.record(held) if self.scores else {})
+        if self.fingerprint and needing(held.knobs, self.costs.info, ["lossy"]):
+            verified["weights"] = self.fingerprint
+        variant = with_exceptions(recipe.variant, exceptions_of(recipe.variant))
+        return replace(recipe, variant=variant, verified=verified)
+
+    @property
+    def _time_after_confirmation(self) -> float:
+        trade = min(self.scores.trade_time, _TRADE_SHARE * self.budget) if self.scores else 0
+        return self.diagnosis.reserve + trade
+
     def _search(self) -> Search:
         session, costs = self.session, self.costs
         start = check_baseline(self.accuracy, self.baseline)
         self.cured = start != self.baseline
-        reserve = self.accuracy.cost() + costs.fork + self.diagnosis.reserve
+        reserve = self.accuracy.cost() + costs.fork + self._time_after_confirmation
+        reserve += self.scores.finalist_time if self.scores else 0
         if self.service:
             start = start.plus(self.service.search_knobs)
             reserve += self.service.reserve
@@ -114,6 +147,7 @@ class _Tuning:
         reserve += max(in_full, costs.confirmation(in_full=False))
         logger.info("the search has %.0f s; %.0f s are kept", session.left - reserve, reserve)
         state = SearchState(costs, self.workload, start, session.clock() + session.left - reserve)
+        state.precision_search = self.scores.search if self.scores else None
         self.summary["rejected"] = state.rejected
         space = SearchSpace(costs.info, start.knobs, self.options.allow)
         space.add_hints(self.diagnosis.hints(), self.diagnosis.urgent)
@@ -159,7 +193,7 @@ class _Tuning:
 
     def _measure(self, variants: list[Variant], decided: bool = False) -> Confirmation:
         workers = (self.service.workers, self.service.chosen) if self.service else ()
-        reserve = self.diagnosis.reserve
+        reserve = self._time_after_confirmation
         confirmed = confirm(self.costs, self.workload, variants, reserve, workers, decided)
         before = confirmed.before
         if before.status != "ok":

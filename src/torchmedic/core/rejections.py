@@ -15,6 +15,7 @@ RejectionCode = Literal[
     "over-limit",
     "no-effect",
     "inaccurate",
+    "low-score",
     "failed",
     "not-confirmed",
 ]

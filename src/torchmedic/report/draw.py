@@ -141,6 +141,8 @@ def _chart(figure: Figure, axes: Axes, plot: Chart, canvas: _Canvas) -> None:
         low, high = drawn.get_view_interval()
         if axis.log:
             _log_ticks(drawn)
+        elif axis.fine:
+            drawn.set_major_formatter(ticker.StrMethodFormatter("{x:.7g}"))
         elif (spare := (_NARROWEST * high - (high - low)) / 2) > 0:
             axes.set(**{"xlim" if drawn is axes.xaxis else "ylim": (low - spare, high + spare)})
     axes.grid()

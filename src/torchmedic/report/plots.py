@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.core.unpaired import varies
 from torchmedic.report.causes import trades
+from torchmedic.report.scores import trade_plots
 from torchmedic.report.view import Axis, Bars, Chart, Entry, Plot, Series, Speedups
 from torchmedic.report.views.bench import sparse
 from torchmedic.report.views.bench.rows import rows_of
@@ -21,7 +22,7 @@ def plots(run: Run, named: list[Entry]) -> list[Plot]:
     by_workload = defaultdict(list)
     for entry in reported:
         by_workload[entry.workload].append(entry)
-    found: list[Plot] = [*_break_even(run), *_speedups(reported), *_layers(run)]
+    found: list[Plot] = [*_break_even(run), *trade_plots(run), *_speedups(reported), *_layers(run)]
     for name, group in list(by_workload.items())[:_MOST_WORKLOADS]:
         suffix = f": {name}" if len(by_workload) > 1 else ""
         replays = {e.label: _replay(run, e.result) for e in group[:_MOST_SERIES]}

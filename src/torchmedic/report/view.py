@@ -56,6 +56,8 @@ class Axis:
     # With "s" or "B", the renderer picks the multiple. "%" takes shares of 1.
     unit: str = ""
     log: bool = False
+    # Whether a difference far under 1% matters, and so may fill the axis.
+    fine: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from torchmedic.catalog import discover
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 # - "runtime" takes the place of torch's layers;
 # - "other" is tried alone, on top of the best so far.
 Group = Literal["storage", "layers", "memory", "runtime", "other"]
+
+# The permissions under which a variant may give other answers.
+LOSSY = ("lossy", "pad")
 
 
 class Knob:
@@ -46,6 +49,8 @@ class Knob:
     can_train: bool = False
     # Whether the doctor should time each layer's kernels under it, and name them in the recipe.
     per_layer: bool = False
+    # The values that a layer's own `precision` may have under it, the narrowest first.
+    precisions: tuple[str, ...] = ()
     # The value that turns off a part of torch which may itself be wrong, and that part's name.
     bypass: tuple[Value, str] | None = None
 
@@ -135,6 +140,15 @@ def active(knobs: Knobs, process: bool | None = None) -> Knobs:
 
 def suits_training(knobs: Knobs) -> bool:
     return all(get_knob(name).suits_training(value) for name, value in active(knobs).items())
+
+
+def needing(knobs: Knobs, info: ModelInfo, permissions: Collection[str]) -> Knobs:
+    """The values that need one of these permissions."""
+    return {
+        name: value
+        for name, value in active(knobs).items()
+        if get_knob(name).permission(value, info) in permissions
+    }
 
 
 def environment(knobs: Knobs, base: Mapping[str, str]) -> dict[str, str]:

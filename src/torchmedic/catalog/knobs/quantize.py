@@ -22,6 +22,7 @@ class Quantize(Knob):
     choices = ("off", "int8", "int8-weights", "bfloat16")
     # After `kernels`, whose float32 layers this takes over.
     order = 66
+    precisions = PRECISIONS
 
     def parse_other(self, text: str) -> Value | None:
         return "int8-weights" if text == "int8_weights" else None

@@ -6,6 +6,7 @@ import typer
 from torchmedic.cli import options
 from torchmedic.cli.options import flag
 from torchmedic.core.records import Run
+from torchmedic.core.scores import DEFAULT_TOLERANCE
 
 
 def _failed(run: Run) -> bool:
@@ -35,7 +36,9 @@ def command(
         bool,
         typer.Option("--sweep", help="TARGET is an operator: try random configurations for 60s."),
     ] = False,
-    tolerance: options.Tolerance = 2e-2,
+    tolerance: options.Tolerance = None,
+    metric: options.Metric = None,
+    min_score: options.MinScore = None,
     **shared: Any,
 ) -> Run:
     """Do layouts, backends and dtypes give the same outputs and gradients?
@@ -45,4 +48,6 @@ def command(
     from torchmedic.commands.check import check
 
     own: dict[str, Any] = {"grad": grad, "recipe": recipe, "repro": repro, "sweep": sweep}
-    return check(target, inputs or (), vary=vary or (), tolerance=tolerance, **own, **shared)
+    own |= {"metric": metric, "min_score": min_score}
+    own["tolerance"] = DEFAULT_TOLERANCE if tolerance is None else tolerance
+    return check(target, inputs or (), vary=vary or (), **own, **shared)

@@ -6,6 +6,7 @@ import typer
 from torchmedic.cli import options
 from torchmedic.cli.options import flag
 from torchmedic.core.records import Run
+from torchmedic.core.scores import DEFAULT_TOLERANCE
 
 
 @options.measuring()
@@ -27,7 +28,9 @@ def command(
     allow: Annotated[
         list[str] | None, flag("--allow", "WHAT", "Also consider: lossy, pad, runtime.")
     ] = None,
-    tolerance: options.Tolerance = 2e-2,
+    tolerance: options.Tolerance = None,
+    metric: options.Metric = None,
+    min_score: options.MinScore = None,
     train: Annotated[
         bool, typer.Option("--train", help="Tune a training step: forward and backward.")
     ] = False,
@@ -53,7 +56,9 @@ def command(
         max_latency=max_latency,
         workers=workers,
         allow=allow or (),
-        tolerance=tolerance,
+        tolerance=DEFAULT_TOLERANCE if tolerance is None else tolerance,
+        metric=metric,
+        min_score=min_score,
         train=train,
         recipe=recipe,
         trace=trace,

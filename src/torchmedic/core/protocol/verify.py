@@ -149,6 +149,8 @@ class CheckOptions:
     same_layout: bool = False
     # For a lossy variant, the error that the whole output may have.
     tolerance: float | None = None
+    # Whether a metric judges its answers in place of that, so that any finite output will do.
+    scored: bool = False
     # Name the kernels of wrong layers, and look for wrong layers in a lossy variant too.
     thorough: bool = False
 

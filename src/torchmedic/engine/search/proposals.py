@@ -1,6 +1,8 @@
 """A change to try, and what is done to it before and after it is timed."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from torchmedic.catalog.knobs import active, get_knob
@@ -8,6 +10,7 @@ from torchmedic.core.protocol.load import Build
 from torchmedic.core.protocol.measure import ChooseKernels
 from torchmedic.core.records import Knobs, Layers, Variant, format_knobs
 from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.score.precision_search import TooLossy
 from torchmedic.engine.search.space import changed, groups, undoing
 from torchmedic.engine.search.state import SearchState
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
@@ -18,6 +21,10 @@ logger = logging.getLogger(__name__)
 _QUICK_PROBES = 2
 # The share of the search's remaining time that one choice of kernels may take.
 _KERNEL_CHOICE_SHARE = 0.1
+# The share of it for fitting one variant to the user's score, and the seconds that it always gets.
+_SCORING_SHARE, _LEAST_SCORING_TIME = 0.5, 5.0
+# Each look at the held-out samples makes the score that passes there a little more optimistic.
+_MOST_LOOKS = 3
 
 
 @dataclass(frozen=True)
@@ -83,8 +90,66 @@ def check(state: SearchState, accuracy: AccuracyCheck, proposal: Proposal) -> Pr
     idle = variant.without(*report.variant.knobs).knobs
     for name, value in idle.items():
         state.reject({name: value}, "no-effect", "finds nothing to act on")
-    passed = Proposal(proposal.change | undoing(idle), report.variant.layers, checked=True)
-    return passed if active(passed.change) else None
+    change = proposal.change | undoing(idle)
+    if not active(change):
+        return None
+    fitted = _fit_to_score(state, change, report.variant)
+    return Proposal(change, fitted.layers, checked=True) if fitted else None
+
+
+def _scoring_time(state: SearchState) -> float:
+    assert state.precision_search
+    share = _SCORING_SHARE * state.left()
+    return max(_LEAST_SCORING_TIME, min(share, state.precision_search.wanted_seconds))
+
+
+@contextmanager
+def _rejecting_low_scores(state: SearchState, change: Knobs) -> Iterator[None]:
+    try:
+        yield
+    except TooLossy as loss:
+        state.reject(change, "low-score", str(loss))
+    except Failure as failure:
+        state.reject(change, "failed", f"it could not be scored: {failure.reason}")
+
+
+def _fit_to_score(state: SearchState, change: Knobs, variant: Variant) -> Variant | None:
+    """`variant` with as many layers in a wider type as the user's score takes."""
+    search = state.precision_search
+    if search is None or not search.judges(variant):
+        return variant
+    with _rejecting_low_scores(state, change):
+        return search.fit(variant, _scoring_time(state))
+    return None
+
+
+def check_finalist(
+    state: SearchState, accuracy: AccuracyCheck, variant: Variant
+) -> AccuracyReport | None:
+    """On every probe and, if it is lossy, on the held-out samples.
+
+    One that misses the score there gets more layers in a wider type, and another chance.
+    """
+    search, change = state.precision_search, variant.without(*state.start.knobs).knobs
+    for looks_left in reversed(range(_MOST_LOOKS)):
+        state.session.progress.stage("verifying the best variant on every probe")
+        report = accuracy.admit(variant)
+        if not report.passed:
+            reject_unsound(state, change, report)
+            return None
+        if search is None or not search.judges(report.variant):
+            return report
+        wider = None
+        with _rejecting_low_scores(state, change):
+            search.confirm(report.variant)
+            return report
+        with _rejecting_low_scores(state, change):
+            if looks_left:
+                wider = search.widened_further(report.variant, _scoring_time(state))
+        if wider is None:
+            break
+        variant = wider
+    return None
 
 
 def reject_unsound(state: SearchState, change: Knobs, report: AccuracyReport) -> None:

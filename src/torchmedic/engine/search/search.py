@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 _BATCH = 5
 # The most of a short budget that is kept for what the user has allowed.
 _PERMITTED_SHARE = 0.4
+# The same where a lossy variant must also be fitted to the user's score.
+_SCORED_SHARE = 0.65
 # The rounds of ablation that go before an unlikely change, where there is no time for both.
 _ABLATIONS = 3
 
@@ -38,6 +40,8 @@ class Search:
     def __init__(self, state: SearchState, space: SearchSpace, accuracy: AccuracyCheck) -> None:
         self.state, self.space, self.accuracy = state, space, accuracy
         self.untried: list[Knobs] = []
+        # The best variant that needs no permission.
+        self.best_exact = state.best
         # In this part of the search: the exact one, or that of what the user has allowed.
         self._has_measured = False
         # The variants to fall back to if the best is refused, the next best first.
@@ -51,11 +55,15 @@ class Search:
         reserve = 0.0
         if permitted:
             reserve = min(state.costs.searching([{}, *permitted]), _PERMITTED_SHARE * state.left())
+        if permitted and state.precision_search:
+            scoring = reserve + state.precision_search.wanted_seconds
+            reserve = min(scoring, _SCORED_SHARE * state.left())
         state.deadline -= reserve
         for stage in self.space.likely_stages(memory_first=state.goal.name == "memory"):
             self._try(stage, ablations=1)
         self._try(self.space.exact(), ablations=_ABLATIONS)
         ablate(state)
+        self.best_exact = state.best
         state.deadline = max(state.deadline, state.session.clock()) + reserve
         self._has_measured = False
         self._try(permitted)
@@ -212,12 +220,8 @@ class Search:
         for variant in variants:
             if variant.knobs == state.session.settings.fixed_knobs:
                 continue
-            state.session.progress.stage("verifying the best variant on every probe")
-            report = self.accuracy.admit(variant)
-            if report.passed:
+            if report := proposals.check_finalist(state, self.accuracy, variant):
                 yield report
-            else:
-                proposals.reject_unsound(state, variant.without(*state.start.knobs).knobs, report)
 
     def price_forbidden(self, recipe: Variant, seconds: float) -> list[dict[str, Any]]:
         """Time what the user has not allowed on top of `recipe`, to say what it would give."""

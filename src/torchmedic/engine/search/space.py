@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from torchmedic.catalog.knobs import Group, active, all_knobs, get_knob, suits_training
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Value, Variant
+from torchmedic.engine.score.exceptions import with_exceptions
 
 # A knob's later values, such as a third allocator, seldom beat its first two.
 _LIKELY_VALUES = 2
@@ -29,6 +30,8 @@ def compatible(knobs: Knobs, change: Knobs) -> Knobs:
 
 def changed(variant: Variant, change: Knobs) -> Variant:
     """`variant` with `change`. A default value in `change` takes that knob out."""
+    if any(get_knob(name).precisions for name in change):
+        variant = with_exceptions(variant, {})  # They were chosen for another value.
     return Variant(active(compatible(variant.knobs, change) | change), variant.layers)
 
 
@@ -121,6 +124,10 @@ class SearchSpace:
         exact_again = undoing(name for change in lossy for name in change)
         singles = [exact_again | change if change in runtimes else change for change in allowed]
         return singles + [runtime | change for runtime in runtimes for change in lossy]
+
+    def lossy(self) -> list[Knobs]:
+        """The permitted changes that lose precision, and need no other permission."""
+        return [change for change in self.permitted() if self.permissions(change) == {"lossy"}]
 
     def forbidden(self) -> list[Knobs]:
         return [c for c in self._needing_permission() if not self.permissions(c) <= self.allow]

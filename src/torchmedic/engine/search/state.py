@@ -14,6 +14,7 @@ from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.early_stopping import PATIENCE
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
+from torchmedic.engine.score.precision_search import PrecisionSearch
 from torchmedic.engine.search.budget import LATER_SETUPS, Costs
 from torchmedic.engine.search.space import setup_time
 
@@ -66,6 +67,8 @@ class SearchState:
         self.rejected: list[dict[str, Any]] = []
         # What each knob of `best` adds to the others.
         self.contributions: list[dict[str, Any]] = []
+        # Set where --min-score judges the lossy variants.
+        self.precision_search: PrecisionSearch | None = None
 
     def left(self) -> float:
         return self.deadline - self.session.clock() - LATER_SETUPS * setup_time(self.best.knobs)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.catalog.knobs import LOSSY, active, get_knob, needing
 from torchmedic.core.faults import Fault
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.protocol.verify import (
@@ -18,6 +18,7 @@ from torchmedic.core.protocol.verify import (
 from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
 from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
+from torchmedic.engine.score.scorer import Scorer
 from torchmedic.engine.session import Session
 from torchmedic.engine.verify.probes import Probe
 
@@ -76,14 +77,15 @@ class AccuracyCheck:
     thorough: bool = False
     # Set where the outputs prove nothing: why. Layers can still be wrong, but nothing passes.
     unverified: str | None = None
+    # Set where its metric judges the answers of lossy variants, in place of the tolerance.
+    scorer: Scorer | None = None
     # For each variant, what each probe has shown.
     _reports: dict[str, dict[str, OutputReport]] = field(default_factory=dict)
     # The kernels and probes on which every layer was right: the dearest part, so done once.
     _sound_layers: set[tuple[str, str]] = field(default_factory=set)
 
     def is_lossy(self, knobs: Knobs) -> bool:
-        needs = {get_knob(name).permission(value, self.info) for name, value in knobs.items()}
-        return bool(needs & {"lossy", "pad"})
+        return bool(needing(knobs, self.info, LOSSY))
 
     def has_backward(self, knobs: Knobs) -> bool:
         """Most rewrites are for inference. A raw workload has only torch's own switches."""
@@ -174,6 +176,7 @@ class AccuracyCheck:
             float64=probe.float64_fits,
             same_layout=first,
             tolerance=self.tolerance if self.is_lossy(variant.knobs) else None,
+            scored=self.scorer is not None and self.is_lossy(variant.knobs),
             thorough=self.thorough,
         )
 

@@ -4,9 +4,11 @@ from collections import Counter
 from typing import Any
 
 from torchmedic.core.records import Finding, Result, Run, Variant, format_knobs
+from torchmedic.core.scores import format_score
 from torchmedic.report import phrases
 from torchmedic.report.coverage import describe_coverage
 from torchmedic.report.generation import same_tokens
+from torchmedic.report.scores import describe_score
 from torchmedic.report.view import Block, Table, Text, View
 
 _MOST_FINDINGS = 8
@@ -29,6 +31,7 @@ def view(run: Run) -> View:
         inputs = " ".join(text.removesuffix(":float32") for text in summary["inputs"])
         title += f", {inputs}, {phrases.count(summary['threads'], 'thread')}"
     blocks: list[Block] = [_sweep(run) if summary.get("sweep") else _variants(run)]
+    blocks.append(Text("", _scores(run)))
     blocks += [_finding(finding) for finding in run.findings[:_MOST_FINDINGS]]
     more = len(run.findings) - _MOST_FINDINGS
     notes = [f"--json FILE saves {more} more findings."] if more > 0 else []
@@ -36,6 +39,20 @@ def view(run: Run) -> View:
     notes += [same_tokens(result, _label(run, result)) for result in other_text]
     blocks += [_not_judged(run), Text("", notes + describe_coverage(run) + run.notes)]
     return View(title, _conclusion(run), blocks)
+
+
+def _scores(run: Run) -> list[str]:
+    scoring = run.summary.get("scoring")
+    if not scoring:
+        return []
+    lines = [
+        f"{_label(run, result)}: {describe_score(scoring, result.details['score'])}"
+        for result in run.results
+        if "score" in result.details
+    ]
+    if lines and scoring["scored_calls"] < scoring["real_calls"]:
+        lines.append(f"Scored on {scoring['scored_calls']} of {scoring['real_calls']} calls.")
+    return lines or ["Nothing was scored, since no lossy variant ran and passed."]
 
 
 def _conclusion(run: Run) -> str:
@@ -50,6 +67,10 @@ def _conclusion(run: Run) -> str:
     if run.summary.get("recipe"):
         holds = judged and len(judged) == len(run.results)
         verdict = "still gives right results" if holds else "could not be verified"
+        if holds and (scores := [r.details["score"] for r in judged if "score" in r.details]):
+            verdict = "still reaches its score"
+            if any(score["needed"] for score in scores):
+                verdict += ", but on too few samples to trust that"
         if holds and any(result.details.get("changes_answers") for result in judged):
             verdict += ", which are not the answers of the model as it is"
         return f"{text}The recipe {run.summary['recipe']} {verdict}."
@@ -84,6 +105,11 @@ def _verdict(run: Run, result: Result) -> str:
         return f"{'WRONG' if wrong else 'VARIES'} at {faults[0]['module'] or 'the root'}"
     if "unverified" in result.details:
         return "not verified"
+    if score := result.details.get("score"):
+        verdict = "scores" if result.details["passed"] else "LOW SCORE:"
+        return (
+            f"{verdict} {format_score(score['mean'])}{', from too few' if score['needed'] else ''}"
+        )
     words = {"crashed": "CRASHED", "timeout": "HUNG", "failed": "raised", "skipped": "skipped"}
     probes = result.details.get("probes", [])
     amplified = any(float(probe["error"]) > probe["allowed"] for probe in probes)

@@ -75,7 +75,13 @@ def _named(workload: Workload) -> Target:
     source, _, name = text.rpartition(":")
     if not (source and name):
         raise TorchmedicError(f"{text!r} is not a target", f"give {TARGET_FORMS}")
-    return _build(text, _find(_import(source), source, name), workload.params)
+    return _build(text, import_name(text), workload.params)
+
+
+def import_name(text: str) -> Any:
+    """What `file.py:name` or `package.module:name` names."""
+    source, _, name = text.rpartition(":")
+    return _find(_import(source), source, name)
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -3,6 +3,7 @@
 from torchmedic.core.records import Run
 from torchmedic.report import phrases
 from torchmedic.report.coverage import explain_coverage
+from torchmedic.report.scores import score_method
 from torchmedic.report.view import Block, Text
 from torchmedic.report.views.doctor.headline import assurance
 
@@ -10,6 +11,7 @@ from torchmedic.report.views.doctor.headline import assurance
 def blocks(run: Run) -> list[Block]:
     lines = explain_coverage(run)
     lines[1:1] = _errors(run)
+    lines += score_method(run)
     said_above = assurance(run)
     return [Text("", lines + [note for note in run.notes if note not in said_above])]
 

@@ -5,6 +5,7 @@ from torchmedic.core.records import Result, Run
 from torchmedic.core.units import digits
 from torchmedic.report import phrases
 from torchmedic.report.generation import speed_blocks
+from torchmedic.report.scores import trade_blocks
 from torchmedic.report.view import Block, Table, Text
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
@@ -25,7 +26,7 @@ def blocks(run: Run) -> list[Block]:
         pairs = phrases.count(timing.launches, "pair")
         method.append(f"Before and after took turns on the same requests, in {pairs} of processes.")
     sides = {"before": before} if after is before else {"before": before, "after": after}
-    return [figures, *speed_blocks(sides), Text("", method), _recipe(run)]
+    return [figures, *speed_blocks(sides), Text("", method), _recipe(run), *trade_blocks(run)]
 
 
 def _figures(run: Run, before: Result, after: Result) -> Table:

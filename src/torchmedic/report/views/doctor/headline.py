@@ -9,6 +9,7 @@ from torchmedic.core.units import format_size, format_time
 from torchmedic.report import phrases
 from torchmedic.report.coverage import summarise_coverage
 from torchmedic.report.generation import same_tokens
+from torchmedic.report.scores import score_sentence
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
 
@@ -54,7 +55,7 @@ def assurance(run: Run) -> str:
     unprobed = [note for note in run.notes if note.startswith("Not probed")]
     gate = run.summary.get("gate")
     tokens = same_tokens(run.result(gate)) if gate else ""
-    return " ".join(filter(None, [summarise_coverage(run), tokens, *unprobed]))
+    return " ".join(filter(None, [score_sentence(run), summarise_coverage(run), tokens, *unprobed]))
 
 
 def _open_figure(timing: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.records import Knobs, Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.prospects import prospects
+from torchmedic.report.scores import suggested_flags
 from torchmedic.report.view import Block, Step, Steps, Text
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 from torchmedic.report.views.doctor.search import describe_gain
@@ -79,7 +80,7 @@ def further(run: Run) -> list[str]:
         f"On top of this recipe it measured {describe_gain(entry)}. Its error was not checked."
         for entry in run.summary.get("also", [])
     ]
-    lines += prospects(run)
+    lines += suggested_flags(run) + prospects(run)
     if untried := run.summary.get("untried"):
         changes = phrases.count(len(untried), "more change")
         lines.append(f"A larger --budget would try {changes}; --verbose lists the whole search.")

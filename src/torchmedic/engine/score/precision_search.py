@@ -1,0 +1,235 @@
+"""Finds the fewest layers that must be wider for a lossy variant to reach the user's score.
+
+It chooses on one half of the real samples. The other half only passes or refuses a finalist, and
+gives the score that is reported.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torchmedic.catalog.knobs import LOSSY, needing
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.model_info import ModelInfo
+from torchmedic.core.protocol.score import InspectWeights, SetPrecisions
+from torchmedic.core.records import Variant, format_knobs
+from torchmedic.core.scores import Place, Score, format_score
+from torchmedic.engine.processes.process import Process
+from torchmedic.engine.score.exceptions import exceptions_of, ladder, with_exceptions
+from torchmedic.engine.score.harm import Harms, Widening, rank_layers, widenings
+from torchmedic.engine.score.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+# The share of a fit's time for ranking layers at each precision, from the narrowest on, and the
+# most seconds for all of them. A third precision does so little harm that its total will do.
+_RANKING_SHARES, _MOST_RANKING = (0.35, 0.15), 40.0
+# Harm is measured on a few calls. A classifier's call gives just one number, so it needs several,
+# as far as that leaves time for a coarse ranking.
+_MOST_HARM_CALLS, _FEWEST_HARM_POSITIONS, _FEWEST_MEASUREMENTS = 16, 8, 24
+# After a miss, the next try leaves at most this share of the harm, so that few tries are needed.
+_MOST_HARM_AFTER_A_MISS = 0.8
+# The search stops once it knows the number of steps to within this share.
+_RESOLUTION = 0.15
+# How many passes over all real calls, at the original's speed, a search takes. Most are over
+# half of the calls, and at a multiple of that speed.
+_PASSES = 3
+
+
+class TooLossy(Exception):
+    """No choice of layers was seen to reach the score. The message says what was seen."""
+
+
+@dataclass
+class PrecisionSearch:
+    scorer: Scorer
+    info: ModelInfo
+    min_score: float
+    # By lossy setting, such as `quantize=int8`: the exceptions with which it reached the score.
+    fitted: dict[str, dict[str, str]] = field(default_factory=dict)
+    # By precision.
+    harms: dict[str, Harms] = field(default_factory=dict)
+    # Each finalist that passed, with its held-out score, and how many others were refused.
+    passed: list[tuple[Variant, Score]] = field(default_factory=list)
+    refused: int = 0
+
+    def __post_init__(self) -> None:
+        self.session = self.scorer.session
+        self.choosing, self.held_out = self.scorer.split()
+        if not self.choosing:
+            raise TorchmedicError(
+                f"one sample is too few for --metric {self.scorer.metric}, which chooses on half "
+                "of the samples and reports on the rest",
+                "give a few hundred different ones",
+            )
+
+    @property
+    def wanted_seconds(self) -> float:
+        """For all the fits of one search."""
+        calls = self.scorer.seconds / len(self.scorer.paths)
+        return _PASSES * self.scorer.seconds + min(_MOST_RANKING, 1000 * calls)
+
+    def judges(self, variant: Variant) -> bool:
+        return bool(needing(variant.knobs, self.info, LOSSY))
+
+    def setting(self, variant: Variant) -> str:
+        """Other knobs change only the rounding, which the held-out samples will judge."""
+        return format_knobs(needing(variant.knobs, self.info, LOSSY))
+
+    def fit(self, variant: Variant, seconds: float) -> Variant:
+        """`variant`, with the exceptions that it needs. May raise `TooLossy` or a `Failure`."""
+        setting = self.setting(variant)
+        if setting not in self.fitted:
+            self.session.progress.stage(f"scoring {setting}")
+            narrow = with_exceptions(variant, {})
+            with self.session.worker_with(self.scorer.workload, narrow) as process:
+                self.fitted[setting] = self._fit(process, ladder(variant.knobs), seconds)
+        return with_exceptions(variant, self.fitted[setting])
+
+    def confirm(self, variant: Variant) -> None:
+        """Score a finalist on the held-out samples. May raise `TooLossy` or a `Failure`."""
+        self.session.progress.stage("scoring the best variant on the held-out samples")
+        with self.session.worker_with(self.scorer.workload, variant) as process:
+            score = self.scorer.score(process, self.held_out)
+        logger.info("%s scores %s on the held-out samples", format_knobs(variant.knobs), score)
+        if score.mean < self.min_score:
+            self.refused += 1
+            raise TooLossy(self._shortfall(score, "on the held-out samples"))
+        self.passed.append((variant, score))
+
+    def score_of(self, variant: Variant) -> Score | None:
+        """The held-out score of a finalist that passed."""
+        for passed, score in reversed(self.passed):
+            same_setting = self.setting(passed) == self.setting(variant)
+            if same_setting and exceptions_of(passed) == exceptions_of(variant):
+                return score
+        return None
+
+    def widened_further(self, variant: Variant, seconds: float) -> Variant | None:
+        """For a finalist that was refused: the same with half of its harm. None if it has none."""
+        precisions, exceptions = ladder(variant.knobs), exceptions_of(variant)
+        if not precisions:
+            return None
+        with self.session.worker_with(self.scorer.workload, variant) as process:
+            steps = self._steps(process, precisions, seconds)
+        harm = sum(
+            self.harms.get(exceptions.get(name, precisions[0]), {}).get(name, 0.0)
+            for name in self.harms[precisions[0]]
+        )
+        count = _steps_to_leave(steps, harm / 2)
+        if count == len(steps):
+            return None
+        self.fitted[self.setting(variant)] = _exceptions(steps[:count])
+        return with_exceptions(variant, _exceptions(steps[:count]))
+
+    def _holds(self, score: Score) -> bool:
+        """With a margin, since other samples will score a little differently."""
+        return score.mean - score.standard_error >= self.min_score
+
+    def _shortfall(self, score: Score, where: str) -> str:
+        near = "too near to" if score.mean >= self.min_score else "under"
+        return (
+            f"{self.scorer.metric} is {format_score(score.mean)} {where}, "
+            f"{near} --min-score {self.min_score:g}"
+        )
+
+    def _fit(self, process: Process, precisions: Sequence[str], seconds: float) -> dict[str, str]:
+        deadline = self.session.clock() + seconds
+        first = self.scorer.score(process, self.choosing)
+        logger.info("with no exception, it scores %s", first)
+        if self._holds(first):
+            return {}
+        shortfall = self._shortfall(first, "on the samples chosen on")
+        if not precisions:
+            raise TooLossy(shortfall)
+        steps = self._steps(process, precisions, seconds)
+        narrow = dict.fromkeys(self.harms[precisions[0]], precisions[0])
+
+        # The most steps that are known to be too few, and the fewest that are known to do.
+        too_few, enough = 0, len(steps)
+        count = self._guess(steps, 0, sum(self.harms[precisions[0]].values()), first)
+        while enough - too_few > max(1, _RESOLUTION * enough):
+            # Any answer is worth running late for, but a better one is not.
+            grace = seconds if enough == len(steps) else 0
+            if self.session.clock() > deadline + grace:
+                break
+            count = count if too_few < count < enough else (too_few + enough) // 2
+            self.session.call(process, SetPrecisions(narrow | _exceptions(steps[:count])))
+            score = self.scorer.score(process, self.choosing)
+            logger.info("after %d of %d steps, it scores %s", count, len(steps), score)
+            if self._holds(score):
+                enough = count
+            else:
+                too_few, count = count, self._guess(steps, count, steps[count - 1].harm_left, score)
+        if enough == len(steps):
+            raise TooLossy(f"{shortfall}, and no choice of wider layers was found to mend that")
+        return _exceptions(steps[:enough])
+
+    def _guess(self, steps: Sequence[Widening], taken: int, harm: float, score: Score) -> int:
+        """How many steps it takes, if the loss of score goes as the `harm` that is left."""
+        loss = self.scorer.perfect - score.mean + score.standard_error
+        share = (self.scorer.perfect - self.min_score) / loss if loss > 0 else 0
+        share = min(share, _MOST_HARM_AFTER_A_MISS)
+        return max(taken + 1, _steps_to_leave(steps, share * harm))
+
+    def _steps(self, process: Process, precisions: Sequence[str], seconds: float) -> list[Widening]:
+        *narrow, widest = precisions
+        names = list(self.session.call(process, InspectWeights()).precisions)
+        # The names differ where the accuracy check has left other layers alone.
+        self.harms = {p: harms for p, harms in self.harms.items() if set(harms) == set(names)}
+        if missing := [precision for precision in narrow if precision not in self.harms]:
+            self.session.progress.stage("ranking the layers by the harm that they do")
+            seconds = min(seconds, _MOST_RANKING / sum(_RANKING_SHARES))
+            places = self._harm_places(process, len(names), _RANKING_SHARES[0] * seconds)
+            for precision in missing:
+                rung = narrow.index(precision)
+                share = _RANKING_SHARES[rung] if rung < len(_RANKING_SHARES) else 0
+                ranking = _Ranking(self.scorer, process, places, names, precision, widest)
+                self.harms[precision] = ranking.run(share * seconds)
+        return widenings({precision: self.harms[precision] for precision in narrow}, widest)
+
+    def _harm_places(self, process: Process, layers: int, seconds: float) -> list[Place]:
+        """As many calls as leave the time to measure each layer alone."""
+        requests = list(dict.fromkeys(place.request for place in self.choosing))
+        first = [place for place in self.choosing if place.request == requests[0]]
+        self.scorer.harm(process, first)  # The first time, the original runs too.
+        began = self.session.clock()
+        self.scorer.harm(process, first)
+        affordable = seconds / max(self.session.clock() - began, 1e-6)
+        positions = sum(self.scorer.samples[place].count for place in first)
+        fewest = min(_FEWEST_HARM_POSITIONS / positions, affordable / _FEWEST_MEASUREMENTS)
+        calls = math.ceil(min(_MOST_HARM_CALLS, max(fewest, affordable / (2 * layers))))
+        return [place for place in self.choosing if place.request in requests[: max(1, calls)]]
+
+
+@dataclass
+class _Ranking:
+    scorer: Scorer
+    process: Process
+    places: Sequence[Place]
+    names: Sequence[str]
+    precision: str
+    widest: str
+
+    def run(self, seconds: float) -> Harms:
+        clock = self.scorer.session.clock
+        deadline = clock() + seconds
+        harms = rank_layers(self.names, self._measure, lambda: clock() < deadline)
+        worst = sorted(harms, key=lambda name: -harms[name])[:5]
+        logger.info("most harm in %s: %s", self.precision, {name: harms[name] for name in worst})
+        return harms
+
+    def _measure(self, group: Sequence[str]) -> float:
+        wanted = dict.fromkeys(self.names, self.widest) | dict.fromkeys(group, self.precision)
+        self.scorer.session.call(self.process, SetPrecisions(wanted))
+        return self.scorer.harm(self.process, self.places)
+
+
+def _steps_to_leave(steps: Sequence[Widening], harm: float) -> int:
+    return next((n for n, step in enumerate(steps, 1) if step.harm_left <= harm), len(steps))
+
+
+def _exceptions(steps: Sequence[Widening]) -> dict[str, str]:
+    """The most harmful layer first. A layer's later step takes the place of its earlier one."""
+    return {step.layer: step.precision for step in steps}

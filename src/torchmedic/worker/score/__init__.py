@@ -1,0 +1,1 @@
+"""Scores a lossy variant by the user's metric."""

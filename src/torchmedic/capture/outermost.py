@@ -38,6 +38,14 @@ class Call:
     def run(self) -> Any:
         return self.function(self.module, *self.args, **self.kwargs)
 
+    def run_watched(self) -> Any:
+        """Run it as if it were no module's, so that the handler gets the calls within."""
+        _thread.call = None
+        try:
+            return self.run()
+        finally:
+            _thread.call = self
+
 
 # Stands in for the call: it must return `call.run()`. Any thread may be in it.
 Handler = Callable[[Call], Any]

@@ -22,7 +22,7 @@ def flag(name: str, metavar: str, help: str) -> Any:
 
 Target = Annotated[
     str,
-    typer.Argument(metavar="TARGET", help=f"{TARGET_FORMS}."),
+    typer.Argument(metavar="TARGET", help=f"{TARGET_FORMS}. Or, after --, your own command."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -55,6 +55,7 @@ _SHARED: dict[str, tuple[type, Any]] = {
     ),
     "weights": (Path, flag("--weights", "FILE", "A state dict to load into the target.")),
     "call": (str, flag("--call", "METHOD", "Enter the model by this. Default: forward.")),
+    "record_for": (str, flag("--record-for", "TIME", "Stop recording a command after this.")),
     "json": (Path, flag("--json", "FILE", "Save the run, raw samples included.")),
     "html": (Path, flag("--html", "FILE", "Save a report with plots, as one offline page.")),
     "threads": (int, flag("--threads", "N", "Fix the thread count on every side.")),

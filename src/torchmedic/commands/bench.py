@@ -8,28 +8,32 @@ from typing import Any
 
 from torchmedic.catalog.operators import Operator, all_operators, show_params, show_value
 from torchmedic.catalog.studies import Study, all_studies, flag_of
+from torchmedic.commands import program
 from torchmedic.commands.outputs import open_session
 from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.core.recording import RecordedModel
 from torchmedic.core.records import Knobs, Result, Run
 from torchmedic.core.shapes import parse_input
-from torchmedic.core.workload import TARGET_FORMS, target_file
+from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
 from torchmedic.engine.bench import axes, massif
 from torchmedic.engine.bench.cases import measure_case
 from torchmedic.engine.bench.experiment import load_experiment
 from torchmedic.engine.cluster.bench import on_hosts
 from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, Settings, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
 
 BUILT_IN_TARGETS = ("demo", "resnet34-trunk")
 _NO_CHANNELS = ("attention", "softmax", "matmul", "linear", "layer_norm")
+_SHARED_OPTIONS = Options.__annotations__
 Inputs = str | Sequence[str] | Sequence[Sequence[str]]
 
 
 def bench(
-    what: str | os.PathLike[str],
+    what: str | os.PathLike[str] | Command,
     inputs: Inputs = (),
     *,
     vary: axes.Given = (),
@@ -38,17 +42,56 @@ def bench(
     quick: bool = False,
     **options: Any,
 ) -> Run:
-    """Time and check a study, an operator, a target or an experiment's TOML file.
+    """Time and check a study, an operator, a target, an experiment's TOML file or a command.
 
     `vary` maps each knob to its values, of which the first is the baseline, and `params` does so
     for the arguments of the operator or of the target's function. `options` are named as the
     flags are: those of every measuring command, and a study's own.
     """
+    if is_command(what):
+        return _bench_program(checked_words(what), inputs, vary, params, train, quick, options)
     settings, cases, summary = plan(what, inputs, vary, params, train, quick, options)
     with open_session("bench", settings) as session:
         session.run.summary |= summary
         measure_cases(session, cases)
     return session.run
+
+
+def _bench_program(
+    words: list[str],
+    inputs: Inputs,
+    vary: axes.Given,
+    params: axes.Given,
+    train: bool,
+    quick: bool,
+    options: dict[str, Any],
+) -> Run:
+    """The same variants on each model that the command calls."""
+    _check_own(None, "a command", {k: v for k, v in options.items() if k not in _SHARED_OPTIONS})
+    settings = parse_settings(**options)
+    program.refuse_flags(settings, input=inputs, param=params, train=train)
+    check_outputs(settings.outputs, tuple(words))
+    variants = _variants(axes.parse_vary(vary), options)
+
+    def measure(own: Session, model: RecordedModel, workload: Workload) -> None:
+        own.run.summary |= {"what": model.name, "train": workload.train, "quick": quick}
+        case = BenchCase(model.name, workload, variants, "fresh", seconds=1.0)
+        measure_cases(own, [_quick(case) if quick else case])
+
+    with open_session("bench", settings) as session, program.recorded(session, words) as recording:
+        models = program.worth_measuring(session, recording)
+        program.measure_each(session, recording, models, measure)
+    return session.run
+
+
+def _variants(varied: axes.Axes, options: dict[str, Any]) -> list[Knobs]:
+    if "threads" in varied and options.get("threads"):
+        raise TorchmedicError("--threads fixes what --vary threads varies", "give one of them")
+    return axes.grid(varied, axes.MOST_VARIANTS, "variants")
+
+
+def _quick(case: BenchCase) -> BenchCase:
+    return replace(case, launches=1, seconds=0.15, reference_seconds=4)
 
 
 def try_case(
@@ -106,12 +149,10 @@ def plan(
         varied = axes.parse_vary(data.get("vary", {})) | varied
         given = axes.parse_params(data.get("params", {})) | given
     study = all_studies().get(name.replace("_", "-"))
-    own = {key: value for key, value in options.items() if key not in Options.__annotations__}
+    own = {key: value for key, value in options.items() if key not in _SHARED_OPTIONS}
     shared = {key: value for key, value in options.items() if key not in own}
     _check_own(study, name, own)
-    if "threads" in varied and shared.get("threads"):
-        raise TorchmedicError("--threads fixes what --vary threads varies", "give one of them")
-    variants = axes.grid(varied, axes.MOST_VARIANTS, "variants")
+    variants = _variants(varied, shared)
     summary: dict[str, Any] = {"what": title, "train": train, "quick": quick}
     if study:
         _refuse(f"the study {study.name}", input=inputs, param=given, train=train > study.trains)
@@ -132,7 +173,7 @@ def plan(
     # A report tells cases apart by their labels, and a repeated one adds nothing.
     cases = list({case.label: case for case in cases}.values())
     if quick:
-        cases = [replace(case, launches=1, seconds=0.15, reference_seconds=4) for case in cases]
+        cases = list(map(_quick, cases))
     return settings, cases, summary
 
 
@@ -150,7 +191,7 @@ def _check_own(study: Study | None, name: str, own: dict[str, Any]) -> None:
     owners = {option.name: one for one in all_studies().values() for option in one.options}
     for key in own:
         if key not in owners:
-            raise unknown("option", key, [*owners, *Options.__annotations__])
+            raise unknown("option", key, [*owners, *_SHARED_OPTIONS])
         if owners[key] is not study:
             raise TorchmedicError(
                 f"{flag_of(key)} belongs to the study {owners[key].name}, not to {name}",

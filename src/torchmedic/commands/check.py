@@ -9,8 +9,10 @@ from typing import Unpack
 from torchmedic.catalog.knobs import active, all_knobs
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
+from torchmedic.commands.check_program import check_program
 from torchmedic.commands.loss import loss_of_recipe
 from torchmedic.commands.outputs import open_session
+from torchmedic.commands.program import refuse_flags
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
 from torchmedic.core.records import Knobs, Run, Variant, format_knobs
@@ -19,6 +21,7 @@ from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.engine.bench import axes
 from torchmedic.engine.cluster.sweep import sweep_on_hosts
+from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.score.gate import fingerprint, hold_to_score
 from torchmedic.engine.score.scorer import scorer_for
 from torchmedic.engine.session import Session
@@ -40,7 +43,7 @@ _REFERENCES, _SHRINKING = 120.0, 30.0
 
 
 def check(
-    target: str,
+    target: str | Command,
     inputs: Sequence[str] = (),
     *,
     vary: axes.Given = (),
@@ -55,7 +58,7 @@ def check(
 ) -> Run:
     """Compare variants of `target` with a float64 reference. What is wrong is in `findings`.
 
-    The arguments are the flags of `torchmedic check`.
+    A list of words is a command. The arguments are the flags of `torchmedic check`.
     """
     settings = parse_settings(sweeping.DEFAULT_BUDGET if sweep else None, **options)
     grid, folder = _grid(vary, settings), None if repro is None else Path(repro).expanduser()
@@ -73,20 +76,34 @@ def check(
         raise TorchmedicError(
             "check spreads only a --sweep over a --cluster", "add --sweep, or leave out --cluster"
         )
-    workload = _workload(target, inputs, settings, sweep)
-    with open_session("check", settings) as session:
+    patient = options.get("timeout") is not None
+
+    def check_model(session: Session, workload: Workload, own_recipe: Recipe | None) -> None:
         session.run.summary |= {"target": workload.name, "grad": grad, "sweep": sweep}
         session.run.summary["recipe"] = None if recipe is None else str(recipe)
-        patient = options.get("timeout") is not None
         if sweep:
             accuracy = AccuracyCheck(session, workload, ModelInfo(), [], tolerance, grad)
             variants = [settings.fixed_knobs | knobs for knobs in _cross(_SWEPT, grid)]
             run_sweep = sweep_on_hosts if settings.cluster else sweeping.sweep
             run_sweep(accuracy, variants, settings.timeout if patient else sweeping.HANG, folder)
         else:
-            accuracy = prepare(session, workload, loaded, patient, least)
-            examine(replace(accuracy, tolerance=tolerance, grad=grad), grid, loaded, folder)
+            verified = own_recipe.verified if own_recipe else {}
+            own_least = loss_of_recipe(verified, tolerance, metric, min_score)
+            accuracy = prepare(session, workload, own_recipe, patient, own_least)
+            examine(replace(accuracy, tolerance=tolerance, grad=grad), grid, own_recipe, folder)
         _require_a_verdict(session.run)
+
+    if is_command(target):
+        words = checked_words(target)
+        # A script of --repro would hold the recorded inputs.
+        refuse_flags(settings, input=inputs, sweep=sweep, repro=repro)
+        check_outputs(settings.outputs, tuple(words))
+        with open_session("check", settings) as session:
+            check_program(session, words, loaded, check_model)
+    else:
+        workload = _workload(target, inputs, settings, sweep)
+        with open_session("check", settings) as session:
+            check_model(session, workload, loaded)
     return session.run
 
 

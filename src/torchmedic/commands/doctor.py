@@ -7,14 +7,18 @@ from typing import Unpack
 
 from torchmedic.catalog.recipe import check_replaceable
 from torchmedic.commands.doctor_cluster import tune_each_kind
+from torchmedic.commands.doctor_program import tune_program
 from torchmedic.commands.loss import parse_loss, require_something_to_score
 from torchmedic.commands.outputs import open_session
+from torchmedic.commands.program import refuse_flags
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.goal import Goal
 from torchmedic.core.records import Run
 from torchmedic.core.scores import DEFAULT_TOLERANCE
 from torchmedic.core.units import parse_size, parse_time
+from torchmedic.core.workload import Workload
+from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
 
@@ -24,7 +28,7 @@ _MOST_WORKERS = 1024
 
 
 def doctor(
-    target: str,
+    target: str | Command,
     inputs: Sequence[str] = (),
     *,
     goal: str = "latency",
@@ -42,10 +46,16 @@ def doctor(
 ) -> Run:
     """Find settings that make `target` faster or leaner, prove them, and write them to `recipe`.
 
-    The arguments are the flags of `torchmedic doctor`.
+    A list of words is a command. The arguments are the flags of `torchmedic doctor`.
     """
     settings = parse_settings(**options)
-    workload = replace(user_workload(target, inputs, settings), train=train)
+    subject: Workload | list[str]
+    if is_command(target):
+        subject = sources = checked_words(target)
+        refuse_flags(settings, input=inputs, train=train)
+    else:
+        subject = replace(user_workload(target, inputs, settings), train=train)
+        sources = [subject.target.rpartition(":")[0]]
     if goal not in GOALS:
         raise unknown("--goal", goal, GOALS)
     words = ",".join([allow] if isinstance(allow, str) else allow).replace(",", " ").split()
@@ -63,7 +73,7 @@ def doctor(
             f"--workers {workers!r} is out of range", f"give 1 to {_MOST_WORKERS}"
         )
     workers = workers or (1 if goal == "throughput" else None)
-    if train and (workers or workload.callers > 1):
+    if train and (workers or (settings.callers or 1) > 1):
         raise TorchmedicError(
             "--train times one training loop, and not a server",
             "leave out --workers, --callers and --goal throughput",
@@ -73,11 +83,13 @@ def doctor(
         Goal(goal, cap, slowest), words, tolerance, Path(recipe), workers, trace_path, least
     )
     outputs = {"--recipe": given.recipe, "--trace": given.trace}
-    check_outputs(settings.outputs | outputs, (target.rpartition(":")[0],))
+    check_outputs(settings.outputs | outputs, tuple(sources))
     check_replaceable(Path(recipe))
     with open_session("doctor", settings, outputs) as session:
-        if settings.cluster:
-            tune_each_kind(session, workload, given)
+        if isinstance(subject, list):
+            tune_program(session, subject, given)
+        elif settings.cluster:
+            tune_each_kind(session, subject, given)
         else:
-            tune(session, workload, given)
+            tune(session, subject, given)
     return session.run

@@ -129,7 +129,7 @@ def _session_for(
     settings = replace(settings, threads=settings.threads or model.threads)
     if settings.budget:
         settings = settings.with_budget(max(1, round(seconds)))
-    own = Session(session.run.command, settings)
+    own = Session(session.run.command, settings, clock=session.clock)
     own.folder, own.prefix, own.launcher.python = session.folder, f"m{number}r", model.python
     try:
         yield own
@@ -139,10 +139,20 @@ def _session_for(
         _join(session, own, model.name)
 
 
+def _forget_values(data: object) -> None:
+    """A difference quotes the output at its worst element, which is the user's data."""
+    if isinstance(data, dict):
+        data.update({key: None for key in ("got", "expected") if key in data})
+        data = list(data.values())
+    for item in data if isinstance(data, list | tuple) else ():
+        _forget_values(item)
+
+
 def _join(session: Session, own: Session, name: str) -> None:
     run, theirs = session.run, own.run
     for finding in theirs.findings:
         finding.evidence["model"] = name
+    _forget_values([[r.details for r in theirs.results], [f.evidence for f in theirs.findings]])
     run.results += theirs.results
     run.comparisons += theirs.comparisons
     run.findings += theirs.findings

@@ -9,7 +9,7 @@ from torchmedic.catalog.knobs import needing
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.goal import Goal
-from torchmedic.core.records import Variant, format_knobs
+from torchmedic.core.records import Knobs, Variant, format_knobs
 from torchmedic.core.scores import MinScore, is_default_tolerance
 from torchmedic.core.workload import Workload
 from torchmedic.engine.diagnosis import Diagnosis
@@ -51,6 +51,8 @@ class DoctorOptions:
     trace: Path | None = None
     # Set where it judges lossy variants, in place of the tolerance.
     min_score: MinScore | None = None
+    # The settings of the process, where another model of the program has chosen them.
+    process_knobs: Knobs | None = None
 
 
 def tune(session: Session, workload: Workload, options: DoctorOptions) -> None:
@@ -138,6 +140,7 @@ class _Tuning:
         session, costs = self.session, self.costs
         start = check_baseline(self.accuracy, self.baseline)
         self.cured = start != self.baseline
+        start = start.plus(self.options.process_knobs or {})
         reserve = self.accuracy.cost() + costs.fork + self._time_after_confirmation
         reserve += self.scores.finalist_time if self.scores else 0
         if self.service:
@@ -150,6 +153,7 @@ class _Tuning:
         state.precision_search = self.scores.search if self.scores else None
         self.summary["rejected"] = state.rejected
         space = SearchSpace(costs.info, start.knobs, self.options.allow)
+        space.process_settled = self.options.process_knobs is not None
         space.add_hints(self.diagnosis.hints(), self.diagnosis.urgent)
         search = Search(state, space, self.accuracy)
         search.run()
@@ -170,9 +174,11 @@ class _Tuning:
         confirmed = None
         for finalist in self._finalists(search):
             cures = self.cured or finalist.changes_answers
-            confirmed = self._measure([self.baseline, finalist.variant], cures)
             knobs = finalist.variant.without(*self.baseline.knobs).knobs
-            objection = conclusion.objection(self.options.goal, knobs, confirmed, cures)
+            # What the process runs under anyway is reported, whether or not this model gains.
+            decided = cures or knobs == self.options.process_knobs
+            confirmed = self._measure([self.baseline, finalist.variant], decided)
+            objection = conclusion.objection(self.options.goal, knobs, confirmed, decided)
             if objection is None:
                 return confirmed, finalist
             logger.info("rejected %s: %s", format_knobs(knobs), objection["reason"])

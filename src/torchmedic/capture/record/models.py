@@ -25,8 +25,12 @@ Verdict = Literal["entry", "passage", "untried"]
 
 
 def is_model(module: nn.Module) -> bool:
-    """Losses, activations and image transforms are modules too, but have no weights."""
+    """Losses, activations and transforms of images or sound are modules too, and are none."""
     if isinstance(module, torch.jit.ScriptModule) or any(True for _ in module.parameters()):
+        return True
+    if isinstance(module, nn.modules.loss._Loss) or ".transforms" in type(module).__module__:
+        return False
+    if any(True for _ in module.buffers()):
         return True
     return any(type(layer).__module__.startswith("torch.ao.nn.") for layer in module.modules())
 

@@ -58,9 +58,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(value) in _RENEWED:
             return _RENEWED[type(value)], ()
         elif isinstance(value, torch.jit.ScriptModule):
-            archive = io.BytesIO()
-            torch.jit.save(value, archive)
-            return torch.jit.load, (io.BytesIO(archive.getvalue()),)
+            return torch.jit.load, (io.BytesIO(value.save_to_buffer()),)
         elif isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             # torch refuses, since the class is made at run time. We save such classes by value.
             return object.__new__, (type(value),), vars(value)

@@ -4,18 +4,19 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeGuard
+
+from typing_extensions import TypeIs
 
 from torchmedic.core.errors import TorchmedicError
 
-Command = Sequence[str | os.PathLike[str]]
+Command = list[str] | list[str | os.PathLike[str]] | tuple[str | os.PathLike[str], ...]
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 # A module, or an application as a server names it.
 _MODULE = re.compile(r"[A-Za-z_][\w.]*")
 
 
-def is_command(target: object) -> TypeGuard[Command]:
+def is_command(target: object) -> TypeIs[Command]:
     """Any other target is one name."""
     return isinstance(target, list | tuple)
 

@@ -67,6 +67,8 @@ class SearchSpace:
                 (self._likely if likely else self._unlikely).append({knob.name: value})
         self._hinted: list[Knobs] = []
         self._urgent: list[Knobs] = []
+        # Another model of the same program may have settled the settings of the process.
+        self.process_settled = False
 
     def add_hints(self, hints: Sequence[Knobs], urgent: Sequence[Knobs]) -> None:
         """The changes that a diagnosis proposes. `urgent` ones would cure most of the time."""
@@ -82,6 +84,7 @@ class SearchSpace:
             for change in _distinct([*self._hinted, *self._likely, *self._unlikely])
             if not change.keys() & self.fixed.keys()
             and compatible(self.fixed, change) == self.fixed
+            and not (self.process_settled and active(change, process=True))
             and (not self.info.train or suits_training(change))
         ]
 

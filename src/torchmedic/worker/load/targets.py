@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.core.recording import RECORDED
 from torchmedic.core.samples import find_samples, has_preprocessing
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import TARGET_FORMS, Workload, packages_above, target_file
@@ -66,6 +67,10 @@ def load_target(workload: Workload) -> Target:
 def _named(workload: Workload) -> Target:
     text, file = workload.target, target_file(workload.target)
     prefix, _, rest = text.partition(":")
+    if text.startswith(RECORDED):
+        from torchmedic.worker.load.recorded import load_recorded
+
+        return load_recorded(workload)
     if text in models.BUILT_IN:
         return models.BUILT_IN[text]()
     if rest and prefix in hubs.LOADERS:

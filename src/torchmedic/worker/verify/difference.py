@@ -143,6 +143,8 @@ def _compare_floats(path: str, got: Tensor, expected: Tensor, allowed: float) ->
 def _unlike(path: str, got: Any, expected: Any) -> str | None:
     """How two parts of an output differ, other than in the elements of a tensor."""
     if not (isinstance(got, Tensor) and isinstance(expected, Tensor)):
+        if isinstance(got, str) and isinstance(expected, str) and got != expected:
+            return f"output{path} is another text"  # It may be the user's data.
         if type(got) is not type(expected) or got != expected:
             return f"output{path} is {got!r:.40}, not {expected!r:.40}"
     elif got.shape != expected.shape:

@@ -1,0 +1,114 @@
+"""Commands that cannot be tuned, what ends a recording, and the command line around them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+import torchmedic
+from torchmedic.cli.user_command import _is_command
+from torchmedic.core.errors import TorchmedicError
+from torchmedic.engine.program.command import program_name
+
+SLEEPER = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(120)"
+
+
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    """The folder that recordings go to."""
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    return folder
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "message"),
+    [
+        (["no-such-program", "x"], {}, "cannot run 'no-such-program'"),
+        (["sh", "-c", "true"], {}, "sh started no Python"),
+        ([sys.executable, "-I", "-c", "pass"], {}, "without -I, -E or -S"),
+        ([sys.executable, "-c", "pass"], {}, "ended without calling a PyTorch model"),
+        ([sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"], {}, "ended by signal 9"),
+        (["sh", "-c", "sleep 120"], {"record_for": 0.2}, "started no Python"),
+        ([sys.executable, "-c", SLEEPER], {"record_for": 2}, "no PyTorch model in the .* of --rec"),
+        ([sys.executable, "-c", SLEEPER], {"timeout": 2}, "did not end"),
+        ([], {}, "a list of one or more words"),
+        (["true"], {"data": "x.pt"}, "--data does not go with a command"),
+        ("demo", {"record_for": 1}, "--record-for is for a command"),
+    ],
+)
+def test_a_command_that_cannot_be_tuned_says_why(temporary, words, options, message):
+    with pytest.raises(TorchmedicError, match=message):
+        torchmedic.doctor(words, **options)
+    assert not list(temporary.iterdir()) and not Path("torchmedic.toml").exists()
+    assert not (Path("pid").exists() and psutil.pid_exists(int(Path("pid").read_text())))
+
+
+def test_a_python_without_torchmedic_is_named(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    venv.create("bare", symlinks=True)
+    with pytest.raises(TorchmedicError, match=r"torchmedic is not installed for \S*bare"):
+        torchmedic.check(["bare/bin/python", "-c", "pass"])
+
+
+def test_the_commands_input_output_and_exit_status_pass_through(cli):
+    script = "import sys; print(input(), sys.argv[1:]); sys.exit(7)"
+    done = cli("bench", "--", sys.executable, "-c", script, "--json", "--debug", input="hello\n")
+    assert (done.returncode, done.stdout) == (7, "hello ['--json', '--debug']\n")
+    assert "failed with exit status 7" in done.stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_no_recording_is_left_whatever_ends_the_run(temporary, ending):
+    words = [sys.executable, "-m", "torchmedic", "doctor", "--", sys.executable, "-c", SLEEPER]
+    restore = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(words, start_new_session=True, preexec_fn=restore) as doctor:
+        wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
+        [folder] = temporary.iterdir()
+        assert folder.stat().st_mode & 0o077 == 0
+        (os.killpg if ending == signal.SIGKILL else os.kill)(doctor.pid, ending)
+    wait_until(lambda: not list(temporary.iterdir()))
+    if ending != signal.SIGKILL:
+        assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+def test_one_word_after_the_dashes_is_a_target_unless_it_is_an_executable(monkeypatch):
+    for name, content in {"serve": "#!/bin/sh", "demo": "#!/bin/sh", "saved": "PK"}.items():
+        Path(name).write_text(content)
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    words = ["serve", "./serve", "demo", "./saved", "net.py:build", "hf:gpt2", "conv2d"]
+    assert [word for word in words if _is_command([word])] == ["serve", "./serve"]
+
+
+def test_a_target_after_the_dashes_stays_a_target(cli):
+    done = cli("check", "--", "missing.py:build")
+    assert done.returncode == 2 and "target file 'missing.py' does not exist" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("/usr/bin/python3 -u predict.py --token secret", "python3 predict.py"),
+        ("python -m app.serve secret.py", "python -m app.serve"),
+        ("python -c secret", "python -c"),
+        ("env KEY=secret python predict.py", "env"),
+    ],
+)
+def test_a_programs_name_leaves_out_its_arguments(command, name):
+    assert program_name(command.split()) == name

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from torchmedic.rewrite.forward import Forward
+from torchmedic.rewrite.native.stretches import layer_by_layer
 from torchmedic.worker.load.requests import Call
 
 # Given the module, its own forward function and the call, an interceptor returns the output.
@@ -25,6 +26,7 @@ def intercepted(modules: Iterable[nn.Module], intercept: Interceptor) -> Iterato
         return intercepted_forward
 
     with ExitStack() as stack:
+        stack.enter_context(layer_by_layer())
         for module in dict.fromkeys(modules):
             if isinstance(module, torch.jit.ScriptModule):
                 continue

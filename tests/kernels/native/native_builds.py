@@ -38,7 +38,10 @@ class Runner:
         weights = [WEIGHT_FLOATS[layer.weight] if layer.weight else 0 for layer in layers]
         rows, columns, buffers = height, width, []
         for layer, floats in zip(layers, weights, strict=True):
-            rows, columns = output_length(layer.y, rows), output_length(layer.x, columns)
+            rows, columns = (
+                output_length(layer, layer.y, rows),
+                output_length(layer, layer.x, columns),
+            )
             buffers += [(layer.weight, floats), (layer.bias, layer.out_channels)]
         inputs = batch * height * width * layers[0].in_channels
         outputs = batch * rows * columns * layers[-1].out_channels
@@ -85,7 +88,11 @@ class Runner:
         return 0
 
 
-def output_length(window, length):
+def output_length(layer, window, length):
+    if layer.kernel == library.CKernel.TRANSPOSED:
+        return length * window.stride
+    if layer.kernel == library.CKernel.MEAN_POOL:
+        return 1
     span = window.dilation * (window.size - 1) + 1
     return (length + 2 * window.padding - span) // window.stride + 1
 

@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from native_builds import WEIGHT_FLOATS, build_names, open_build
 
 from torchmedic.kernels.eager import TorchKernel
-from torchmedic.kernels.native import library, max_pool
+from torchmedic.kernels.native import library, max_pool, mean_pool
 from torchmedic.kernels.native.attention import attend
 from torchmedic.kernels.native.chain import Chain, can_chain
 from torchmedic.kernels.native.conv import NativeConv, NativeStem
 from torchmedic.kernels.native.depthwise import NativeDepthwise
+from torchmedic.kernels.native.layer_norm import LayerNorm
 from torchmedic.kernels.native.linear import NativeLinear
+from torchmedic.kernels.native.transposed import transposed_conv
 from torchmedic.kernels.native.winograd import Winograd2, Winograd4, Winograd4Lean
 from torchmedic.kernels.operation import Activation, Geometry, Operation
 
@@ -45,7 +47,8 @@ def each_build(request, tmp_path_factory):
     with open_build(request.param, folder) as loaded, pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "load", lambda: loaded)
         yield
-    max_pool._chain.cache_clear()
+    max_pool.chain.cache_clear()
+    mean_pool.chain.cache_clear()
     torch.set_num_threads(threads)
 
 
@@ -187,6 +190,49 @@ def test_max_pooling_is_exact_also_with_nan_and_infinity():
         output = max_pool.max_pool(pool, x)
         torch.set_num_threads(1)
         torch.testing.assert_close(output, pool(x), atol=0, rtol=0, equal_nan=True)
+
+
+def run_on_some_threads(rng, kernel, x):
+    for weight in kernel.weights:
+        WEIGHT_FLOATS[weight.data_ptr()] = weight.numel()
+    torch.set_num_threads(rng.choice([1, 2, 3]))
+    output = kernel.run(x)
+    torch.set_num_threads(1)
+    return output
+
+
+def test_global_pooling_matches_float64():
+    rng = random.Random(6)
+    for _ in range(DRAWS):
+        size = rng.choice([1, 7, 40]), rng.choice([1, 7, 33])
+        x = torch.randn(rng.randint(1, 3), rng.choice(CHANNELS), *size) + 5
+        output = run_on_some_threads(rng, mean_pool.chain(x.shape[1]), x)
+        expected = F.adaptive_avg_pool2d(x.double(), 1)
+        torch.testing.assert_close(output.double(), expected, atol=0, rtol=1e-6)
+
+
+def test_transposed_convs_match_float64():
+    rng = random.Random(7)
+    for _ in range(DRAWS):
+        inputs, outputs = rng.choice(CHANNELS), rng.choice(CHANNELS)
+        window = rng.randint(1, 3), rng.randint(1, 4)
+        weight, bias = torch.randn(inputs, outputs, *window) / inputs**0.5, torch.randn(outputs)
+        x = torch.randn(rng.randint(1, 3), inputs, rng.randint(1, 5), rng.randint(1, 15))
+        output = run_on_some_threads(rng, transposed_conv(weight, bias), x)
+        expected = F.conv_transpose2d(x.double(), weight.double(), bias.double(), window)
+        torch.testing.assert_close(output.double(), expected, atol=1e-5, rtol=0)
+
+
+def test_layer_norm_matches_float64_also_far_from_zero_and_with_nan():
+    rng = random.Random(8)
+    for _ in range(DRAWS):
+        channels, epsilon = rng.choice([*CHANNELS, 1100]), rng.choice([1e-12, 1e-5, 0.1])
+        gain, bias = torch.randn(2, channels)
+        x = torch.randn(rng.choice([1, 90]), 3, channels) + rng.choice([0, 1000])
+        x[0, 0, -1], x[0, 1, 0] = math.nan, math.inf
+        output = run_on_some_threads(rng, LayerNorm(gain, bias, epsilon), x)
+        expected = F.layer_norm(x.double(), [channels], gain.double(), bias.double(), epsilon)
+        torch.testing.assert_close(output.double(), expected, atol=1e-5, rtol=0, equal_nan=True)
 
 
 def draw_stage(rng, channels):

@@ -82,9 +82,9 @@ def _has_valid_geometry(operation: Operation) -> bool:
 class NativeConvKernel(NativeKernel):
     def __init__(self, operation: Operation, prepack: bool = True) -> None:
         super().__init__(operation)
-        self._chain = Chain([self.describe(self.activation)], self.activation)
+        self.chain = Chain([self.describe(self.activation)], self.activation)
 
     def run(
         self, x: Tensor, residual: Any = None, may_overwrite_residual: bool = False
     ) -> Tensor | None:
-        return self._chain.run(x, residual, may_overwrite_residual)
+        return self.chain.run(x, residual, may_overwrite_residual)

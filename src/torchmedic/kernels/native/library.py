@@ -7,7 +7,7 @@ import math
 import platform
 import struct
 import sys
-from ctypes import c_float, c_int32, c_int64, c_void_p
+from ctypes import c_double, c_float, c_int32, c_int64, c_void_p
 
 import torch
 
@@ -35,6 +35,9 @@ class CKernel(enum.IntEnum):
     BFLOAT16 = 9
     BFLOAT16_WEIGHTS = 10
     FLOAT16_WEIGHTS = 11
+    TRANSPOSED = 12
+    MEAN_POOL = 13
+    LAYER_NORM = 14
 
 
 # The values of `enum activation_kind`, by an activation's name and algorithm.
@@ -73,6 +76,7 @@ class CLayer(ctypes.Structure):
         ("x", CWindow),
         ("activation", CActivation),
         ("has_dot_instruction", c_int64),
+        ("epsilon", c_double),
     )
 
 

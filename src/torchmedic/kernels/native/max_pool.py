@@ -3,13 +3,12 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torchmedic.kernels.native import library
 from torchmedic.kernels.native.chain import Chain
 from torchmedic.kernels.native.library import MAX_SETTING, CKernel, CLayer, CWindow
-from torchmedic.kernels.native.tensors import is_readable
+from torchmedic.kernels.native.tensors import is_channels_last_image
 
 Windows = tuple[tuple[int, int, int], ...]
 
@@ -37,17 +36,14 @@ def describe(windows: Windows, channels: int) -> CLayer:
 
 
 @functools.lru_cache(maxsize=256)
-def _chain(windows: Windows, channels: int) -> Chain:
+def chain(windows: Windows, channels: int) -> Chain:
     return Chain([describe(windows, channels)])
 
 
 def max_pool(pool: nn.MaxPool2d, x: Tensor) -> Tensor | None:
     """What `pool` gives for `x`, or None to leave that to torch."""
-    # torch gives a contiguous result for an input that is both contiguous and channels-last.
-    if not is_readable(x) or x.dim() != 4 or x.is_contiguous():
-        return None
-    windows = windows_of(pool)
-    if windows is None or not x.is_contiguous(memory_format=torch.channels_last):
-        return None
+    windows = windows_of(pool) if is_channels_last_image(x) else None
     # A pickled model may have come to a machine that lacks the library.
-    return _chain(windows, x.shape[1]).run(x) if library.is_available() else None
+    if windows is None or not library.is_available():
+        return None
+    return chain(windows, x.shape[1]).run(x)

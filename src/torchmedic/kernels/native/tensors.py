@@ -36,3 +36,10 @@ def is_readable(x: Any, dtype: torch.dtype = _FLOAT32) -> bool:
 
 def is_laid_out_as(x: Any, shape: tuple[int, ...], layout: torch.memory_format) -> bool:
     return is_readable(x) and x.shape == shape and x.is_contiguous(memory_format=layout)
+
+
+def is_channels_last_image(x: Any) -> bool:
+    """False for one that is contiguous too, from which torch's operators make a contiguous one."""
+    if not is_readable(x) or x.dim() != 4 or x.is_contiguous():
+        return False
+    return bool(x.is_contiguous(memory_format=torch.channels_last))

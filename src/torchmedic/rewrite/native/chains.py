@@ -13,6 +13,7 @@ from torchmedic.kernels.native.chain import Chain, can_chain
 from torchmedic.kernels.native.library import CKernel, CLayer
 from torchmedic.kernels.operation import NO_ACTIVATION
 from torchmedic.rewrite.groups import FusedGroup
+from torchmedic.rewrite.native.modules import guarded_windows
 from torchmedic.rewrite.origin import Origin
 from torchmedic.rewrite.overrides import is_plain
 from torchmedic.rewrite.plan import Plan
@@ -27,7 +28,6 @@ _PAIRS = {
 }
 # Every band of rows reads all the weights, so they must stay in the cache too.
 _MAX_WEIGHTS = 64 * 1024
-_POOL_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
 
 
 class ChainedLayers(nn.Module):
@@ -110,13 +110,8 @@ def _describe(trace: Trace, node: fx.Node, before: CLayer | None) -> CLayer | No
         if isinstance(kernel, NativeConvKernel) and layer.rank == 4 and not layer.outer_padding:
             return kernel.describe(layer.activation)
     elif type(step) is nn.MaxPool2d and before is not None:
-        trace.guards.attribute(trace.guards.type_of(step), "forward")
-        for name in _POOL_SETTINGS:
-            setting = trace.guards.item(vars(step), name)
-            if isinstance(setting, list):
-                trace.guards.contents(setting)
-        if windows := max_pool.windows_of(step):
-            return max_pool.describe(windows, before.out_channels)
+        windows = guarded_windows(step, trace.guards)
+        return max_pool.describe(windows, before.out_channels) if windows else None
     return None
 
 

@@ -1,6 +1,5 @@
 """Put layers on the native kernels."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,10 +9,11 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Value
 from torchmedic.kernels.native import library
 from torchmedic.kernels.native.half_linear import HALF_DTYPES
-from torchmedic.kernels.native.max_pool import max_pool
 from torchmedic.rewrite.layers import no_layers, swap_layers
 from torchmedic.rewrite.native import attention
 from torchmedic.rewrite.native.chains import chain_layers
+from torchmedic.rewrite.native.modules import override_modules
+from torchmedic.rewrite.native.stretches import join_stretches
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import LINEARS
 from torchmedic.rewrite.tracing.graph import Trace
@@ -27,10 +27,7 @@ def rewrite(plan: Plan, value: Value) -> None:
         raise no_layers(plan, "the model has no linear layer, or float32 1-D or 2-D conv, for them")
     plan.prepack = True
 
-    for module, name in plan.names.items():
-        is_pool = type(module) is nn.MaxPool2d and "forward" not in vars(module)
-        if is_pool and not plan.left_alone(name):
-            plan.override(module, functools.partial(max_pool, module))
+    override_modules(plan)
     attention.catch_in_python(plan)
     if "fuse" in plan.graph_passes:
         plan.add_graph_pass("kernels", _rewrite_graph)
@@ -53,4 +50,5 @@ def _rewrite_graph(plan: Plan, trace: Trace) -> int:
     count = attention.replace_in_graph(trace)
     if plan.knobs.get("layout") == "channels_last":
         count += chain_layers(plan, trace)
+        count += join_stretches(plan, trace)
     return count

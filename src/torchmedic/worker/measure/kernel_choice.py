@@ -17,6 +17,7 @@ from torchmedic.core.protocol.measure import ChooseKernels
 from torchmedic.core.records import Layers, Variant
 from torchmedic.kernels.kernel import Kernel
 from torchmedic.kernels.registry import candidates
+from torchmedic.rewrite.native.stretches import layer_by_layer
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.packed import PackedLayer
 from torchmedic.rewrite.tuning import plan_of, tune
@@ -140,7 +141,7 @@ def choose(state: State, variant: Variant, seconds: float, lean: bool = False) -
 def _run_rounds(
     state: State, model: torch.nn.Module, contests: list[_Contest], deadline: float
 ) -> None:
-    with torch.inference_mode():
+    with torch.inference_mode(), layer_by_layer():
         # Each rival's first call does work that no later one repeats.
         state.requests.probe("random", "small").copy().to(model)
         for contest in contests:

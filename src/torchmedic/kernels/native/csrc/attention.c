@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "exponential.h"
+#include "lanes.h"
 #include "product.h"
 #include "shapes.h"
 #include "threads.h"
@@ -48,21 +49,6 @@ static void pack_values(const struct attention *a, struct place head, float *pan
                 store(panels, load_up_to(source + c, columns - c));
         }
     }
-}
-
-/* Both give the result in every lane. */
-INLINE vec largest_lane(vec x) {
-    UNROLL
-    for (int turn = LANES / 2; turn > 0; turn /= 2)
-        x = at_least(x, exchange_lanes(x, turn));
-    return x;
-}
-
-INLINE vec sum_of_lanes(vec x) {
-    UNROLL
-    for (int turn = LANES / 2; turn > 0; turn /= 2)
-        x += exchange_lanes(x, turn);
-    return x;
 }
 
 /* Scales and masks one row of scores, and fills it up to whole vectors with minus infinity.

@@ -27,6 +27,9 @@ static kernel_function *const KERNELS[] = {
     [BFLOAT16] = run_quantized,
     [BFLOAT16_WEIGHTS] = run_half_linear,
     [FLOAT16_WEIGHTS] = run_half_linear,
+    [TRANSPOSED] = run_transposed,
+    [MEAN_POOL] = run_mean_pool,
+    [LAYER_NORM] = run_layer_norm,
 };
 
 struct chain {
@@ -141,6 +144,13 @@ static enum status run_chain(struct chain *chain) {
     return run_tasks(run_chain_tasks, chain, tasks, threads, chain->total_floats);
 }
 
+static int64_t length_after(const struct layer *layer, const struct window *window,
+                            int64_t length) {
+    if (layer->kernel == TRANSPOSED)
+        return length * window->stride;
+    return layer->kernel == MEAN_POOL ? 1 : output_length(window, length);
+}
+
 enum status tm_run(const struct request *request) {
     struct chain chain = {.last = request->count - 1};
     int64_t height = request->height, width = request->width;
@@ -149,8 +159,8 @@ enum status tm_run(const struct request *request) {
         struct call *call = &chain.calls[stage];
         *call = (struct call){
             .layer = layer, .batch = request->batch, .height = height, .width = width};
-        height = call->out_height = output_length(&layer->y, height);
-        width = call->out_width = output_length(&layer->x, width);
+        height = call->out_height = length_after(layer, &layer->y, height);
+        width = call->out_width = length_after(layer, &layer->x, width);
     }
     struct call *first = &chain.calls[0], *last = &chain.calls[chain.last];
     first->input = request->input;

@@ -24,6 +24,9 @@ enum kernel {
     BFLOAT16,
     BFLOAT16_WEIGHTS,
     FLOAT16_WEIGHTS,
+    TRANSPOSED,
+    MEAN_POOL,
+    LAYER_NORM,
 };
 
 enum activation_kind {
@@ -59,6 +62,7 @@ struct layer {
     struct activation activation;
     /* Whether the CPU has an instruction for a quantised kernel's dot products. */
     int64_t has_dot_instruction;
+    double epsilon; /* Of a norm. */
 };
 
 #define MAX_CHAIN 4

@@ -71,6 +71,10 @@ INLINE vec exchange_lanes(vec x, int turn) {
     return _mm512_permutexvar_ps((__m512i)(lanes ^ (uint32_t)turn), x);
 }
 
+INLINE vec square_root(vec x) {
+    return _mm512_sqrt_ps(x);
+}
+
 INLINE vec load_bfloat16(const uint16_t *source) {
     return (vec)((vec_bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)source)) << 16);
 }
@@ -107,6 +111,10 @@ INLINE vec exchange_lanes(vec x, int turn) {
     return _mm256_permutevar8x32_ps(x, (__m256i)(lanes ^ (uint32_t)turn));
 }
 
+INLINE vec square_root(vec x) {
+    return _mm256_sqrt_ps(x);
+}
+
 INLINE vec load_bfloat16(const uint16_t *source) {
     return (vec)((vec_bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)source)) << 16);
 }
@@ -138,6 +146,10 @@ INLINE void store_partial(float *target, vec value, int64_t count) {
 INLINE vec exchange_lanes(vec x, int turn) {
     uint8x16_t bytes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (vec)vqtbl1q_u8((uint8x16_t)x, bytes ^ vdupq_n_u8((uint8_t)(turn * sizeof(float))));
+}
+
+INLINE vec square_root(vec x) {
+    return vsqrtq_f32(x);
 }
 
 INLINE vec load_bfloat16(const uint16_t *source) {

@@ -15,6 +15,7 @@ from torchmedic.core.machine import cpu_name
 from torchmedic.kernels.registry import all_kernels
 from torchmedic.rewrite.calls import warn
 from torchmedic.rewrite.entry import Supervisor
+from torchmedic.rewrite.fingerprint import for_these_weights
 from torchmedic.rewrite.fork import end_threads_before_fork
 from torchmedic.rewrite.heap import release_free_memory
 from torchmedic.rewrite.identity import identify
@@ -68,10 +69,12 @@ def apply_loaded(
     _require_structure(model, recipe, path)
     end_threads_before_fork()
     inputs, tied = recipe.verified.get("inputs", ()), recipe.verified.get("tied", ())
-    tuned = tune(model, recipe.variant, inputs, tied, inplace, supervisor)
+    variant, other_weights = for_these_weights(model, recipe)
+    tuned = tune(model, variant, inputs, tied, inplace, supervisor)
     plan = plan_of(tuned)
     assert plan is not None
-    doubts = [*_other_circumstances(recipe, path, under_run=bool(supervisor)), *_not_applied(plan)]
+    doubts = [other_weights] if other_weights else []
+    doubts += [*_other_circumstances(recipe, path, under_run=bool(supervisor)), *_not_applied(plan)]
     release_free_memory()  # Rewriting frees several times the weights, which an allocator may hold.
     return tuned, doubts
 

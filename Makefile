@@ -23,7 +23,8 @@ mxnet: .venv-mxnet/.ready
 	touch $@
 
 demo: setup
-	.venv/bin/torchmedic doctor demo --budget 90s
+	.venv/bin/torchmedic doctor --budget 90s -- .venv/bin/python examples/predict.py
+	.venv/bin/torchmedic run torchmedic.toml -- .venv/bin/python examples/predict.py
 
 test: setup
 	.venv/bin/pytest

@@ -1,4 +1,4 @@
-"""Finds why a PyTorch model is slow, fat or wrong on a CPU, and proves the fix.
+"""Makes a PyTorch program faster on a CPU, and checks that its answers stay the same.
 
 The names in `__all__` are the whole public interface; every submodule is private. They load on
 first use, so that the command line and the measuring functions never import torch.

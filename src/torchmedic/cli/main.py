@@ -13,7 +13,7 @@ from torchmedic.core.errors import TorchmedicError
 _TAKE_A_COMMAND = ("doctor", "check", "bench")
 
 app = typer.Typer(
-    help="Find why a PyTorch model is slow, fat or wrong on a CPU, and prove the fix.",
+    help="Make a PyTorch program faster on a CPU, and check that its answers stay the same.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

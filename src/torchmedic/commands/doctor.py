@@ -44,7 +44,7 @@ def doctor(
     trace: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Run:
-    """Find settings that make `target` faster or leaner, prove them, and write them to `recipe`.
+    """Find settings that make `target` faster or leaner, check them, and write them to `recipe`.
 
     A list of words is a command. The arguments are the flags of `torchmedic doctor`.
     """

@@ -42,7 +42,7 @@ def command(
     ] = None,
     **shared: Any,
 ) -> Run:
-    """Make a model faster or leaner, prove it, and write a recipe.
+    """Make a program or a model faster or leaner, check it, and write a recipe.
 
     Without --budget it takes up to 3 minutes, and for a slow model up to 20.
     """

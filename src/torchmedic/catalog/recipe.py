@@ -41,14 +41,17 @@ _ORDERS = _list_of(
 _PLACE = _list_of(lambda index: type(index) is int and index >= 0)
 _TIED = _list_of(_list_of(lambda place: _PLACE(place) and len(place) == 2))
 
+_METHODS: Rule = ("a list of method names", _list_of(_TEXT[1]))
+
 _SETTINGS = {"knobs": _TABLE, "verified": _TABLE, "layers": _TABLE}
 _TOP = {"format": _NUMBER, **_SETTINGS, "models": _TABLE}
-_MODEL = {"class": _TEXT, "calls": ("a list of method names", _list_of(_TEXT[1])), **_SETTINGS}
+_MODEL = {"class": _TEXT, "calls": _METHODS, **_SETTINGS}
 _VERIFIED: dict[str, Rule] = {
     "cpu": _TEXT,
     "torch": _TEXT,
     "structure": _TEXT,
     "inputs": ("a list of shapes", _list_of(_TEXT[1])),
+    "calls": _METHODS,
     "tied": ("a list of groups of [input, dimension]", _TIED),
     "speedup": _NUMBER,
     "low": _NUMBER,
@@ -109,7 +112,13 @@ class Recipe:
         """All that holds for one of `models`, as a recipe for that model alone."""
         model = self.models[name]
         variant = Variant(self.variant.knobs | model.variant.knobs, model.variant.layers)
-        return Recipe(variant, self.verified | model.verified, self.format)
+        verified = self.verified | model.verified | {"calls": list(model.calls)}
+        return Recipe(variant, verified, self.format)
+
+    @property
+    def is_for_forward(self) -> bool:
+        """Whether the verified inputs are arguments of `forward`, and not of another method."""
+        return list(self.verified.get("calls", ["forward"])) == ["forward"]
 
 
 def _check_table(table: Any, rules: dict[str, Rule], where: str) -> None:

@@ -189,9 +189,11 @@ def prepare(
     patient: bool,
     least: MinScore | None = None,
 ) -> AccuracyCheck:
-    """A check with its references. A recipe supplies the inputs that the user did not name."""
+    """A check with its references. A recipe supplies the inputs and the method, if not given."""
     verified = recipe.verified if recipe else {}
     known = verified.get("inputs") if not (workload.inputs or workload.data or least) else None
+    if "inputs" in verified and len(verified.get("calls", ())) == 1 and not session.settings.call:
+        workload = replace(workload, call=verified["calls"][0])
     info = None
     try:
         info = session.describe(workload)

@@ -46,6 +46,8 @@ def make_recipe(costs: Costs, confirmed: Confirmation, winner: AccuracyReport | 
     session, info, run = costs.session, costs.info, costs.session.run
     verified: dict[str, Any] = {"cpu": run.machine["cpu"], "torch": info.torch}
     verified |= {"structure": info.structure, "inputs": info.inputs}
+    if session.settings.call not in (None, "forward"):
+        verified["calls"] = info.methods
     if info.train:
         verified["train"] = True
     if info.callers > 1:

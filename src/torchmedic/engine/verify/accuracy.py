@@ -293,9 +293,6 @@ def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> 
     worst = max(wholes, key=lambda whole: whole.error)
     result.metrics |= {"error": Metric(worst.error, ""), "rms": Metric(worst.rms, "")}
     result.details["strides"] = seen[0][1].strides
-    if integers := sum(whole.integers for whole in wholes):
-        mismatched = sum(whole.mismatched for whole in wholes)
-        result.details["integers"] = {"total": integers, "mismatched": mismatched}
     if texts := [report.tokens for _, report in seen if report.tokens]:
         result.details["tokens"] = {
             "calls": len(texts),
@@ -304,6 +301,9 @@ def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> 
             "flipped": sum(text.flipped for text in texts),
             "widest_lead": max(text.widest_lead for text in texts),
         }
+    elif integers := sum(whole.integers for whole in wholes):
+        mismatched = sum(whole.mismatched for whole in wholes)
+        result.details["integers"] = {"total": integers, "mismatched": mismatched}
     if len(seen) > _LISTED_PROBES:
         seen = sorted(seen, key=lambda pair: -pair[1].whole.size)[:_LISTED_PROBES]
     result.details["probes"] = [

@@ -24,7 +24,7 @@ from torchmedic.kernels.native import library
 from torchmedic.kernels.onednn import operators
 from torchmedic.rewrite import layout, parametrizations
 from torchmedic.rewrite.nested import leaves, tensors
-from torchmedic.rewrite.structure import CONVS, dtype_name, float_dtype, structure_hash
+from torchmedic.rewrite.structure import CONVS, LINEARS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
@@ -61,7 +61,7 @@ class _Inspection:
         self.kinds[parametrize.type_before_parametrizations(module).__name__] += 1
         sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]
         self.largest_input = max([self.largest_input, *sizes])
-        if inputs and inputs[0].numel() and isinstance(module, (*CONVS, nn.Linear)):
+        if inputs and inputs[0].numel() and isinstance(module, (*CONVS, *LINEARS)):
             hints = self.layers.setdefault(name, {})
             # In generation, a layer's first input is the prompt, and its last is like most others.
             if self.generates or "shape" not in hints:

@@ -127,12 +127,13 @@ def check_outputs(
     if state.workload.raw or expected.types is None:
         # A switch that is set by hand makes no promise to be a drop-in.
         check = variant_check(state, probe, replace(options, same_layout=False), path)
-        return check.outputs(replace(expected, types=None))
-    if state.model is state.original:
-        apply_empty_recipe(state)
-    check = variant_check(state, probe, options, path)
-    if state.model is not state.original:
-        check.side_effects = _side_effects.setdefault(state.model, SideEffects(state.original))
+        expected = replace(expected, types=None)
+    else:
+        if state.model is state.original:
+            apply_empty_recipe(state)
+        check = variant_check(state, probe, options, path)
+        if state.model is not state.original:
+            check.side_effects = _side_effects.setdefault(state.model, SideEffects(state.original))
     report = check.outputs(expected)
     if check.call.generates:
         return with_tokens(report, check, load_steps(path), expected.outputs)

@@ -117,7 +117,7 @@ def with_tokens(
     flipped = int((chosen.squeeze(1) != logits.argmax(1)).sum())
     report = replace(report, tokens=TokenReport(False, len(logits), flipped, float(leads.max())))
     near_tie = floor(references.dtype) * logits.nan_to_num(0, 0, 0).abs().amax(1)
-    if check.options.tolerance or not (leads > near_tie).any():
+    if check.options.tolerance or check.options.scored or not (leads > near_tie).any():
         return report
     problem = f"it picks another token where the original's had a lead of {leads.max():.2g}"
     whole = replace(report.whole, problem=problem)

@@ -2,12 +2,14 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import torchmedic
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.records import Variant
 from torchmedic.rewrite.denormals import _is_flushing, require_flush
@@ -183,3 +185,29 @@ def test_subnormals_are_flushed_in_both_passes_and_nowhere_else(model, fails):
             assert fails
         modes.append(_is_flushing())
     assert modes == [True, False, True, False] * 2
+
+
+def test_apply_gives_a_model_that_the_originals_optimizer_trains(model):
+    text = 'format = 2\n[knobs]\nlayout = "channels_last"\n[verified]\ntrain = true\n'
+    Path("train.toml").write_text(text)
+    expected = copy.deepcopy(model)
+    tuned = torchmedic.apply(model, "train.toml")
+    assert train(tuned, sgd(model)) == pytest.approx(train(expected, sgd(expected)), rel=1e-4)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-5)
+    assert all(watch_of(tuned))
+    assert "forward" not in vars(model)
+
+
+def test_an_inference_knob_in_a_training_recipe_is_named_and_not_applied(model):
+    Path("train.toml").write_text('format = 2\n[knobs]\nfuse = "on"\n[verified]\ntrain = true\n')
+    with pytest.warns(UserWarning, match="fuse=on has no effect: it is for inference"):
+        torchmedic.apply(model, "train.toml", inplace=True)
+    assert "forward" not in vars(model)
+
+
+def test_a_conv_with_more_weights_than_inputs_stays_contiguous():
+    net = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), Watch())
+    tune_for_training(net, CHANNELS_LAST)
+    for side in (4, 16):
+        net(torch.randn(2, 16, side, side))
+    assert net[1].layouts == [False, True]

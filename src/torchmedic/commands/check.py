@@ -88,9 +88,13 @@ def check(
             run_sweep(accuracy, variants, settings.timeout if patient else sweeping.HANG, folder)
         else:
             verified = own_recipe.verified if own_recipe else {}
+            if verified.get("train"):
+                workload = replace(workload, train=True)
+            session.run.summary["grad"] = with_gradients = grad or workload.train
             own_least = loss_of_recipe(verified, tolerance, metric, min_score)
             accuracy = prepare(session, workload, own_recipe, patient, own_least)
-            examine(replace(accuracy, tolerance=tolerance, grad=grad), grid, own_recipe, folder)
+            accuracy = replace(accuracy, tolerance=tolerance, grad=with_gradients)
+            examine(accuracy, grid, own_recipe, folder)
         _require_a_verdict(session.run)
 
     if is_command(target):

@@ -7,6 +7,7 @@ from torchmedic.catalog.knobs import active
 from torchmedic.catalog.recipe import ModelRecipe, Recipe, load_recipe, save_recipe
 from torchmedic.commands import program
 from torchmedic.commands.tuning import DoctorOptions, tune
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recording import RecordedModel
 from torchmedic.core.records import Knobs, Variant
 from torchmedic.core.workload import Workload
@@ -42,6 +43,11 @@ class _Tuner:
         options = replace(self._options, recipe=path, process_knobs=self._process)
         if self._process is not None:
             options = replace(options, trace=None)
+        if workload.train and options.workers:
+            raise TorchmedicError(
+                f"the program trains {model.name}, and so is no server",
+                "leave out --workers and --goal throughput",
+            )
         tune(session, workload, options)
         session.run.summary["recipe"] = str(self._options.recipe)
         recipe = load_recipe(path)

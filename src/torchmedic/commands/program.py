@@ -9,10 +9,13 @@ from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.recording import BUILD_IT_INSTEAD, RECORDED, RecordedModel, Recording
 from torchmedic.core.workload import Workload
 from torchmedic.engine.program import timeline
+from torchmedic.engine.program.callers import load_of
 from torchmedic.engine.program.janitor import removed_afterwards
 from torchmedic.engine.program.running import record
+from torchmedic.engine.program.steps import typical_step
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
+from torchmedic.engine.workloads import with_callers
 
 # Each model takes minutes, which one with less than this share of the models' time cannot repay.
 _LEAST_SHARE = 0.01
@@ -43,6 +46,7 @@ def recorded(session: Session, words: Sequence[str]) -> Iterator[Recording]:
             "has_arguments": len(words) > len(recording.name.split()),
             "stopped": recording.stopped,
             "time": timeline.account(recording),
+            "step": typical_step(recording),
             "models": {model.name: _facts(model) for model in recording.models},
         }
         yield recording
@@ -55,6 +59,7 @@ def _facts(model: RecordedModel) -> dict[str, Any]:
         "shapes": len({tuple(call.shapes) for call in model.calls}),
         "processes": len({call.process for call in model.calls}),
         "threads": len({(call.process, call.thread) for call in model.calls}),
+        "workers": load_of(model).workers,
         "grad": any(call.grad for call in model.calls),
         "trains": model.trains,
     }
@@ -86,9 +91,18 @@ def _obstacle(model: RecordedModel) -> TorchmedicError | None:
             f"the program calls {model.name} under autocast, which workers do not replay",
             "take autocast out, and let doctor --allow lossy try bfloat16",
         )
-    if model.trains:
-        return TorchmedicError(f"the program trains {model.name}")
     return None
+
+
+def _workload(model: RecordedModel, settings: Settings) -> Workload:
+    """Called as the program calls it, unless --callers says otherwise."""
+    workload = Workload(f"{RECORDED}{model.manifest}", seed=settings.seed, label=model.name)
+    if model.trains:
+        return replace(workload, train=True)
+    if settings.callers:
+        return with_callers(workload, settings.callers)
+    load = load_of(model)
+    return replace(workload, callers=load.callers, at_once=load.at_once)
 
 
 def measure_each(
@@ -109,8 +123,7 @@ def measure_each(
             if obstacle := _obstacle(model):
                 raise obstacle
             with _session_for(session, model, number, seconds) as own:
-                target = f"{RECORDED}{model.manifest}"
-                measure(own, model, Workload(target, seed=own.settings.seed, label=model.name))
+                measure(own, model, _workload(model, own.settings))
         except TorchmedicError as error:
             if len(models) > 1 and "--budget" in (error.hint or ""):
                 error.hint = f"{error.hint} for each of the {len(models)} models"

@@ -95,10 +95,15 @@ class _Tuning:
         self.diagnosis = Diagnosis(session, workload, info)
         # Whether the model as it is gives wrong results, and the search starts from a cure.
         self.cured = False
+        # What keeps the calling threads from growing memory. The search starts from it too.
+        self.thread_cure: Knobs = {}
 
     def run(self) -> None:
         self.diagnosis.observe("before", self.baseline)
-        measure_thread_growth(self.session, self.workload, self.costs.info, self.baseline)
+        if self.options.process_knobs is None:
+            self.thread_cure = measure_thread_growth(
+                self.session, self.workload, self.costs.info, self.baseline
+            )
         search = self._search() if self.accuracy.probes else None
         self.summary["outcome"] = "nothing" if search else "unverifiable"
         confirmed, winner = self._confirm(search)
@@ -140,7 +145,7 @@ class _Tuning:
         session, costs = self.session, self.costs
         start = check_baseline(self.accuracy, self.baseline)
         self.cured = start != self.baseline
-        start = start.plus(self.options.process_knobs or {})
+        start = start.plus(self.options.process_knobs or self.thread_cure)
         reserve = self.accuracy.cost() + costs.fork + self._time_after_confirmation
         reserve += self.scores.finalist_time if self.scores else 0
         if self.service:

@@ -15,6 +15,9 @@ CALLS_LOG, TIMES_LOG = "calls.jsonl", "times.jsonl"
 NO_SAMPLES = "no-samples"
 # A target that names a `Manifest` file.
 RECORDED = "recorded:"
+# The methods under which a backward pass through a model, and an optimizer's step, are logged as
+# calls. For the second, the class and the structure tell one optimizer from another.
+BACKWARD, OPTIMIZER_STEP = "<backward>", "<step>"
 # The most whole calls of one model, and their size. Every worker holds them.
 MOST_CALLS, MOST_BYTES = 1000, 256 * MIB
 # What helps where a model cannot be carried into a worker.
@@ -68,6 +71,8 @@ class RecordedCall:
     # The threads of torch, and whether the program chose that number itself.
     threads: int = 1
     sets_threads: bool = False
+    # The Python threads that its process had.
+    live_threads: int = 1
     # Past the limit of the log, one event stands for many calls and holds their total time.
     count: int = 1
     # The first call of a method such as `encode` is on trial, and the calls within it are
@@ -77,14 +82,6 @@ class RecordedCall:
     sample: Sample | None = None
     # Why the call could not be saved.
     problem: str | None = None
-
-
-@dataclass(frozen=True)
-class Trained:
-    """A backward pass has reached this model."""
-
-    class_name: str
-    structure: str
 
 
 @dataclass(frozen=True)
@@ -115,7 +112,7 @@ class RecordedModel:
     class_name: str
     structure: str
     calls: list[RecordedCall]
-    trains: bool = False
+    backward: list[RecordedCall] = field(default_factory=list)
     # The file of its `Manifest`, or else why there is none.
     manifest: str = ""
     problem: str | None = None
@@ -123,7 +120,11 @@ class RecordedModel:
 
     @property
     def seconds(self) -> float:
-        return sum(call.seconds for call in self.calls)
+        return sum(call.seconds for call in (*self.calls, *self.backward))
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.backward)
 
     @property
     def count(self) -> int:
@@ -151,6 +152,7 @@ class Recording:
     # The one that takes the most time comes first.
     models: list[RecordedModel]
     times: list[TimeSpent] = field(default_factory=list)
+    optimizer_steps: list[RecordedCall] = field(default_factory=list)
 
     def signature(self) -> Counter[tuple[str, ...]]:
         """Equal for two runs that made the same model calls, in whatever order."""

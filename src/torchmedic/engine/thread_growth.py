@@ -2,11 +2,12 @@
 
 from dataclasses import asdict, replace
 
-from torchmedic.catalog.rules.thread_growth import CURE
+from torchmedic.catalog.rules.thread_growth import CURE, saves
 from torchmedic.core.evidence import ThreadGrowth
 from torchmedic.core.machine import usable_cores
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Result, Variant
+from torchmedic.core.noise import TOLERATED_SLOWDOWN
+from torchmedic.core.records import Knobs, Result, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.contenders import Contender
 from torchmedic.engine.measure.interleave import interleave
@@ -29,10 +30,14 @@ def thread_growth_time(session: Session, info: ModelInfo) -> float:
 
 def measure_thread_growth(
     session: Session, workload: Workload, info: ModelInfo, baseline: Variant
-) -> None:
-    """Writes `thread_growth` into the run's summary, where several threads call the model."""
+) -> Knobs:
+    """Writes `thread_growth` into the run's summary, where several threads call the model.
+
+    Gives the cure if it works, unless it is clearly too slow. A search could not be trusted with
+    it: its benchmarks are too short to show the growth, and it ranks by speed.
+    """
     if workload.callers == 1:
-        return
+        return {}
     session.progress.stage(f"measuring the memory of {workload.callers} calling threads")
     requests = min(session.settings.requests, _REQUESTS_EACH * workload.callers)
     seconds = _BUDGET_SHARE * (session.settings.budget or 0)
@@ -57,7 +62,7 @@ def measure_thread_growth(
     if growth is None or one_thread is None:
         reason = results[0].reason or results[1].reason
         session.run.notes.append(f"The memory of the calling threads was not measured: {reason}.")
-        return
+        return {}
     found = ThreadGrowth(
         callers=workload.callers,
         at_once=workload.at_once,
@@ -69,6 +74,9 @@ def measure_thread_growth(
         limited=limited[0] if limited else None,
     )
     session.run.summary["thread_growth"] = asdict(found)
+    timing = session.run.comparison(results[2].id)
+    too_slow = timing and timing.high and timing.high < 1 / TOLERATED_SLOWDOWN
+    return dict(CURE) if saves(growth, cured) and not too_slow else {}
 
 
 def _growth(result: Result) -> float | None:

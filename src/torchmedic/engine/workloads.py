@@ -51,7 +51,7 @@ def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings)
     if repeated := [name for name in names if names.count(name) > 1]:
         flag = "--input" if inputs else f"--shapes '{settings.shapes}'"
         raise TorchmedicError(f"{flag} names {repeated[0]!r} twice", "give each argument once")
-    return Workload(
+    workload = Workload(
         target,
         [str(spec) for spec in specs],
         seed=settings.seed,
@@ -59,10 +59,13 @@ def user_workload(target: str | Path, inputs: Sequence[str], settings: Settings)
         weights=str(settings.weights or ""),
         replay=replay,
         call=settings.call or "forward",
-        callers=settings.callers or 1,
-        # More calls at once than there are cores would only wait for each other.
-        at_once=min(settings.callers or 1, usable_cores()),
     )
+    return with_callers(workload, settings.callers or 1)
+
+
+def with_callers(workload: Workload, callers: int) -> Workload:
+    """More calls at once than there are cores would only wait for each other."""
+    return replace(workload, callers=callers, at_once=min(callers, usable_cores()))
 
 
 def data_files(target: str, path: Path) -> list[Path]:

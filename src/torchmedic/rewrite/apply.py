@@ -21,6 +21,7 @@ from torchmedic.rewrite.heap import release_free_memory
 from torchmedic.rewrite.identity import identify
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import structure_hash
+from torchmedic.rewrite.training import tune_for_training, with_same_tensors
 from torchmedic.rewrite.tuning import plan_of, restore, tune
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,7 +33,8 @@ def apply(
     """A model of the same class, for inference, rewritten as the recipe file says.
 
     `model` is left untouched, and weights that need no rewriting are shared with it. With
-    `inplace`, `model` itself is rewritten and returned.
+    `inplace`, `model` itself is rewritten and returned. A recipe that was made for training gives
+    a model that trains, with the very parameters of `model`.
     """
     if not isinstance(model, nn.Module):
         raise TorchmedicError(f"apply() takes an nn.Module, not a {type(model).__name__}")
@@ -49,6 +51,8 @@ def apply(
     try:
         tuned, doubts = apply_loaded(model, loaded, recipe, inplace)
     except Unavailable as error:
+        if loaded.verified.get("train"):
+            raise TorchmedicError(error.message, error.hint) from None
         if model.training:
             raise TorchmedicError(error.message, f"{error.hint}, or call eval() first") from None
         warn(f"{error.message}. The original model is returned, untuned; {error.hint}")
@@ -68,13 +72,17 @@ def apply_loaded(
     """The tuned model, and the reasons to doubt that it gains what the recipe says."""
     _require_structure(model, recipe, path)
     end_threads_before_fork()
+    circumstances = _other_circumstances(recipe, path, under_run=bool(supervisor))
+    if recipe.verified.get("train"):
+        trained = tune_for_training(model if inplace else with_same_tensors(model), recipe.variant)
+        return trained.root, [*circumstances, *_not_applied(trained)]
     inputs, tied = recipe.verified.get("inputs", ()), recipe.verified.get("tied", ())
     variant, other_weights = for_these_weights(model, recipe)
     tuned = tune(model, variant, inputs, tied, inplace, supervisor)
     plan = plan_of(tuned)
     assert plan is not None
     doubts = [other_weights] if other_weights else []
-    doubts += [*_other_circumstances(recipe, path, under_run=bool(supervisor)), *_not_applied(plan)]
+    doubts += [*circumstances, *_not_applied(plan)]
     release_free_memory()  # Rewriting frees several times the weights, which an allocator may hold.
     return tuned, doubts
 

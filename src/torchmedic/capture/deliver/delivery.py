@@ -39,6 +39,7 @@ class Delivery:
         self._turn = threading.Lock()
         self._waiting = ExitStack()
         self.called = False
+        self.trains = bool(self.recipe.verified.get("train"))
         # Whether the model is left as it is from now on.
         self.ended = not active(self.recipe.variant.knobs, process=False)
         self._rewrites = 0
@@ -53,6 +54,9 @@ class Delivery:
     def call(self, call: Call, run: Callable[[], Any]) -> Any:
         """Make the program's `call`, which `run` does, with the model rewritten first."""
         model = call.module
+        if self.trains:
+            self.prepare()
+            return run()
         if call.method == "forward":
             with self.lock:
                 if self._is_pending():
@@ -76,7 +80,7 @@ class Delivery:
     def prepare(self) -> None:
         """Rewrite the model ahead of its first call, if it is ready for one."""
         with self.lock:
-            if not self.ended and not is_training(self.model):
+            if not self.ended and (self.trains or not is_training(self.model)):
                 self._rewrite()
 
     def pause(self) -> None:
@@ -152,6 +156,9 @@ class Delivery:
         for weight in trained:
             if not weight.requires_grad:
                 weight.requires_grad_(True)
-        supervisor.activate()
+        if self.trains:
+            self.ended = True  # Nothing that the program may do calls for the original layers.
+        else:
+            supervisor.activate()
         if doubts and self._rewrites == 1:
             warn(f"recipe '{self.path}', for {self.table}: {'; '.join(doubts)}")

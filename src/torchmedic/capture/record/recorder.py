@@ -24,6 +24,7 @@ from torchmedic.capture.record.log import CallLog
 from torchmedic.capture.record.profiler import Profiler
 from torchmedic.capture.record.saving import Arguments, Saver, Slot
 from torchmedic.capture.record.snapshots import weights_state
+from torchmedic.capture.record.training import TrainingWatcher
 from torchmedic.core.recording import RecordedCall, Sample
 from torchmedic.rewrite.identity import Identity
 
@@ -59,12 +60,14 @@ class Recorder:
         self._profiler, self._with_samples = profiler, with_samples
         self._log, self._saver = CallLog(folder), Saver(folder)
         self._identities, self._methods = models.Identities(), models.Methods()
+        self._training = TrainingWatcher(self._log, profiler)
         self._thread = _Thread()
         self._has_called = False
         self._sets_threads = any(name in os.environ for name in _THREAD_VARIABLES)
 
     def start(self) -> None:
         effects.start()
+        self._training.start()
         self._notice_thread_setting()
         outermost.watch(self._handle)
 
@@ -170,6 +173,8 @@ class Recorder:
     def _finish(self, call: Call, identity: Identity, notes: _Notes, output: Any) -> None:
         with self._bookkeeping(notes, "its output"):
             notes.grad = models.has_graph(output)
+            if notes.grad:
+                self._training.follow(identity, output)
             if notes.slot and notes.arguments:
                 notes.sample = self._saver.write(notes.slot, notes.arguments, output)
         overhead = monotonic() - notes.start - notes.seconds
@@ -188,6 +193,7 @@ class Recorder:
             autocast=torch.is_autocast_enabled("cpu"),
             threads=torch.get_num_threads(),
             sets_threads=self._sets_threads,
+            live_threads=threading.active_count(),
             trial=notes.trial,
             within=list(self._thread.trials),
             sample=notes.sample,

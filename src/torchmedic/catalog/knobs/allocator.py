@@ -99,5 +99,8 @@ class Allocator(Knob):
         lean = ["glibc-lean"] if info.varying else []
         return [*lean, "glibc-tuned", *filter(_find, _LIBRARIES)]
 
+    def conflicts(self, value: Value) -> tuple[str, ...]:
+        return ("arenas",) if value in _LIBRARIES else ()
+
 
 KNOB = Allocator()

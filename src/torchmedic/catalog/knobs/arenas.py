@@ -1,7 +1,7 @@
-"""How many heap arenas glibc may make. It gives each thread its own, up to eight a core.
+"""The most heap arenas that glibc makes. With one, threads reuse each other's freed memory.
 
-What a thread frees stays in its arena, where no other thread can reuse it. So each thread that
-has ever called the model keeps a request's worth of memory. With one arena they share it.
+By default each thread gets its own, up to eight a core, and what it frees stays there. So each
+thread that has ever called the model keeps a request's worth of memory.
 """
 
 import os
@@ -47,10 +47,6 @@ class Arenas(Knob):
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return [1] if info.callers > 1 else []
-
-    def conflicts(self, value: Value) -> tuple[str, ...]:
-        # Its glibc settings have one arena already, and the other allocators ignore this one.
-        return ("allocator",)
 
 
 KNOB = Arenas()

@@ -29,13 +29,13 @@ from torchmedic.core.units import format_size
 CURE: Knobs = {"arenas": 1}
 
 
-def _saves(growth: float, cured: float | None) -> bool:
+def saves(growth: float, cured: float | None) -> bool:
     return cured is not None and growth - cured >= max(LEAST_BYTES, memory_noise(growth))
 
 
 def _is_avoidable(found: ThreadGrowth) -> bool:
     in_use = found.at_once * found.one_thread
-    return any(_saves(found.growth, less) for less in (in_use, found.cured, found.limited))
+    return any(saves(found.growth, less) for less in (in_use, found.cured, found.limited))
 
 
 def added_bytes(evidence: Evidence) -> float:
@@ -63,7 +63,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     if found.cured is not None:
         message += f"; with {format_knobs(CURE)} the threads grow it by {format_size(found.cured)}"
     edit = ""
-    if found.limited is not None and _saves(found.cured or found.growth, found.limited):
+    if found.limited is not None and saves(found.cured or found.growth, found.limited):
         edit = (
             f"{found.at_once} calls run at once. With threading.Semaphore({found.limit}) around "
             f"the model, and {format_knobs(CURE)}, memory grows by {format_size(found.limited)}."

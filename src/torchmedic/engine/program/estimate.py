@@ -6,6 +6,7 @@ from torchmedic.core.records import Run
 def estimate(run: Run) -> dict[str, float] | None:
     """Seconds `before` and `after`, of which `setup` is for rewriting, and the speed-up.
 
+    For a program that trains, `step` is the seconds of one step under the recipe.
     Of a program that had to be stopped, only the work between its waits counts. None where no
     model got faster, or where the figure is that of a group of workers.
     """
@@ -15,6 +16,7 @@ def estimate(run: Run) -> dict[str, float] | None:
     if not program["stopped"]:
         before += time["startup"]
     saved, setup = dict.fromkeys(("speedup", "low", "high"), 0.0), 0.0
+    step, saved_in_a_step = program.get("step"), 0.0
     for name, facts in program["models"].items():
         own = facts.get("run")
         timing = own and run.comparison(own["recipe"]["candidate"])
@@ -22,9 +24,14 @@ def estimate(run: Run) -> dict[str, float] | None:
             continue
         for key in saved:
             saved[key] += time["models"][name] * (1 - 1 / (getattr(timing, key) or timing.speedup))
+        if step:
+            in_model = step["forward"][name] + step["backward"][name]
+            saved_in_a_step += in_model * (1 - 1 / timing.speedup)
         if not program["stopped"]:
             setup += run.result(timing.candidate).value("setup_time") or 0.0
     if not saved["speedup"]:
         return None
     figures = {"before": before, "after": before - saved["speedup"] + setup, "setup": setup}
+    if step:
+        figures["step"] = step["seconds"] - saved_in_a_step
     return figures | {key: before / (before - seconds + setup) for key, seconds in saved.items()}

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from torchmedic.core.channel import decode, encode
 from torchmedic.core.recording import (
+    BACKWARD,
     CALLS_LOG,
     MOST_BYTES,
     MOST_CALLS,
+    OPTIMIZER_STEP,
     TIMES_LOG,
     Manifest,
     RecordedCall,
@@ -19,7 +21,6 @@ from torchmedic.core.recording import (
     Sample,
     SavedModel,
     TimeSpent,
-    Trained,
 )
 
 
@@ -36,19 +37,24 @@ def _events(path: Path) -> Iterator[object]:
                 yield decode(line)
 
 
-def read(folder: Path) -> tuple[list[RecordedModel], list[TimeSpent]]:
-    """The model that takes the most time comes first."""
+def read(folder: Path) -> tuple[list[RecordedModel], list[TimeSpent], list[RecordedCall]]:
+    """The models, of which the costliest comes first; the time outside; the optimizers' steps."""
     events = list(_events(folder / CALLS_LOG))
     saved = {event.file: event for event in events if isinstance(event, SavedModel)}
-    trained = {event for event in events if isinstance(event, Trained)}
     calls = [event for event in events if isinstance(event, RecordedCall)]
     entries = {call.trial for call in calls}
     found: dict[tuple[str, str], RecordedModel] = {}
+    steps = []
     for call in sorted(calls, key=lambda call: call.start):
-        if entries.isdisjoint(call.within):
-            key = call.class_name, call.structure
+        key = call.class_name, call.structure
+        if call.method == OPTIMIZER_STEP:
+            steps.append(call)
+        elif call.method == BACKWARD:
+            if key in found:
+                found[key].backward.append(call)
+        elif entries.isdisjoint(call.within):
             if key not in found:
-                found[key] = RecordedModel(call.class_name, *key, [], Trained(*key) in trained)
+                found[key] = RecordedModel(call.class_name, *key, [])
             found[key].calls.append(call)
     # Models of one class are numbered in the order of their first calls, which does not vary.
     seen: Counter[str] = Counter()
@@ -58,7 +64,7 @@ def read(folder: Path) -> tuple[list[RecordedModel], list[TimeSpent]]:
             model.name += f"-{seen[model.class_name]}"
         _write_manifest(model, saved, folder / f"{model.structure}-{seen.total()}.json")
     times = [event for event in _events(folder / TIMES_LOG) if isinstance(event, TimeSpent)]
-    return sorted(found.values(), key=lambda model: -model.seconds), times
+    return sorted(found.values(), key=lambda model: -model.seconds), times, steps
 
 
 def _sample(call: RecordedCall) -> Sample:

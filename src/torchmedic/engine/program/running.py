@@ -62,10 +62,10 @@ def record(
             _end(process, patiently=signal.SIGINT in requests)
     if process.returncode and not stopped:
         raise _failed(name, process.returncode, folder)
-    models, times = reading.read(folder)
+    models, times, steps = reading.read(folder)
     if not models:
         raise _no_model(name, folder, stopped)
-    return Recording(name, start, seconds, bool(stopped), models, times)
+    return Recording(name, start, seconds, bool(stopped), models, times, steps)
 
 
 def _launch(

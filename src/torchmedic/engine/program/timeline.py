@@ -9,7 +9,7 @@ from torchmedic.core.recording import Recording, TimeSpent
 _LISTED_PLACES = 8
 
 
-def _covered(intervals: Iterable[tuple[float, float]]) -> float:
+def covered(intervals: Iterable[tuple[float, float]]) -> float:
     """The time in which at least one of these, each a start and a length, was under way."""
     total, reached = 0.0, float("-inf")
     for start, length in sorted(intervals):
@@ -34,9 +34,9 @@ def account(recording: Recording) -> dict[str, Any]:
     Calls that overlap share the time in which they ran. A program that had to be stopped waits
     for its requests, and that time is `waiting` and no part of `rest`.
     """
-    calls = [call for model in recording.models for call in model.calls]
+    calls = [call for model in recording.models for call in (*model.calls, *model.backward)]
     first = min(call.start for call in calls)
-    with_overhead = _covered((call.start, call.seconds + call.overhead) for call in calls)
+    with_overhead = covered((call.start, call.seconds + call.overhead) for call in calls)
     scale = with_overhead / sum(call.seconds + call.overhead for call in calls)
     in_models = {model.name: scale * model.seconds for model in recording.models}
     startup = first - recording.start

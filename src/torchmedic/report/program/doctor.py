@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torchmedic.core.records import Knobs, Run
 from torchmedic.core.units import format_time
 from torchmedic.report.program import models, time
+from torchmedic.report.program.training import step_estimate
 from torchmedic.report.view import Block, Step, Steps, Text, View, filled, section
 from torchmedic.report.views.doctor import checked, gain, headline, search, steps, wrong
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
@@ -27,7 +28,9 @@ def view(run: Run, title: str, parts: Parts) -> View:
     assurances = [(name, headline.assurance(part)) for name, part in parts.items()]
     return View(
         title,
-        " ".join(filter(None, [time.minor_share(run), *conclusions, _estimate(run)])),
+        " ".join(
+            filter(None, [time.minor_share(run), *conclusions, step_estimate(run), _estimate(run)])
+        ),
         blocks,
         assurance="\n".join(
             f"{name}: {text}" if len(parts) > 1 else text for name, text in assurances

@@ -5,6 +5,7 @@ from typing import Any
 from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
 from torchmedic.report import phrases
+from torchmedic.report.program.training import step_blocks
 from torchmedic.report.view import Block, Table, Text
 
 # Below this share of the time, no recipe can do much, and that is the first thing to know.
@@ -25,6 +26,8 @@ def _calls(facts: dict[str, Any]) -> str:
     text = f"{phrases.count(facts['calls'], 'call')} of {phrases.listed(facts['methods'])}"
     if facts["shapes"] > 1:
         text += f" in {facts['shapes']} shapes"
+    if facts["trains"]:
+        text += ", with the backward passes"
     if facts["processes"] > 1:
         return f"{text}, from {facts['processes']} processes"
     return f"{text}, from {facts['threads']} threads" if facts["threads"] > 1 else text
@@ -43,8 +46,9 @@ def blocks(run: Run) -> list[Block]:
     if program["stopped"]:
         parts.append(("waiting", time["waiting"], ""))
     rows = [[name, format_time(s), f"{s / total:.0%}", detail] for name, s, detail in parts]
+    notes = _autograd(program) + _side_by_side(run)
     title = f"The {format_time(total)} of {program['name']}, as recorded"
-    return [Table(title, [], rows), Text("", _autograd(program))]
+    return [Table(title, [], rows), *step_blocks(run), Text("", notes)]
 
 
 def _autograd(program: dict[str, Any]) -> list[str]:
@@ -53,6 +57,15 @@ def _autograd(program: dict[str, Any]) -> list[str]:
         "in torch.inference_mode(), as the measurements here do."
         for name, facts in program["models"].items()
         if facts["grad"] and not facts["trains"] and "run" in facts
+    ]
+
+
+def _side_by_side(run: Run) -> list[str]:
+    return [
+        f"About {facts['workers']} processes ran {name} at the same time, and the figures here "
+        f"are for one. doctor --workers {facts['workers']} measures them side by side."
+        for name, facts in run.summary["program"]["models"].items()
+        if facts["workers"] > 1 and "run" in facts and "workers" not in run.summary
     ]
 
 

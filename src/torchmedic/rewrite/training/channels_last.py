@@ -4,6 +4,7 @@ torch runs a conv channels-last if its input is, and converts the weight for tha
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -59,12 +60,18 @@ def _may_meet_a_fault(conv: Any, width: int) -> bool:
 class _ChannelsLastConv:
     def __init__(self, conv: Any, run: Run) -> None:
         self.conv, self.run = conv, run
+        # The weights that each pass must convert. Where they outnumber the input, as in a
+        # network's last stages, that costs more than the layout gains. A 1x1 conv has both layouts.
+        taps = math.prod(conv.kernel_size)
+        self.converted = (
+            conv.in_channels * conv.out_channels // conv.groups * taps if taps > 1 else 0
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (args and self._is_batch(args[0])):
             return self.run(*args, **kwargs)
         batch, *rest = args
-        if _may_meet_a_fault(self.conv, batch.shape[-1]):
+        if _may_meet_a_fault(self.conv, batch.shape[-1]) or self.converted > batch.numel():
             return self.run(with_plain_strides(batch), *rest, **kwargs)
         output = self.run(batch.to(memory_format=FORMATS[batch.dim()]), *rest, **kwargs)
         node = output.grad_fn if isinstance(output, Tensor) else None

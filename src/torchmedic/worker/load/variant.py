@@ -10,6 +10,7 @@ from torch import nn
 from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.protocol.load import Build, Load, Rewrite
+from torchmedic.core.recording import RECORDED
 from torchmedic.core.records import Variant
 from torchmedic.core.workload import Workload
 from torchmedic.rewrite.origin import Origin
@@ -44,6 +45,8 @@ def build(state: State, workload: Workload) -> None:
 def _set_mode(model: nn.Module, workload: Workload) -> nn.Module:
     if not workload.train:
         return set_eval(model)
+    if workload.target.startswith(RECORDED):
+        return model
     # A model that is fine-tuned may keep some modules in eval mode on purpose.
     return model if workload.tunes_for_training and model.training else model.train()
 

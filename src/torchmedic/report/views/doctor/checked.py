@@ -6,11 +6,12 @@ from torchmedic.report.coverage import explain_coverage
 from torchmedic.report.scores import score_method
 from torchmedic.report.view import Block, Text
 from torchmedic.report.views.doctor.headline import assurance
+from torchmedic.report.views.doctor.load import describe_gradients
 
 
 def blocks(run: Run) -> list[Block]:
     lines = explain_coverage(run)
-    lines[1:1] = _errors(run)
+    lines[1:1] = _errors(run) + describe_gradients(run)
     lines += score_method(run)
     said_above = assurance(run)
     return [Text("", lines + [note for note in run.notes if note not in said_above])]

@@ -7,6 +7,7 @@ from torchmedic.report import phrases
 from torchmedic.report.generation import speed_blocks
 from torchmedic.report.scores import trade_blocks
 from torchmedic.report.view import Block, Table, Text
+from torchmedic.report.views.doctor.load import describe_load
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
 # The layers that one row of exceptions names. The recipe has them all.
@@ -21,7 +22,7 @@ def blocks(run: Run) -> list[Block]:
     before, after, timing = outcome_of(run)
     serves = "workers" in run.summary
     figures = _serving(run, before, after) if serves else _figures(run, before, after)
-    method = []
+    method = describe_load(run)
     if timing:
         pairs = phrases.count(timing.launches, "pair")
         method.append(f"Before and after took turns on the same requests, in {pairs} of processes.")
@@ -32,12 +33,13 @@ def blocks(run: Run) -> list[Block]:
 def _figures(run: Run, before: Result, after: Result) -> Table:
     sides = {"before": before} if after is before else {"before": before, "after": after}
     served = run.result(before.details["memory_result"]).value("requests") or 0
+    trains = run.summary.get("train")
     names = {
-        "latency_mean": "mean latency",
+        "latency_mean": "time per step" if trains else "mean latency",
         "latency_p50": "p50",
         "latency_p95": "p95",
         "rss_peak": "peak memory",
-        "rss_growth": f"growth in {phrases.count(served, 'request')}",
+        "rss_growth": f"growth in {phrases.count(served, 'step' if trains else 'request')}",
     }
     names = {name: label for name, label in names.items() if name in before.metrics}
     rows = [

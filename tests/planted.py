@@ -45,6 +45,11 @@ def sound():
     return around(nn.BatchNorm2d(4))
 
 
+def wide_enough_for_int8():
+    wide = nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 4, 1)
+    return around(nn.Conv2d(4, 16, 1), nn.ReLU(), *wide)
+
+
 def wrong_element():
     return around(Planted(spoil))
 

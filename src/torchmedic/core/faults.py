@@ -70,6 +70,8 @@ class Fault:
     line: str | None = None
     # The input, in words.
     probe: str = ""
+    # Set where a quantised layer differs from exact arithmetic on its own rounded numbers.
+    quantized: bool = False
 
     @property
     def where(self) -> str:
@@ -82,6 +84,11 @@ class Fault:
         where = self.where
         if self.gradient:
             where = f"the gradient of the {self.gradient} of {where}"
+        if self.quantized:
+            return (
+                f"the {self.kernel} kernel of {where} is faulty: on {self.probe} it is off by "
+                f"{found.error:.2g} from exact arithmetic on its own rounded numbers"
+            )
         if found.problem:
             return f"{where} differs on {self.probe}: {found.problem}"
         if found.error <= self.allowed:

@@ -44,7 +44,8 @@ def obstacle(plan: Plan, module: nn.Module) -> str | None:
         return "its weight is no ordinary CPU tensor"
     if weight.layout != torch.strided or weight.numel() == 0 or not weight.is_floating_point():
         return "its weight is no dense float tensor"
-    if module in plan.tied and "native" not in plan.families:
+    is_native = "native" in plan.families or plan.knobs.get("quantize", "off") != "off"
+    if module in plan.tied and not is_native:
         return "its weight is tied to another layer's, so packing it would take a second copy"
     if module in plan.inside_builtin:
         return "it is inside one of torch's own layers, which reads its weight directly"

@@ -10,7 +10,7 @@ from test_native_arithmetic import ACTIVATIONS, CHANNELS, exactly, operation_of
 
 from torchmedic.kernels.native import build, library
 from torchmedic.kernels.native.quantized import CONV_KERNELS, LINEAR_KERNELS, MAX_DEPTH
-from torchmedic.kernels.operation import Geometry, Operation
+from torchmedic.kernels.operation import Geometry, Operation, add_and_activate
 
 KINDS = [*LINEAR_KERNELS.values(), *CONV_KERNELS.values()]
 INTEGER_KINDS = [kind for kind in KINDS if kind.input_steps]
@@ -85,7 +85,8 @@ def test_random_shapes_match_exact_arithmetic_and_are_near_float64(kind):
             residual = torch.randn(exactly(operation, x).shape)
             if operation.geometry and rng.random() < 0.8:
                 residual = residual.contiguous(memory_format=torch.channels_last)
-        expected, unrounded = kernel.exactly(x, residual), exactly(operation, x, residual)
+        expected = add_and_activate(kernel.exact_product(x), residual, operation.activation)
+        unrounded = exactly(operation, x, residual)
 
         torch.set_num_threads(rng.choice([1, 2, 3]))
         output = kernel.run(x, residual, may_overwrite_residual=rng.random() < 0.5)

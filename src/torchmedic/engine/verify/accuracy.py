@@ -240,7 +240,9 @@ class AccuracyCheck:
             elif knobs not in (known.knobs, *known.evidence.setdefault("also", [])):
                 known.evidence["also"].append(knobs)
 
-        for fault in checked.faults if self.thorough or not lossy else []:
+        for fault in checked.faults:
+            if lossy and not (self.thorough or fault.quantized):
+                continue  # That is the price of the knob, and no fault to report.
             evidence = checked.evidence(fault)
             if fault.wrong:
                 limit = " by --tolerance" if lossy and fault.describe().endswith("allowed") else ""

@@ -105,8 +105,8 @@ class QuantizedKernel(Precision, NativeKernel):
         rounded = self.rounded_weight()
         return rounded.scaled(torch.float32).mul_(rounded.balance).movedim(-1, 1).contiguous()
 
-    def exactly(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """What `run` must give: the same rounded numbers, multiplied by torch in float64."""
+    def exact_product(self, x: Tensor) -> Tensor:
+        """What `run` must have before the residual: its rounded numbers, multiplied in float64."""
         rounded = self.rounded_weight()
         if self.input_steps is None:
             x = x.to(self.weight_dtype).double().masked_fill(x.isinf(), torch.nan)
@@ -117,8 +117,7 @@ class QuantizedKernel(Precision, NativeKernel):
             dims = (1,) if is_pointwise else (1, 2, 3)
             x = quantization.round_input(x * rounded.balance[:, None, None], self.input_steps, dims)
         weight = rounded.scaled(torch.float64).movedim(-1, 1)
-        operation = Operation(weight, self.bias.double(), self.geometry, self.activation)
-        return TorchKernel(operation).run(x, None if residual is None else residual.double())
+        return TorchKernel(Operation(weight, self.bias.double(), self.geometry)).run(x)
 
 
 def _filled(values: Tensor, multiple: int) -> Tensor:

@@ -20,6 +20,7 @@ from torchmedic.worker.verify.comparison import compare
 from torchmedic.worker.verify.difference import Flat, difference, flatten, snapshot
 from torchmedic.worker.verify.expected import Expected, layouts_of, types_of
 from torchmedic.worker.verify.gradients import GradientCheck, differentiate
+from torchmedic.worker.verify.quantized import check_quantized_layers
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import buffers_kept, copy_call, seed_all
 from torchmedic.worker.verify.side_effects import SideEffects
@@ -132,6 +133,8 @@ class VariantCheck:
             whole = replace(whole, problem=problem)
         del used, output, values, watched
         report = replace(report, whole=whole)
+        if self.options.layers and (faults := check_quantized_layers(self.model, self._input())):
+            return replace(report, faults=faults)
         return self._blame(report, expected, varies if varies > allowed else 0.0, bool(problem))
 
     def _unlike(self, output: Any, expected: Expected) -> str | None:

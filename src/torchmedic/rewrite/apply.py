@@ -76,7 +76,8 @@ def apply_loaded(
     if recipe.verified.get("train"):
         trained = tune_for_training(model if inplace else with_same_tensors(model), recipe.variant)
         return trained.root, [*circumstances, *_not_applied(trained)]
-    inputs, tied = recipe.verified.get("inputs", ()), recipe.verified.get("tied", ())
+    watched = recipe.verified if recipe.is_for_forward else {}
+    inputs, tied = watched.get("inputs", ()), watched.get("tied", ())
     variant, other_weights = for_these_weights(model, recipe)
     tuned = tune(model, variant, inputs, tied, inplace, supervisor)
     plan = plan_of(tuned)

@@ -12,7 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -34,8 +34,12 @@ class Call:
     # Whether some `forward` ran in it, which is known only after `run`. `save_pretrained` is a
     # method as `generate` is, and this tells them apart.
     computed: bool = False
+    # Those that have yet to get the call. The last comes next.
+    handlers: tuple["Handler", ...] = ()
 
     def run(self) -> Any:
+        if self.handlers:
+            return self.handlers[-1](replace(self, handlers=self.handlers[:-1]))
         return self.function(self.module, *self.args, **self.kwargs)
 
     def run_watched(self) -> Any:
@@ -45,6 +49,10 @@ class Call:
             return self.run()
         finally:
             _thread.call = self
+
+    def ignore(self) -> Any:
+        """Run it as if this handler had not been there."""
+        return self.run() if len(_handlers) > 1 else self.run_watched()
 
 
 # Stands in for the call: it must return `call.run()`. Any thread may be in it.
@@ -56,6 +64,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+# There are two in a rerun, where the recorder stands around what `run` does.
+_handlers: list[Handler] = []
 
 
 def public_methods(kind: type[nn.Module]) -> list[str]:
@@ -74,8 +84,10 @@ def watch(
     """Hand `handler` each outermost call of `methods(type(module))`, of modules made from now on.
 
     Modules that `handler` itself calls are not seen. `on_new_module` gets each module while it
-    is still empty.
+    is still empty. A handler gets a call before those that began to watch earlier, and each also
+    gets the methods that the others asked for.
     """
+    _handlers.append(handler)
     seen: weakref.WeakSet[type] = weakref.WeakSet()
 
     def noticing(original: Callable[..., None]) -> Callable[..., None]:
@@ -84,7 +96,7 @@ def watch(
             kind = type(module)
             if not is_dynamo_compiling() and kind not in seen:
                 for name in methods(kind):
-                    _intercept(kind, name, handler)
+                    _intercept(kind, name)
                 seen.add(kind)
             original(module, *args, **kwargs)
             if on_new_module and not is_dynamo_compiling():
@@ -99,7 +111,30 @@ def watch(
     os.register_at_fork(after_in_child=lambda: setattr(_thread, "call", None))
 
 
-def _intercept(kind: type, name: str, handler: Handler) -> None:
+def show_to_recorder(
+    module: nn.Module, method: str, run: Callable[[], Any], args: Any, kwargs: Any
+) -> Any:
+    """Make a call by `run`, for a rewritten model, whose own methods hide the descriptors."""
+    if len(_handlers) < 2:
+        return run()
+    if _thread.call is not None:
+        _thread.call.computed |= method == "forward"
+        return run()
+    function = functools.wraps(getattr(type(module), method))(lambda *args, **kwargs: run())
+    call = Call(module, method, args, kwargs, function, computed=method == "forward")
+    return _hand_over(call, _handlers[1:])
+
+
+def _hand_over(call: Call, handlers: list[Handler]) -> Any:
+    call.handlers = tuple(handlers[:-1])
+    _thread.call = call
+    try:
+        return handlers[-1](call)
+    finally:
+        _thread.call = None
+
+
+def _intercept(kind: type, name: str) -> None:
     owner = next((base for base in kind.__mro__ if name in vars(base)), None)
     function = vars(owner)[name] if owner else None
     if type(function) is not FunctionType or (owner is nn.Module and name == "forward"):
@@ -107,14 +142,14 @@ def _intercept(kind: type, name: str, handler: Handler) -> None:
     # These return before they compute, so the calls that they make are the outermost ones.
     lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
     if not any(test(function) for test in lazy):
-        setattr(owner, name, _Watched(function, name, handler))
+        setattr(owner, name, _Watched(function, name))
 
 
 class _Watched:
     """The descriptor that stands on a class in place of `function`."""
 
-    def __init__(self, function: FunctionType, name: str, handler: Handler) -> None:
-        self.__wrapped__, self.handler = function, handler
+    def __init__(self, function: FunctionType, name: str) -> None:
+        self.__wrapped__ = function
         self.is_forward = name in _FORWARD
         self.method = "forward" if self.is_forward else name
         self.stand_in = _StandIn(self)
@@ -137,11 +172,7 @@ class _Watched:
         if tracing or _thread.call is not None or not isinstance(module, nn.Module):
             return self.__wrapped__(module, *args, **kwargs)
         call = Call(module, self.method, args, kwargs, self.__wrapped__, computed=self.is_forward)
-        _thread.call = call
-        try:
-            return self.handler(call)
-        finally:
-            _thread.call = None
+        return _hand_over(call, _handlers)
 
     def __reduce__(self) -> Any:
         """A class that is pickled by value gets its plain function back."""

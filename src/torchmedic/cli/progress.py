@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import select
 import shutil
 import sys
 import time
@@ -13,15 +15,45 @@ from torchmedic.report.terminal import printable
 
 _CLEAR_LINE = "\r\x1b[K"
 
+# The report follows the answer, and must not wait for someone who has walked away.
+_ANSWER_SECONDS = 30
 
-class _Lines(Progress):
+
+class _Asking(Progress):
+    def confirm(self, question: str) -> bool:
+        import termios  # Windows has none, and runs no command that asks.
+
+        # A job in the background would be stopped for reading from its terminal.
+        if not (os.isatty(0) and sys.stderr.isatty() and _is_in_foreground()):
+            return False
+        termios.tcflush(0, termios.TCIFLUSH)  # What was typed earlier answers nothing.
+        prompt = f"{printable(question)} [y/N, no after {_ANSWER_SECONDS} s] "
+        print(_CLEAR_LINE + prompt, end="", file=sys.stderr, flush=True)
+        try:
+            answered = select.select([0], [], [], _ANSWER_SECONDS)[0]
+        except KeyboardInterrupt:
+            answered = []
+        if not answered:
+            print(file=sys.stderr)
+            return False
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _is_in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # It is not this process's controlling terminal, and so cannot stop it.
+        return True
+
+
+class _Lines(_Asking):
     def stage(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
     announce = stage
 
 
-class _Log(Progress):
+class _Log(_Asking):
     """Under --verbose, stages go between the decisions, each with its time."""
 
     def stage(self, text: str) -> None:
@@ -43,7 +75,7 @@ def _log_to_stderr() -> None:
     logger.setLevel(logging.INFO)
 
 
-class _Live(Progress):
+class _Live(_Asking):
     """Drawn from the waiting loop. A spinner's own thread would compete with timed workers."""
 
     def __init__(self) -> None:

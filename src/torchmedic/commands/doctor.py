@@ -40,6 +40,7 @@ def doctor(
     metric: str | None = None,
     min_score: float | None = None,
     train: bool = False,
+    rerun: bool | None = None,
     recipe: PathLike = "torchmedic.toml",
     trace: PathLike | None = None,
     **options: Unpack[Options],
@@ -56,6 +57,11 @@ def doctor(
     else:
         subject = replace(user_workload(target, inputs, settings), train=train)
         sources = [subject.target.rpartition(":")[0]]
+        if rerun:
+            raise TorchmedicError(
+                "--rerun times a whole command, and this target is none",
+                "write it like: torchmedic doctor --rerun -- python predict.py",
+            )
     if goal not in GOALS:
         raise unknown("--goal", goal, GOALS)
     words = ",".join([allow] if isinstance(allow, str) else allow).replace(",", " ").split()
@@ -87,7 +93,7 @@ def doctor(
     check_replaceable(Path(recipe))
     with open_session("doctor", settings, outputs) as session:
         if isinstance(subject, list):
-            tune_program(session, subject, given)
+            tune_program(session, subject, given, rerun)
         elif settings.cluster:
             tune_each_kind(session, subject, given)
         else:

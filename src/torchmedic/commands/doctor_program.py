@@ -12,6 +12,7 @@ from torchmedic.core.recording import RecordedModel
 from torchmedic.core.records import Knobs, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.program.estimate import estimate
+from torchmedic.engine.program.rerun import time_whole
 from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
 
@@ -19,14 +20,23 @@ from torchmedic.engine.session import Session
 _MACHINE = ("cpu", "torch")
 
 
-def tune_program(session: Session, words: Sequence[str], options: DoctorOptions) -> None:
+def tune_program(
+    session: Session, words: Sequence[str], options: DoctorOptions, rerun: bool | None = None
+) -> None:
+    """With `rerun` None, the user is asked whether the command may run again."""
     check_budget(session.settings.budget)
     tuner = _Tuner(session, options)
     with program.recorded(session, words) as recording:
         models = program.worth_measuring(session, recording)
         program.measure_each(session, recording, models, tuner.tune_model)
-        save_recipe(tuner.recipe(), options.recipe)
-        session.run.summary["program"]["estimate"] = estimate(session.run)
+        recipe = tuner.recipe()
+        save_recipe(recipe, options.recipe)
+        summary = session.run.summary["program"]
+        summary["estimate"] = estimate(session.run)
+        if any(part.variant.knobs for part in (recipe, *recipe.models.values())):
+            summary["rerun"] = time_whole(session, words, recording, options.recipe, rerun)
+        elif rerun:
+            summary["rerun"] = {"problem": "the recipe changes nothing"}
 
 
 class _Tuner:

@@ -44,6 +44,10 @@ class Progress:
     def announce(self, text: str) -> None:
         """Something that the user should still see after the next stage has begun."""
 
+    def confirm(self, question: str) -> bool:
+        """Ask the user, if there is one. No answer is a no."""
+        return False
+
     def tick(self, seconds_left: float) -> None:
         pass
 

@@ -29,15 +29,15 @@ class Forward:
             return self.as_written(*args, **kwargs)
         if not entry.calls.thread.inside:
             if entry.supervisor:
-                return entry.supervisor(self.module, "forward", self._enter, args, kwargs)
-            return self._enter(args, kwargs)
+                return entry.supervisor(self.module, "forward", self.enter, args, kwargs)
+            return self.enter(args, kwargs)
         if self.is_root:
             return entry.call_root(self.run, args, kwargs)
         if entry.layout and (entry.calls.thread.contiguous or self.module._forward_hooks):
             return entry.call_for_users_code(self.run, args, kwargs)
         return self.run(*args, **kwargs)
 
-    def _enter(self, args: Any, kwargs: Any) -> Any:
+    def enter(self, args: Any, kwargs: Any) -> Any:
         if self.is_root:
             return self.entry.call_root(self.run, args, kwargs)
         return self.entry.call(self.run, args, kwargs)
@@ -75,8 +75,8 @@ class Method:
         if self.entry.calls.thread.inside:
             return self.__wrapped__(*args, **kwargs)
         if self.entry.supervisor:
-            return self.entry.supervisor(self.module, self.__name__, self._enter, args, kwargs)
-        return self._enter(args, kwargs)
+            return self.entry.supervisor(self.module, self.__name__, self.enter, args, kwargs)
+        return self.enter(args, kwargs)
 
-    def _enter(self, args: Any, kwargs: Any) -> Any:
+    def enter(self, args: Any, kwargs: Any) -> Any:
         return self.entry.call(self.__wrapped__, args, kwargs)

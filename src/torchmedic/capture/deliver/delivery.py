@@ -1,14 +1,13 @@
 """One model of the program: when it is rewritten, and when it gets its own layers back."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from torchmedic.capture.deliver.gradients import Gradients
 from torchmedic.capture.deliver.modes import is_training
@@ -16,6 +15,7 @@ from torchmedic.capture.deliver.supervisor import Supervisor, supervisor_of
 from torchmedic.capture.outermost import Call
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.recipe import Recipe
+from torchmedic.core import matches
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.rewrite.apply import apply_loaded
 from torchmedic.rewrite.calls import warn
@@ -24,6 +24,10 @@ from torchmedic.rewrite.tuning import plan_of
 # A rewrite takes about as long as loading the model, so one that is saved or copied between all
 # its calls is better left as it is.
 _MAX_REWRITES = 8
+# How long a call waits for others to leave the original, before it runs on that too.
+_MAX_WAIT_SECONDS = 5
+# Nothing shows when a thread has finished saving a model, unless that thread calls it again.
+_SAVING_SECONDS = 10
 
 
 class Delivery:
@@ -33,12 +37,8 @@ class Delivery:
         self._model = weakref.ref(model)
         self.table, self.recipe, self.path = table, recipe.of_model(table), path
         self.gradients = Gradients(self)
-        # Held while the model is being changed. Calls from other threads wait for it.
-        self.lock = threading.RLock()
-        # Held by the one call that waits for its first forward, which `_waiting` ends.
-        self._turn = threading.Lock()
-        self._waiting = ExitStack()
-        self.called = False
+        self.reset_locks()
+        self._called = False
         self.trains = bool(self.recipe.verified.get("train"))
         # Whether the model is left as it is from now on.
         self.ended = not active(self.recipe.variant.knobs, process=False)
@@ -53,34 +53,52 @@ class Delivery:
 
     def call(self, call: Call, run: Callable[[], Any]) -> Any:
         """Make the program's `call`, which `run` does, with the model rewritten first."""
-        model = call.module
-        if self.trains:
+        model, is_forward = call.module, call.method == "forward"
+        with self.lock:
+            if plan_of(model) is None:  # Else its supervisor notes the call.
+                self.note_call()
+            if self.trains:
+                self._rewrite()
+            elif self._is_pending() and not is_training(model):
+                if not self._is_being_saved():
+                    self.lock.wait_for(self._may_rewrite, _MAX_WAIT_SECONDS)
+                if is_forward and self._is_pending() and self._must_learn(call):
+                    return self.gradients.learn(model, call.run, call.args, call.kwargs)
+                if self._may_rewrite():
+                    self._rewrite()
+            elif self._is_pending() and is_forward:
+                self._warn(
+                    f"{self.table} is called in training mode, and the recipe is for inference; "
+                    "it runs on its original layers until the program calls eval()"
+                )
+            on_original = self._is_pending()
+            if on_original:
+                self._calls_on_original += 1
+        try:
+            return run()
+        finally:
+            if on_original:
+                with self.lock:
+                    self._calls_on_original -= 1
+                    self.lock.notify_all()
+
+    def note_call(self) -> None:
+        if not self._called:
+            self._called = True
+            matches.note(self.table)
+
+    def after_eval(self) -> None:
+        """A method such as `encode` may call `eval()` itself, and be the program's only call.
+
+        Under `dtype` that call stays as it is, since nothing would convert its arguments.
+        """
+        if self._calls_on_original and "dtype" not in self.recipe.variant.knobs:
             self.prepare()
-            return run()
-        if call.method == "forward":
-            with self.lock:
-                if self._is_pending():
-                    self._waiting.close()
-                    if self.gradients.must_learn(model, call.args, call.kwargs) and not is_training(
-                        model
-                    ):
-                        return self.gradients.learn(model, call.run, call.args, call.kwargs)
-                    self._rewrite_if_ready()
-            return run()
-        with ExitStack() as waiting:
-            waiting.enter_context(self._turn)
-            with self.lock:
-                if self._is_pending() and is_training(model):
-                    self._wait_for_forward(waiting)
-                else:
-                    self._rewrite_if_ready()
-                    waiting.close()
-            return run()
 
     def prepare(self) -> None:
         """Rewrite the model ahead of its first call, if it is ready for one."""
         with self.lock:
-            if not self.ended and (self.trains or not is_training(self.model)):
+            if not self.trains and not is_training(self.model):
                 self._rewrite()
 
     def pause(self) -> None:
@@ -89,17 +107,27 @@ class Delivery:
             if supervisor := supervisor_of(self.model):
                 supervisor.restore()
 
+    def pause_for_saving(self) -> None:
+        with self.lock:
+            self._saver = threading.get_ident()
+            self._saving_until = time.monotonic() + _SAVING_SECONDS
+            self.pause()
+
     def end(self, reason: str) -> None:
         """Give the model its own layers for good. One that was never called may start again."""
         with self.lock:
             if self._model() is not None:
                 self.pause()
-            if self.called and not self.ended:
+            if self._called and not self.ended:
                 self.ended = True
                 self._warn(f"{self.table} runs on its original layers from here on: {reason}")
 
     def reset_locks(self) -> None:
-        self.lock, self._turn = threading.RLock(), threading.Lock()
+        # Held while the model is being changed. Calls from other threads wait for it.
+        self.lock = threading.Condition()
+        self._calls_on_original = 0
+        # The thread that is saving the model, and until when other threads leave it as it is.
+        self._saver, self._saving_until = 0, 0.0
         if supervisor := supervisor_of(self.model):
             supervisor.reset_locks()
 
@@ -111,35 +139,23 @@ class Delivery:
     def _is_pending(self) -> bool:
         return not self.ended and plan_of(self.model) is None
 
-    def _wait_for_forward(self, waiting: ExitStack) -> None:
-        """A method such as `encode` may itself call `eval()`, so its mode shows only later."""
-        parts = set(map(id, self.model.modules()))
+    def _is_being_saved(self) -> bool:
+        return self._saver != threading.get_ident() and time.monotonic() < self._saving_until
 
-        def before_forward(module: nn.Module, args: Any) -> None:
-            if id(module) in parts:
-                with self.lock:
-                    waiting.close()
-                    self._rewrite_if_ready()
+    def _may_rewrite(self) -> bool:
+        return self._calls_on_original <= 0 or not self._is_pending()
 
-        waiting.enter_context(register_module_forward_pre_hook(before_forward))
-        self._waiting = waiting
-
-    def _rewrite_if_ready(self) -> None:
-        if not self._is_pending():
-            return
-        if is_training(self.model):
-            self._warn(
-                f"{self.table} is called in training mode, and the recipe is for inference; "
-                "it runs on its original layers until the program calls eval()"
-            )
-        elif self._rewrites >= _MAX_REWRITES:
-            self.end("the program keeps saving, copying or changing it between calls")
-        else:
-            self._rewrite()
+    def _must_learn(self, call: Call) -> bool:
+        return self.gradients.must_learn(call.module, call.args, call.kwargs)
 
     def _rewrite(self) -> None:
-        model = self.model
+        if not self._is_pending() or self._is_being_saved():
+            return
+        if self._rewrites >= _MAX_REWRITES:
+            self.end("the program keeps saving, copying or changing it between calls")
+            return
         self._rewrites += 1
+        model = self.model
         for part in model.modules():
             if supervisor := supervisor_of(part):
                 supervisor.delivery.pause()
@@ -159,6 +175,9 @@ class Delivery:
         if self.trains:
             self.ended = True  # Nothing that the program may do calls for the original layers.
         else:
+            if trained and supervisor.plan.rewrote_weights:
+                self.gradients.standing_obstacle = "the recipe replaces its weights"
             supervisor.activate()
+        self.lock.notify_all()
         if doubts and self._rewrites == 1:
             warn(f"recipe '{self.path}', for {self.table}: {'; '.join(doubts)}")

@@ -28,16 +28,22 @@ class Gradients:
     def __init__(self, delivery: "Delivery") -> None:
         self.delivery = delivery
         self._patterns: dict[Any, Pattern] = {}
+        # Why no call of this model can be computed again.
+        self.standing_obstacle: str | None = None
 
     def must_learn(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether this call must run on the original, through `learn`."""
-        if not torch.is_grad_enabled() or not _sources(module, args, kwargs):
+        if not torch.is_grad_enabled():
+            return False
+        if not self.standing_obstacle and not _sources(module, args, kwargs):
             return False
         pattern = self._patterns.get(_kind_of_call(module, args, kwargs))
-        return pattern is None or (any(pattern) and _obstacle(module, args, kwargs) is not None)
+        if pattern is None:
+            return True
+        return any(pattern) and bool(self.standing_obstacle or _obstacle(module, args, kwargs))
 
     def learn(self, module: nn.Module, original: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        obstacle = _obstacle(module, args, kwargs)
+        obstacle = _obstacle(module, args, kwargs) or self.standing_obstacle
         kind = _kind_of_call(module, args, kwargs)
         held = _held_tensors(module, args, kwargs)
         before = list(map(id, held)), _versions(held)

@@ -1,5 +1,6 @@
 """Finds the models that a recipe names, as the program calls them."""
 
+import functools
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from torchmedic.capture.deliver.delivery import Delivery
+from torchmedic.capture.deliver.supervisor import Supervisor
 from torchmedic.capture.outermost import Call, watch
 from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.core import matches
@@ -30,6 +32,7 @@ def watch_for(path: Path) -> None:
         warn(f"{error.message}; no model is rewritten in this process")
         return
     watch(matcher.handle, matcher.entry_methods, matcher.notice)
+    matcher.notice_eval()
     # What is registered first runs last, and rewriting starts the threads that must end.
     end_threads_before_fork()
     os.register_at_fork(before=matcher.before_fork, after_in_child=matcher.after_fork)
@@ -38,36 +41,46 @@ def watch_for(path: Path) -> None:
 class _Matcher:
     def __init__(self, recipe: Recipe, path: Path) -> None:
         self.recipe, self.path = recipe, path
-        self.class_names = {model.class_name for model in recipe.models.values()}
+        # By the name of a class: the methods by which its models are rewritten.
+        self.methods: dict[str, set[str]] = {}
+        for model in recipe.models.values():
+            self.methods.setdefault(model.class_name, {"forward"}).update(model.calls)
         self.lock = threading.RLock()
         # By id, since a module need not be hashable. An entry goes when its module does.
         self.candidates: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.deliveries: dict[int, Delivery | None] = {}
 
     def entry_methods(self, kind: type[nn.Module]) -> list[str]:
-        tables = [m for m in self.recipe.models.values() if m.class_name == kind.__name__]
-        if not tables:
-            return []
-        # TorchScript's forward is no function.
-        is_python = isinstance(getattr(kind, "forward", None), FunctionType)
-        return ["forward" if is_python else "__call__", *(c for t in tables for c in t.calls)]
+        methods = list(self.methods.get(kind.__name__, ()))
+        if methods and not isinstance(getattr(kind, "forward", None), FunctionType):
+            methods.append("__call__")  # TorchScript's forward cannot be watched.
+        return methods
 
     def notice(self, module: nn.Module) -> None:
-        if type(module).__name__ in self.class_names:
+        if type(module).__name__ in self.methods:
             self.candidates[id(module)] = module
+
+    def notice_eval(self) -> None:
+        plain = nn.Module.eval
+
+        @functools.wraps(plain)
+        def noticing(module: nn.Module) -> nn.Module:
+            result = plain(module)
+            if delivery := self.deliveries.get(id(module)):
+                delivery.after_eval()
+            return result
+
+        nn.Module.eval = noticing  # type: ignore[method-assign,assignment]
 
     def handle(self, call: Call) -> Any:
         module = call.module
-        if type(module).__name__ not in self.class_names:
-            return call.run()
+        if call.method not in self.methods.get(type(module).__name__, ()):
+            return call.ignore()
         delivery = self.deliveries.get(id(module))
         if id(module) not in self.deliveries and not _called_by_torchmedic():
             delivery = self._match(module)
         if delivery is None:
             return call.run()
-        if not delivery.called:
-            delivery.called = True
-            matches.note(delivery.table)
         return delivery.call(call, lambda: _run_as_it_now_is(call))
 
     def _match(self, module: nn.Module) -> Delivery | None:
@@ -93,7 +106,7 @@ class _Matcher:
             delivery = Delivery(module, table, self.recipe, self.path)
             # A model within this one is rewritten with it, and is never seen on its own.
             for part in list(module.modules())[1:]:
-                if type(part).__name__ in self.class_names and (inner := self._table_of(part)):
+                if type(part).__name__ in self.methods and (inner := self._table_of(part)):
                     matches.note(inner)
         self.deliveries[id(module)] = delivery
         weakref.finalize(module, self.deliveries.pop, id(module), None).atexit = False
@@ -122,13 +135,16 @@ def _run_as_it_now_is(call: Call) -> Any:
     """The method was looked up on the class, and the model may have got a faster one since."""
     faster = vars(call.module).get(call.method)
     if (
-        isinstance(faster, Forward | Method)
-        and call.function is getattr(type(call.module), call.method, None)
-        and getattr(faster, "own", None) is None
-        and not faster.entry.calls.thread.inside
+        not isinstance(faster, Forward | Method)
+        or call.function is not getattr(type(call.module), call.method, None)
+        or getattr(faster, "own", None) is not None
+        or faster.entry.calls.thread.inside
     ):
-        return faster(*call.args, **call.kwargs)
-    return call.run()
+        return call.run()
+    supervisor = faster.entry.supervisor
+    if isinstance(supervisor, Supervisor):
+        return supervisor.supervise(call.module, call.method, faster.enter, call.args, call.kwargs)
+    return faster(*call.args, **call.kwargs)
 
 
 def _called_by_torchmedic() -> bool:

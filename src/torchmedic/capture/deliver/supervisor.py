@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.capture.deliver.modes import mode_readers
+from torchmedic.capture.outermost import show_to_recorder
 from torchmedic.rewrite.copying import shares_storage, trial_copy
 from torchmedic.rewrite.guards import Guards
 from torchmedic.rewrite.nested import tensors
@@ -81,8 +82,15 @@ class Supervisor:
         self, module: nn.Module, method: str, enter: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """`enter(args, kwargs)` makes the call on the rewritten model."""
+        run = functools.partial(self.supervise, module, method, enter, args, kwargs)
+        return show_to_recorder(module, method, run, args, kwargs)
+
+    def supervise(
+        self, module: nn.Module, method: str, enter: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         if self.active:
             self._check_model()
+        self.delivery.note_call()
         gradients = self.delivery.gradients
         with_gradients = torch.is_grad_enabled()
         if self.active and method == "forward" and gradients.must_learn(module, args, kwargs):
@@ -191,18 +199,18 @@ class _StandIns:
 
     def save(self, *args: Any, **kwargs: Any) -> None:
         if self.supervisor.has_rewritten_weights:
-            self.delivery.pause()
+            self.delivery.pause_for_saving()
         type(self.module)._save_to_state_dict(self.module, *args, **kwargs)
 
     def reduce(self, protocol: int) -> Any:
         """A pickle or a copy holds the original, which is rewritten where it is next called."""
         callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
         if trial_copy.__code__ not in callers:
-            self.delivery.pause()
+            self.delivery.pause_for_saving()
         return type(self.module).__reduce_ex__(self.module, protocol)
 
     def script(self) -> nn.Module:
-        self.delivery.pause()
+        self.delivery.pause_for_saving()
         prepare = getattr(self.module, "__prepare_scriptable__", None)
         return prepare() if prepare else self.module
 

@@ -5,27 +5,24 @@ Any Python 3 that the user's command starts runs it, so it needs only the standa
 
 import importlib
 import importlib.util
+import json
 import os
 import sys
 
 _OLDEST_PYTHON = (3, 11)
 
 
-def _start_task() -> None:
-    task = os.environ.get("TORCHMEDIC_TASK")
-    if not task:
-        return
+def _start_tasks() -> None:
     if sys.version_info < _OLDEST_PYTHON:
         _report(f"{sys.executable} is older than Python 3.11, which torchmedic needs")
     elif importlib.util.find_spec("torchmedic") is None:
         _report(f"torchmedic is not installed for {sys.executable}; install it there with pip")
     else:
         try:
-            module = importlib.import_module(f"torchmedic.capture.{task}")
+            for task, argument in json.loads(os.environ["TORCHMEDIC_TASKS"]).items():
+                importlib.import_module(f"torchmedic.capture.{task}").start(argument)
         except ImportError as error:
             _report(f"the torchmedic of {sys.executable} does not load ({error}); reinstall it")
-        else:
-            module.start(os.environ["TORCHMEDIC_ARGUMENT"])
 
 
 def _report(problem: str) -> None:
@@ -52,4 +49,5 @@ try:
     # It goes first, since it may be what puts torch and torchmedic on the path.
     _run_hidden_sitecustomize()
 finally:
-    _start_task()
+    if "TORCHMEDIC_TASKS" in os.environ:
+        _start_tasks()

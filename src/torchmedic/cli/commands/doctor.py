@@ -34,6 +34,13 @@ def command(
     train: Annotated[
         bool, typer.Option("--train", help="Tune a training step: forward and backward.")
     ] = False,
+    rerun: Annotated[
+        bool | None,
+        typer.Option(
+            "--rerun/--no-rerun",
+            help="Run the command again, to time it whole. Default: ask on a terminal.",
+        ),
+    ] = None,
     recipe: Annotated[
         Path, flag("--recipe", "FILE", "Where to write the recipe. Default: torchmedic.toml.")
     ] = Path("torchmedic.toml"),
@@ -60,6 +67,7 @@ def command(
         metric=metric,
         min_score=min_score,
         train=train,
+        rerun=rerun,
         recipe=recipe,
         trace=trace,
         **shared,

@@ -41,6 +41,7 @@ def record(
     samples: bool = True,
     environment: Mapping[str, str] = os.environ,
     stdout: IO[bytes] | None = None,
+    stderr: IO[bytes] | None = None,
 ) -> Recording:
     """Run the command once. The recording is in the session's folder, and goes with it.
 
@@ -48,13 +49,14 @@ def record(
     """
     require_posix("recording a command")
     name, folder = program_name(words), Path(tempfile.mkdtemp(dir=session.folder))
-    if not samples:
+    if samples:
+        session.progress.announce(f"recording {name}")
+    else:
         (folder / NO_SAMPLES).touch()
-    session.progress.announce(f"recording {name}")
     environment = with_task(environment, "record", str(folder), folder / _PROBLEMS)
     with _stop_requests() as requests:
         start = time.monotonic()
-        process = _launch(words, environment, stdout)
+        process = _launch(words, environment, stdout, stderr)
         try:
             stopped = _wait(session, process, folder, requests)
             seconds = time.monotonic() - start
@@ -69,10 +71,13 @@ def record(
 
 
 def _launch(
-    words: Sequence[str], environment: Mapping[str, str], stdout: IO[bytes] | None
+    words: Sequence[str],
+    environment: Mapping[str, str],
+    stdout: IO[bytes] | None,
+    stderr: IO[bytes] | None,
 ) -> subprocess.Popen[bytes]:
     try:
-        return subprocess.Popen(words, env=environment, stdout=stdout)
+        return subprocess.Popen(words, env=environment, stdout=stdout, stderr=stderr)
     except (OSError, ValueError) as error:
         hint = "write it like: -- python predict.py"
         if words[0].endswith(".py"):

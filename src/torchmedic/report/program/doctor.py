@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torchmedic.core.records import Knobs, Run
 from torchmedic.core.units import format_time
-from torchmedic.report.program import models, time
+from torchmedic.report.program import models, rerun, time
 from torchmedic.report.program.training import step_estimate
 from torchmedic.report.view import Block, Step, Steps, Text, View, filled, section
 from torchmedic.report.views.doctor import checked, gain, headline, search, steps, wrong
@@ -15,7 +15,12 @@ Parts = dict[str, Run]
 
 
 def view(run: Run, title: str, parts: Parts) -> View:
-    gains = [*time.blocks(run), *_each(parts, gain.blocks), models.left_out(run)]
+    gains = [
+        *time.blocks(run),
+        *_each(parts, gain.blocks),
+        *rerun.blocks(run),
+        models.left_out(run),
+    ]
     blocks = [
         *section("What you gain", gains),
         *section("What was wrong", _each(parts, wrong.blocks)),
@@ -26,11 +31,10 @@ def view(run: Run, title: str, parts: Parts) -> View:
         f"In {name}, {_lower(headline.conclusion(part))}" for name, part in parts.items()
     ]
     assurances = [(name, headline.assurance(part)) for name, part in parts.items()]
+    whole = rerun.sentence(run) or _estimate(run)
     return View(
         title,
-        " ".join(
-            filter(None, [time.minor_share(run), *conclusions, step_estimate(run), _estimate(run)])
-        ),
+        " ".join(filter(None, [time.minor_share(run), *conclusions, step_estimate(run), whole])),
         blocks,
         assurance="\n".join(
             f"{name}: {text}" if len(parts) > 1 else text for name, text in assurances

@@ -10,6 +10,7 @@ from torchmedic.core.records import Value
 from torchmedic.rewrite.entry import Cast
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import float_dtype
+from torchmedic.rewrite.tracing.reading import static_attribute
 
 
 def rewrite(plan: Plan, value: Value) -> None:
@@ -30,5 +31,5 @@ def _methods(model: nn.Module) -> list[str]:
         if not name.startswith("_")
         and not hasattr(nn.Module, name)
         and name not in vars(model)
-        and inspect.isfunction(inspect.getattr_static(model, name))
+        and inspect.isfunction(static_attribute(type(model), name))
     ]

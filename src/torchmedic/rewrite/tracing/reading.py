@@ -44,6 +44,16 @@ def read_attribute(guards: Guards, owner: Any, name: str) -> Any:
     return in_class
 
 
+def static_attribute(kind: type, name: str) -> Any:
+    """A class's attribute as it is stored, or MISSING.
+
+    Within a user's program, `capture` puts descriptors in place of the methods that it watches.
+    """
+    found = inspect.getattr_static(kind, name, MISSING)
+    is_watched = type(found).__module__.startswith("torchmedic.capture.")
+    return found.__wrapped__ if is_watched else found
+
+
 def read_from_super(guards: Guards, kind: type, owner: Any, name: str) -> Any:
     parents = type(owner).__mro__
     for parent in parents[parents.index(kind) + 1 :]:
@@ -54,7 +64,7 @@ def read_from_super(guards: Guards, kind: type, owner: Any, name: str) -> Any:
 
 def _bind(guards: Guards, kind: type, name: str, instance: Any) -> Any:
     """A class's attribute, as seen from `instance` or, for None, from the class."""
-    found = inspect.getattr_static(kind, name, MISSING)
+    found = static_attribute(kind, name)
     if isinstance(found, classmethod):
         return found.__get__(None, kind)
     known = isinstance(found, (FunctionType, staticmethod, property))

@@ -1,0 +1,126 @@
+"""`--rerun`: the whole command, timed without its recipe and under `torchmedic run`."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchmedic.core import stats
+from torchmedic.core.errors import CommandFailed, TorchmedicError
+from torchmedic.core.recording import Recording
+from torchmedic.core.units import format_duration
+from torchmedic.engine.program import printed
+from torchmedic.engine.program.running import record
+from torchmedic.engine.session import Session
+
+# Two pairs give an interval too wide to say anything. A short command gets more than three.
+_FEWEST_PAIRS, _MOST_PAIRS = 3, 6
+_TARGET_SECONDS = 120
+_SIDES = {"before": "as it is", "after": "under the recipe"}
+# What `torchmedic run` says on the command's stderr.
+_OUR_MESSAGE = re.compile(r"(?:^|UserWarning: )torchmedic: (.+)")
+_SHOWN_ERROR_LINES = 20
+
+
+@dataclass
+class _Side:
+    seconds: list[float] = field(default_factory=list)
+    outputs: list[Path] = field(default_factory=list)
+
+
+class _DoesNotCount(Exception):
+    pass
+
+
+def time_whole(
+    session: Session, words: Sequence[str], recording: Recording, recipe: Path, wanted: bool | None
+) -> dict[str, Any] | None:
+    """What `summary["program"]["rerun"]` holds. With `wanted` None, the user is asked."""
+    if wanted is False:
+        return None
+    if recording.stopped:
+        return {"problem": "the command does not end by itself"} if wanted else None
+    pairs = min(_MOST_PAIRS, max(_FEWEST_PAIRS, int(_TARGET_SECONDS / (2 * recording.seconds))))
+    duration = format_duration(2 * pairs * recording.seconds)
+    question = (
+        f"The recipe is written. To time the whole program, run {recording.name} {2 * pairs} more "
+        f"times, with all its side effects? That takes about {duration}."
+    )
+    if not (wanted or session.progress.confirm(question)):
+        return None
+    session.progress.announce(f"rerunning {recording.name} {2 * pairs} times: about {duration}")
+    return _Rerun(session, words, recording, recipe).run(pairs)
+
+
+class _Rerun:
+    def __init__(
+        self, session: Session, words: Sequence[str], recording: Recording, recipe: Path
+    ) -> None:
+        self.session, self.recording = session, recording
+        # The very command that the report gives, so that its own start counts too.
+        launcher = [sys.executable, "-P", "-m", "torchmedic", "run", str(recipe.resolve()), "--"]
+        self.commands = {"before": list(words), "after": [*launcher, *words]}
+        self.sides = {name: _Side() for name in _SIDES}
+        self.messages: list[str] = []
+
+    def run(self, pairs: int) -> dict[str, Any]:
+        """It ends at the first run that does not count, since each has side effects."""
+        problem = None
+        try:
+            for pair in range(pairs):
+                # The order alternates, so that a machine that drifts favours neither side.
+                for side in ("before", "after") if pair % 2 else ("after", "before"):
+                    self._run_once(side, 2 * pairs)
+        except _DoesNotCount as error:
+            problem = str(error)
+        before, after = self.sides["before"], self.sides["after"]
+        times = list(zip(before.seconds, after.seconds, strict=False))
+        found: dict[str, Any] = {"pairs": times, "problem": problem, "messages": self.messages}
+        if times:
+            timing = stats.compare("before", "after", times, launches=len(times))
+            found |= {key: getattr(timing, key) for key in ("speedup", "low", "high", "verdict")}
+            found["output"] = printed.compare(before.outputs, after.outputs)
+        return found
+
+    def _run_once(self, side: str, total: int) -> None:
+        number = 1 + sum(len(each.seconds) for each in self.sides.values())
+        name = f"run {number} of {total}, {_SIDES[side]}"
+        output, errors = (self.session.folder / f"rerun-{number}.{end}" for end in ("out", "err"))
+        self.session.progress.announce(name)
+        with suppress(OSError):  # Input from a file can be read again, and from a pipe it cannot.
+            os.lseek(0, 0, os.SEEK_SET)
+        try:
+            with output.open("wb") as stdout, errors.open("wb") as stderr:
+                again = record(
+                    self.session, self.commands[side], False, stdout=stdout, stderr=stderr
+                )
+        except CommandFailed as error:
+            for line in self._lines(errors)[-_SHOWN_ERROR_LINES:]:
+                self.session.progress.announce(line)
+            raise _DoesNotCount(f"{name}, failed with exit status {error.exit_status}") from None
+        except TorchmedicError:
+            raise _DoesNotCount(f"{name}, ended before it called a model") from None
+        for line in self._lines(errors):
+            if (ours := _OUR_MESSAGE.search(line)) and ours[1] not in self.messages:
+                self.messages.append(ours[1])
+        if again.stopped:
+            raise _DoesNotCount(f"{name}, was stopped")
+        if again.signature() != self.recording.signature():
+            raise _DoesNotCount(f"{name}, {_other_calls(self.recording, again)}")
+        self.sides[side].seconds.append(again.seconds)
+        self.sides[side].outputs.append(output)
+
+    @staticmethod
+    def _lines(path: Path) -> list[str]:
+        return path.read_text("utf-8", errors="replace").splitlines()
+
+
+def _other_calls(recorded: Recording, again: Recording) -> str:
+    first, now = recorded.signature().total(), again.signature().total()
+    if first != now:
+        return f"made other model calls than the recording: {now} in place of {first}"
+    return "called its models with other shapes than in the recording"

@@ -1,0 +1,70 @@
+"""What `--rerun` measured: the whole command, and whether it printed the same."""
+
+import statistics
+from typing import Any
+
+from torchmedic.core.records import Run
+from torchmedic.core.units import format_time
+from torchmedic.report import phrases
+from torchmedic.report.view import Block, Table, Text
+
+
+def _rerun(run: Run) -> dict[str, Any]:
+    return run.summary["program"].get("rerun") or {}
+
+
+def sentence(run: Run) -> str:
+    """For the headline, in place of the estimate. Empty if no pair of runs counted."""
+    found = _rerun(run)
+    if not found.get("pairs"):
+        return ""
+    before, after = (format_time(statistics.fmean(s)) for s in zip(*found["pairs"], strict=True))
+    speed = f"{found['speedup']:.2f}x as fast"
+    if found["low"] is None:
+        speed += " in a single pair of runs, which gives no interval"
+    else:
+        speed += f" ({found['low']:.2f} to {found['high']:.2f})"
+    endings = {"inconclusive": ", which noise may explain", "same": ", which is no gain"}
+    ending = "" if found["low"] is None else endings.get(found["verdict"], "")
+    return (
+        f"Measured, the whole program is {speed}: {after} in place of {before}{ending}. "
+        f"{_output(found['output'], len(found['pairs']))}"
+    )
+
+
+def _output(found: dict[str, Any], pairs: int) -> str:
+    lines, unsteady, different = found["lines"], found["unsteady"], found["different"]
+    if not lines:
+        return "It prints nothing on standard output that could be compared."
+    if unsteady == lines:
+        return "Its standard output varies without the recipe too, so it cannot be compared."
+    text = "Its standard output is the same"
+    if different:
+        text = f"Its standard output differs in {different} of {phrases.count(lines, 'line')}"
+        if found["largest"] is None:
+            text += f", first in line {found['first']}"
+        else:
+            text += f", only in decimal numbers and by at most {found['largest']:.1g}"
+        if pairs == 1:
+            text += ", and may vary without the recipe too"
+    if unsteady:
+        varying = "varies" if unsteady == 1 else "vary"
+        text += f", apart from {phrases.count(unsteady, 'line')} that {varying} from run to run"
+    return f"{text}."
+
+
+def blocks(run: Run) -> list[Block]:
+    found, program = _rerun(run), run.summary["program"]
+    if not found:
+        can_rerun = program.get("estimate") and not program["stopped"]
+        offer = "--rerun measures the whole program, by running the command several more times."
+        return [Text("", [offer] if can_rerun else [])]
+    pairs, rows, lines = found.get("pairs", []), [], []
+    for side, name in enumerate(("as it is", "under the recipe") if pairs else ()):
+        rows.append([name, ", ".join(format_time(pair[side]) for pair in pairs)])
+    if found["problem"] and pairs:
+        lines.append(f"The reruns ended early: {found['problem']}. That run does not count.")
+    elif found["problem"]:
+        lines.append(f"The whole program could not be timed: {found['problem']}.")
+    lines += [f"torchmedic run said: {message}" for message in found.get("messages", [])]
+    return [Table(f"Each rerun of {program['name']}", [], rows), Text("", lines)]

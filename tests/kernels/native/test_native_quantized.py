@@ -151,6 +151,17 @@ def test_rows_from_zero_to_huge_keep_their_precision(kind):
     assert ((output - expected).abs() <= 0.05 * expected.abs().amax(1, keepdim=True)).all()
 
 
+@pytest.mark.parametrize("taps", [1, 3])
+def test_the_rounding_errors_of_a_convs_weights_cancel(taps):
+    operation = operation_of(
+        (20, 200, taps, taps), Geometry((0, 0), (1, 1), (1, 1), 1), ACTIVATIONS[0]
+    )
+    values, scales, balance = make(CONV_KERNELS["int8"], operation).rounded_weight()
+    errors = operation.weight.movedim(1, -1) / balance / scales.view(-1, 1, 1, 1) - values
+    assert errors.sum(3 if taps == 1 else (1, 2)).abs().max() < 0.501
+    assert errors.abs().max() < 1 and errors.std() < 0.33
+
+
 def test_an_outlier_harms_int8_and_not_int8_weights():
     operation = operation_of((64, 256), None, ACTIVATIONS[0])
     operation.weight[:, 0] = 0

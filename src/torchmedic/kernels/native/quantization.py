@@ -36,8 +36,30 @@ def round_to_int8(weight: Tensor) -> RoundedWeight:
     rows = balanced.flatten(1)
     largest = torch.maximum(rows.amax(1), -rows.amin(1))
     scales = (largest / MAX_WEIGHT).clamp(min=torch.finfo(torch.float32).tiny)
-    integers = balanced.div_(scales.view(-1, *[1] * (weight.dim() - 1))).round_()
+    steps = balanced.div_(scales.view(-1, *[1] * (weight.dim() - 1)))
+    if weight.dim() == 2:
+        integers = steps.round_()
+    elif weight.shape[1:3] == (1, 1):
+        integers = _round_keeping_sums(steps)
+    else:
+        taps_last = steps.flatten(1, 2).transpose(1, 2)
+        integers = _round_keeping_sums(taps_last).transpose(1, 2).reshape(weight.shape)
     return RoundedWeight(integers.to(torch.int8), scales, balance)
+
+
+def _round_keeping_sums(values: Tensor) -> Tensor:
+    """Integers whose sums along the last dimension are off by at most 1/2.
+
+    After a ReLU all of a conv's inputs are positive, and neighbouring pixels are alike, so rounding
+    errors of one sign would add up. The few values nearest to a tie are rounded the other way.
+    """
+    integers = values.round()
+    errors = values - integers
+    missing = errors.sum(-1, keepdim=True).round()
+    direction, count = missing.sign(), missing.abs()
+    nearest_to_a_tie = (errors * direction).topk(int(count.max())).indices
+    ranks = torch.arange(nearest_to_a_tie.shape[-1])
+    return integers.scatter_add_(-1, nearest_to_a_tie, direction * (ranks < count))
 
 
 def _balance(weight: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
 from torchmedic.kernels.native.attention import scaled_dot_product_attention
 from torchmedic.rewrite.calls import Calls
@@ -76,7 +76,11 @@ class _NotCatching:
         self.run = run
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(_get_current_function_mode(), _AttentionMode):
+        mode = _get_current_function_mode()
+        if type(mode) is not _AttentionMode:
             return self.run(*args, **kwargs)
-        with _pop_mode_temporarily():
+        _pop_mode()
+        try:
             return self.run(*args, **kwargs)
+        finally:
+            _push_mode(mode)

@@ -6,24 +6,35 @@ from torch import nn
 
 from torchmedic.core.observation import LayerProfile
 from torchmedic.rewrite.layers import LAYERS
+from torchmedic.rewrite.native.modules import has_kernel
 from torchmedic.rewrite.plan import Plan
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.timer import PYTHON, Timings
 
 # What `fuse` would absorb into the layer before it.
 _FUSIBLE = ("torch.nn.modules.batchnorm", "torch.nn.modules.activation")
+_AROUND_A_KERNEL = (PYTHON, "new_empty", "new_empty_strided", "contiguous", "clone")
 
 
 def name_native_kernels(plan: Plan, profiler: OperatorProfiler, timings: Timings) -> Timings:
     """torch does not see a native kernel run, so its time would pass for Python's."""
-    kernels = {layer.name: layer.kernel for layer in plan.packed_layers()}
+    native = {
+        layer.name: layer.kernel.name
+        for layer in plan.packed_layers()
+        if layer.kernel.family == "native"
+    }
+    # A pool or a norm that its kernel declined has run one of torch's operators.
+    on_torch = {site.module for site in timings.costs if site.operator not in _AROUND_A_KERNEL}
+    others = {name: module for module, name in plan.names.items() if has_kernel(module)}
+    if "native" in plan.families:
+        native |= dict.fromkeys(others.keys() - on_torch, "native")
     costs = {}
     for site, cost in timings.costs.items():
-        kernel = kernels.get(site.module)
-        if site.operator == PYTHON and kernel and kernel.family == "native":
-            site = site._replace(operator=kernel.name)
-            profiler.sites[site] = SiteInfo(kind="product")
-            profiler.sites[site].kernels[f"native {kernel.name}"] = 1
+        if site.operator == PYTHON and site.module in native:
+            site = site._replace(operator=native[site.module])
+            multiplies = isinstance(others.get(site.module), nn.ConvTranspose2d | None)
+            profiler.sites[site] = SiteInfo(kind="product" if multiplies else "other")
+            profiler.sites[site].kernels[f"native {site.operator}"] = 1
         costs[site] = cost
     return replace(timings, costs=costs)
 

@@ -12,7 +12,7 @@ from torchmedic.core.recording import RecordedModel
 from torchmedic.core.records import Knobs, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.program.estimate import estimate
-from torchmedic.engine.program.rerun import time_whole
+from torchmedic.engine.program.rerun import Rerun
 from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
 
@@ -25,7 +25,7 @@ def tune_program(
 ) -> None:
     """With `rerun` None, the user is asked whether the command may run again."""
     check_budget(session.settings.budget)
-    tuner = _Tuner(session, options)
+    tuner, again = _Tuner(session, options), Rerun(session, words)
     with program.recorded(session, words) as recording:
         models = program.worth_measuring(session, recording)
         program.measure_each(session, recording, models, tuner.tune_model)
@@ -34,7 +34,7 @@ def tune_program(
         summary = session.run.summary["program"]
         summary["estimate"] = estimate(session.run)
         if any(part.variant.knobs for part in (recipe, *recipe.models.values())):
-            summary["rerun"] = time_whole(session, words, recording, options.recipe, rerun)
+            summary["rerun"] = again.measure(recording, options.recipe, rerun)
         elif rerun:
             summary["rerun"] = {"problem": "the recipe changes nothing"}
 

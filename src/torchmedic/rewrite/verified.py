@@ -48,5 +48,5 @@ class VerifiedInputs:
         verified = ", ".join(map(str, self.specs)) + (", with tied sizes" if self.tied else "")
         return (
             f"the input {seen} is outside what the recipe verified ({verified}); "
-            "run the doctor with it as --input"
+            "run the doctor again, on inputs that include it"
         )

@@ -36,45 +36,52 @@ class _DoesNotCount(Exception):
     pass
 
 
-def time_whole(
-    session: Session, words: Sequence[str], recording: Recording, recipe: Path, wanted: bool | None
-) -> dict[str, Any] | None:
-    """What `summary["program"]["rerun"]` holds. With `wanted` None, the user is asked."""
-    if wanted is False:
-        return None
-    if recording.stopped:
-        return {"problem": "the command does not end by itself"} if wanted else None
-    pairs = min(_MOST_PAIRS, max(_FEWEST_PAIRS, int(_TARGET_SECONDS / (2 * recording.seconds))))
-    duration = format_duration(2 * pairs * recording.seconds)
-    question = (
-        f"The recipe is written. To time the whole program, run {recording.name} {2 * pairs} more "
-        f"times, with all its side effects? That takes about {duration}."
-    )
-    if not (wanted or session.progress.confirm(question)):
-        return None
-    session.progress.announce(f"rerunning {recording.name} {2 * pairs} times: about {duration}")
-    return _Rerun(session, words, recording, recipe).run(pairs)
+class Rerun:
+    """Made before the command's first run, to note where its input begins."""
 
-
-class _Rerun:
-    def __init__(
-        self, session: Session, words: Sequence[str], recording: Recording, recipe: Path
-    ) -> None:
-        self.session, self.recording = session, recording
-        # The very command that the report gives, so that its own start counts too.
-        launcher = [sys.executable, "-P", "-m", "torchmedic", "run", str(recipe.resolve()), "--"]
-        self.commands = {"before": list(words), "after": [*launcher, *words]}
+    def __init__(self, session: Session, words: Sequence[str]) -> None:
+        self.session, self.words = session, words
         self.sides = {name: _Side() for name in _SIDES}
         self.messages: list[str] = []
+        # Input from a file can be read again. Input from a pipe or a terminal cannot.
+        self.input_start: int | None = None
+        with suppress(OSError):
+            self.input_start = os.lseek(0, 0, os.SEEK_CUR)
 
-    def run(self, pairs: int) -> dict[str, Any]:
+    def measure(
+        self, recording: Recording, recipe: Path, wanted: bool | None
+    ) -> dict[str, Any] | None:
+        """What `summary["program"]["rerun"]` holds. With `wanted` None, the user is asked."""
+        if wanted is False:
+            return None
+        if recording.stopped:
+            return {"problem": "its recording was stopped before it ended"} if wanted else None
+        pairs = int(_TARGET_SECONDS / (2 * recording.seconds))
+        pairs = min(_MOST_PAIRS, max(_FEWEST_PAIRS, pairs))
+        times = f"{recording.name} {2 * pairs} more times"
+        duration = format_duration(2 * pairs * recording.seconds)
+        question = (
+            f"The recipe is written. To time the whole program, run {times}, with all its side "
+            f"effects? That takes about {duration}."
+        )
+        if not (wanted or self.session.progress.confirm(question)):
+            return None
+        self.session.progress.announce(f"running {times}, for about {duration}")
+        # The very command that the report gives, so that its own start counts too.
+        launcher = [sys.executable, "-P", "-m", "torchmedic", "run", str(recipe.resolve()), "--"]
+        commands = {"before": list(self.words), "after": [*launcher, *self.words]}
+        return self._run_pairs(commands, recording, pairs)
+
+    def _run_pairs(
+        self, commands: dict[str, list[str]], recording: Recording, pairs: int
+    ) -> dict[str, Any]:
         """It ends at the first run that does not count, since each has side effects."""
         problem = None
         try:
             for pair in range(pairs):
                 # The order alternates, so that a machine that drifts favours neither side.
                 for side in ("before", "after") if pair % 2 else ("after", "before"):
-                    self._run_once(side, 2 * pairs)
+                    self._run_once(side, commands[side], recording, 2 * pairs)
         except _DoesNotCount as error:
             problem = str(error)
         before, after = self.sides["before"], self.sides["after"]
@@ -86,37 +93,35 @@ class _Rerun:
             found["output"] = printed.compare(before.outputs, after.outputs)
         return found
 
-    def _run_once(self, side: str, total: int) -> None:
+    def _run_once(self, side: str, words: list[str], recording: Recording, total: int) -> None:
         number = 1 + sum(len(each.seconds) for each in self.sides.values())
         name = f"run {number} of {total}, {_SIDES[side]}"
         output, errors = (self.session.folder / f"rerun-{number}.{end}" for end in ("out", "err"))
         self.session.progress.announce(name)
-        with suppress(OSError):  # Input from a file can be read again, and from a pipe it cannot.
-            os.lseek(0, 0, os.SEEK_SET)
+        if self.input_start is not None:
+            os.lseek(0, self.input_start, os.SEEK_SET)
         try:
             with output.open("wb") as stdout, errors.open("wb") as stderr:
-                again = record(
-                    self.session, self.commands[side], False, stdout=stdout, stderr=stderr
-                )
+                again = record(self.session, words, samples=False, stdout=stdout, stderr=stderr)
         except CommandFailed as error:
-            for line in self._lines(errors)[-_SHOWN_ERROR_LINES:]:
+            for line in _lines(errors)[-_SHOWN_ERROR_LINES:]:
                 self.session.progress.announce(line)
             raise _DoesNotCount(f"{name}, failed with exit status {error.exit_status}") from None
         except TorchmedicError:
             raise _DoesNotCount(f"{name}, ended before it called a model") from None
-        for line in self._lines(errors):
+        for line in _lines(errors):
             if (ours := _OUR_MESSAGE.search(line)) and ours[1] not in self.messages:
                 self.messages.append(ours[1])
         if again.stopped:
             raise _DoesNotCount(f"{name}, was stopped")
-        if again.signature() != self.recording.signature():
-            raise _DoesNotCount(f"{name}, {_other_calls(self.recording, again)}")
+        if again.signature() != recording.signature():
+            raise _DoesNotCount(f"{name}, {_other_calls(recording, again)}")
         self.sides[side].seconds.append(again.seconds)
         self.sides[side].outputs.append(output)
 
-    @staticmethod
-    def _lines(path: Path) -> list[str]:
-        return path.read_text("utf-8", errors="replace").splitlines()
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text("utf-8", errors="replace").splitlines()
 
 
 def _other_calls(recorded: Recording, again: Recording) -> str:

@@ -109,7 +109,9 @@ def load(state: State, workload: Workload, variant: Variant) -> float:
     start = time.perf_counter()
     rewrite(state, variant)
     setup = time.perf_counter() - start
-    del state.original
+    # `run` rewrites a program's model in place, where it keeps its own weights too.
+    if not workload.target.startswith(RECORDED):
+        del state.original
     _read_weights(state.model)
     if isinstance(state.model, raw.Raw):
         state.model = state.model.for_good()

@@ -5,9 +5,13 @@ import gc
 
 import pytest
 import torch
+from torch import nn
 
+import torchmedic
+from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.records import Variant
 from torchmedic.kernels.native import library
+from torchmedic.kernels.native.rms_norm import RmsNorm
 from torchmedic.rewrite.tuning import plan_of, stats, tune
 
 generators = pytest.importorskip("generators")
@@ -90,3 +94,35 @@ def test_a_model_that_computes_in_bfloat16_runs_on_native_kernels():
     assert {kernel.family for kernel in kernels_of(tuned).values()} == {"native"}
     expected = logits_of(model, requests[0])
     assert (logits_of(tuned, requests[0]) - expected).abs().max() < 0.03 * expected.abs().max()
+
+
+@pytest.mark.filterwarnings("error:torchmedic")
+def test_a_recipe_for_generate_does_not_take_a_step_for_an_unverified_input(tmp_path):
+    model, requests = generators.llama()
+    verified = {"calls": ["generate"], "inputs": ["input_ids=1x3:int64"]}
+    save_recipe(Recipe(Variant(NATIVE), verified), tmp_path / "recipe.toml")
+    tuned = torchmedic.apply(model, tmp_path / "recipe.toml")
+    assert torch.equal(tuned.generate(**requests[0]), model.generate(**requests[0]))
+
+
+class Norm(nn.Module):
+    def __init__(self, power=2, dim=-1, other=False):
+        super().__init__()
+        self.power, self.dim, self.other, self.eps = power, dim, other, 1e-3
+
+    def forward(self, x):
+        scaled = x + 1 if self.other else x
+        return scaled * torch.rsqrt(x.pow(self.power).mean(self.dim, keepdim=True) + self.eps)
+
+
+@pytest.mark.parametrize("settings", [{}, {"power": 4}, {"dim": 0}, {"other": True}])
+def test_only_an_rms_norm_runs_on_that_kernel(settings, monkeypatch):
+    inputs, run = [], RmsNorm.run
+    monkeypatch.setattr(RmsNorm, "run", lambda kernel, x: inputs.append(x) or run(kernel, x))
+    model = nn.Sequential(nn.Linear(8, 8), Norm(**settings)).eval()
+    tuned, x = tune(model, Variant(NATIVE)), torch.randn(3, 8)
+    torch.testing.assert_close(tuned(x), model(x))
+    assert len(inputs) == (0 if settings else 1)
+    model[1].eps = tuned[1].eps = 0.5
+    torch.testing.assert_close(tuned[1](x.double().T), model[1](x.double().T))
+    torch.testing.assert_close(tuned(x), model(x))

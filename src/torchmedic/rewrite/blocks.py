@@ -17,6 +17,7 @@ from torchmedic.rewrite.finite import is_finite
 from torchmedic.rewrite.guards import Guards
 from torchmedic.rewrite.layers import LAYERS
 from torchmedic.rewrite.layout_leaks import leak_in_graph
+from torchmedic.rewrite.native.rms_norms import may_be_rms_norm
 from torchmedic.rewrite.overrides import is_plain, need_gradients, torch_intervenes
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import is_builtin
@@ -191,7 +192,8 @@ def make_block(
     """
     name = plan.names[module]
     has_layers = any(isinstance(inner, LAYERS) for inner in module.modules() if inner is not module)
-    if not has_layers or is_builtin(module) or module in plan.inside_builtin:
+    has_norm = "kernels" in plan.graph_passes and may_be_rms_norm(module)
+    if not (has_layers or has_norm) or is_builtin(module) or module in plan.inside_builtin:
         return None
     if plan.left_alone(name) or not plan.hint(name, "trace", True):
         plan.unfused[name] = "the recipe says so"

@@ -38,6 +38,7 @@ class CKernel(enum.IntEnum):
     TRANSPOSED = 12
     MEAN_POOL = 13
     LAYER_NORM = 14
+    RMS_NORM = 15
 
 
 # The values of `enum activation_kind`, by an activation's name and algorithm.

@@ -13,6 +13,7 @@ from torchmedic.rewrite.layers import no_layers, swap_layers
 from torchmedic.rewrite.native import attention
 from torchmedic.rewrite.native.chains import chain_layers
 from torchmedic.rewrite.native.modules import override_modules
+from torchmedic.rewrite.native.rms_norms import replace_rms_norms
 from torchmedic.rewrite.native.stretches import join_stretches
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import LINEARS
@@ -47,7 +48,7 @@ def _has_native_type(module: Any) -> bool:
 
 
 def _rewrite_graph(plan: Plan, trace: Trace) -> int:
-    count = attention.replace_in_graph(trace)
+    count = attention.replace_in_graph(trace) + replace_rms_norms(trace)
     if plan.knobs.get("layout") == "channels_last":
         count += chain_layers(plan, trace)
         count += join_stretches(plan, trace)

@@ -16,4 +16,4 @@ struct call {
 typedef enum status kernel_function(const struct call *call);
 
 kernel_function run_conv, run_stem, run_depthwise, run_winograd, run_max_pool, run_quantized,
-    run_half_linear, run_transposed, run_mean_pool, run_layer_norm;
+    run_half_linear, run_transposed, run_mean_pool, run_layer_norm, run_rms_norm;

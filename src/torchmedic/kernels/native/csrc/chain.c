@@ -30,6 +30,7 @@ static kernel_function *const KERNELS[] = {
     [TRANSPOSED] = run_transposed,
     [MEAN_POOL] = run_mean_pool,
     [LAYER_NORM] = run_layer_norm,
+    [RMS_NORM] = run_rms_norm,
 };
 
 struct chain {

@@ -27,6 +27,7 @@ enum kernel {
     TRANSPOSED,
     MEAN_POOL,
     LAYER_NORM,
+    RMS_NORM,
 };
 
 enum activation_kind {

@@ -1,4 +1,4 @@
-"""The linear kernels on 16-bit weights, against float64, in each build."""
+"""The kernels for language models, against float64, in each build."""
 
 import math
 import random
@@ -11,6 +11,7 @@ from test_native_arithmetic import draw, each_build, exactly  # noqa: F401
 
 from torchmedic.kernels.native.half_linear import Bfloat16Weights, Float16Weights, HalfLinear
 from torchmedic.kernels.native.linear import NativeLinear
+from torchmedic.kernels.native.rms_norm import RmsNorm
 from torchmedic.kernels.operation import Operation
 from torchmedic.kernels.registry import select
 
@@ -69,3 +70,15 @@ def test_a_16_bit_layer_is_rounded_once_and_its_weight_not_copied(dtype, rows):
     assert ((output - exact).abs() <= 0.51 * torch.finfo(dtype).eps * exact.abs() + 1e-5).all()
     assert kernel.weight().data_ptr() == operation.weight.data_ptr()
     assert kernel.run(x.float()) is None
+
+
+def test_rms_norm_matches_float64_also_with_nan():
+    rng = random.Random(0)
+    for _ in range(40):
+        epsilon = rng.choice([1e-12, 1e-5, 0.1])
+        x = torch.randn(rng.choice([1, 90]), 3, rng.choice([1, 7, 16, 33, 576]))
+        x[0, 0, -1], x[0, 1, 0] = math.nan, math.inf
+        torch.set_num_threads(rng.choice([1, 3]))
+        output = RmsNorm(epsilon).run(x)
+        expected = x.double() * (x.double().pow(2).mean(-1, keepdim=True) + epsilon).rsqrt()
+        torch.testing.assert_close(output.double(), expected, atol=2e-6, rtol=0, equal_nan=True)

@@ -13,6 +13,7 @@ from torchmedic.core.protocol.verify import (
     CheckGradients,
     CheckOptions,
     CheckOutputs,
+    GradientReport,
     OutputReport,
 )
 from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
@@ -83,6 +84,9 @@ class AccuracyCheck:
     _reports: dict[str, dict[str, OutputReport]] = field(default_factory=dict)
     # The kernels and probes on which every layer was right: the dearest part, so done once.
     _sound_layers: set[tuple[str, str]] = field(default_factory=set)
+
+    # For the kernels and a probe, what the gradients were. They too are checked only once.
+    _gradients: dict[tuple[str, str], GradientReport] = field(default_factory=dict)
 
     def is_lossy(self, knobs: Knobs) -> bool:
         return bool(needing(knobs, self.info, LOSSY))
@@ -213,12 +217,15 @@ class AccuracyCheck:
     ) -> None:
         result = checked.result
         for probe in probes:
-            request = CheckGradients(probe.input, self._options(checked.variant, probe))
-            try:
-                report = self.session.call(process, request)
-            except Failure as failure:
-                failure.details |= {"probe": _probe_evidence(probe)}
-                raise
+            key = self._key(checked.variant, only_kernels=True), probe.path
+            if key not in self._gradients:
+                request = CheckGradients(probe.input, self._options(checked.variant, probe))
+                try:
+                    self._gradients[key] = self.session.call(process, request)
+                except Failure as failure:
+                    failure.details |= {"probe": _probe_evidence(probe)}
+                    raise
+            report = self._gradients[key]
             checked.add_faults(report.faults, probe)
             result.details.setdefault("gradient_strides", report.strides)
             if report.error is not None:

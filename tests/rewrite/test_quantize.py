@@ -113,6 +113,19 @@ def test_a_tied_head_is_quantised_and_its_embedding_is_not():
     assert torch.equal(fast[0](ids), model[0](ids))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_encoder_gets_its_feed_forward_layers_quantised_and_keeps_its_zeros_for_padding():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 9, 32)
+    fast = tuned(model, INT8)
+    assert len(kernel_names(fast)) == 4 and 1e-4 < error(model, fast, x) < 0.02
+
+    padding = torch.arange(9) >= torch.tensor([[9], [5]])
+    expected = model(x, src_key_padding_mask=padding)
+    assert not expected[padding].any()
+    torch.testing.assert_close(fast(x, src_key_padding_mask=padding), expected)
+
+
 def test_a_layer_with_a_weight_that_is_not_finite_stays_in_float32():
     model = mlp()
     model[2].weight[3, 0] = math.inf

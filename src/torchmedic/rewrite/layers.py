@@ -103,7 +103,7 @@ def packed_layer(
         families=plan.families if needs_kernel else (),
         prepack=plan.prepack,
         channels_last=plan.knobs.get("layout") == "channels_last",
-        release_weight=not plan.inplace and module not in plan.tied,
+        release_weight=not (plan.inplace or module in plan.tied or module in plan.keeps_weight),
         kernel_name=plan.hint(name, "kernel"),
         input_shape=_input_shape(module, name, plan.hint(name, "shape")),
         kind=plan.kinds.get(module),

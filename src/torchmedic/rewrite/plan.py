@@ -40,6 +40,8 @@ class Plan:
         owners = Counter(id(weight) for m in self.names for weight in m.parameters(recurse=False))
         # The modules that share a parameter with another.
         self.tied = {m for m in self.names if any(owners[id(p)] > 1 for p in m.parameters(False))}
+        # Layers on a kernel whose float weight is still read on some calls.
+        self.keeps_weight: set[nn.Module] = set()
         self.inside_builtin = {
             inner for m in self.names if is_builtin(m) for inner in m.modules() if inner is not m
         }

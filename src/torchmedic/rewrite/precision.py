@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchmedic.catalog.knobs.quantize import FLOAT32, PRECISIONS
@@ -71,4 +72,6 @@ def weight_bytes(plan: Plan) -> int:
         elif isinstance(layer.module.weight, placeholder.Placeholder):
             # Other kernels hide their packed weights, which are about the size of the dense ones.
             total += layer.module.weight.numel() * layer.module.weight.element_size()
-    return total + sum(tensor.numel() * tensor.element_size() for tensor in held)
+    # A kernel may hold the model's own weight.
+    dense = {tensor.data_ptr(): tensor.nbytes for tensor in held if tensor.layout == torch.strided}
+    return total + sum(dense.values())

@@ -26,7 +26,11 @@ class _Watched(TorchFunctionMode):
 def rewrite(plan: Plan, value: Value) -> None:
     for module in plan.names:
         if isinstance(module, nn.TransformerEncoderLayer | nn.MultiheadAttention):
-            plan.wrap(module, lambda run: functools.partial(_off_the_fast_path, run))
+            keep_off_the_fast_path(plan, module)
+
+
+def keep_off_the_fast_path(plan: Plan, module: nn.Module) -> None:
+    plan.wrap(module, lambda run: functools.partial(_off_the_fast_path, run))
 
 
 def _off_the_fast_path(run: Run, /, *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ mxnet: .venv-mxnet/.ready
 	touch $@
 
 demo: setup
-	.venv/bin/torchmedic doctor --budget 90s -- .venv/bin/python examples/predict.py
+	.venv/bin/torchmedic doctor --budget 90s --no-rerun -- .venv/bin/python examples/predict.py
 	.venv/bin/torchmedic run torchmedic.toml -- .venv/bin/python examples/predict.py
 
 test: setup

@@ -89,3 +89,9 @@ def test_env_names_the_torch_in_use(cli):
     from importlib.metadata import version
 
     assert version("torch") in cli("env").stdout
+
+
+def test_a_command_without_the_two_dashes_is_told_where_they_go(cli):
+    done = cli("doctor", "--json", "python", "--rerun", "python3", "predict.py", "--images", "a")
+    assert done.returncode == 2
+    assert "write: torchmedic doctor --json python --rerun -- python3 predict.py" in done.stderr

@@ -1,5 +1,6 @@
 """Tells the user's command after `--` from an ordinary target there."""
 
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.workload import SAVED_MODELS
 
 _ZIP = b"PK"
@@ -37,9 +39,22 @@ class TakesCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
+        self._refuse_python_as_target(args[:end])
         words = args[end + 1 :]
         if not _is_command(words):
             return super().parse_args(ctx, args)
         rest = super().parse_args(ctx, [*args[: end + 1], shlex.join(words)])
         ctx.params[self.params[0].name] = words
         return rest
+
+    def _refuse_python_as_target(self, args: list[str]) -> None:
+        """Forgetting the `--` is the likeliest mistake, and click's message does not say so."""
+        valued = [each for each in self.params if not getattr(each, "is_flag", False)]
+        takes_value = {flag for each in valued for flag in each.opts}
+        for place, word in enumerate(args):
+            is_value = place > 0 and args[place - 1] in takes_value
+            if not is_value and re.fullmatch(r"python[\d.]*", Path(word).name):
+                mended = ["torchmedic", str(self.name), *args[:place], "--", *args[place:]]
+                raise TorchmedicError(
+                    "your own command must come after --", f"write: {shlex.join(mended)}"
+                )

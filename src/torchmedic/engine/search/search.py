@@ -233,7 +233,7 @@ class Search:
                 changes.append(change)
         if not changes:
             return []
-        state.session.progress.stage("timing what is not allowed")
+        state.session.progress.stage("timing what --allow would add")
         best, results = state.measure([changed(recipe, change) for change in changes])
         gains = []
         for change, result in zip(changes, results, strict=True):

@@ -47,6 +47,7 @@ def wait_until(condition):
         (["sh", "-c", "sleep 120"], {"record_for": 0.2}, "started no Python"),
         ([sys.executable, "-c", SLEEPER], {"record_for": 2}, "no PyTorch model in the .* of --rec"),
         ([sys.executable, "-c", SLEEPER], {"timeout": 2}, "did not end"),
+        ([sys.executable, "-c", "import os; os.kill(os.getpid(), 15)"], {}, "was interrupted"),
         ([], {}, "a list of one or more words"),
         (["true"], {"data": "x.pt"}, "--data does not go with a command"),
         ("demo", {"record_for": 1}, "--record-for is for a command"),
@@ -112,3 +113,8 @@ def test_a_target_after_the_dashes_stays_a_target(cli):
 )
 def test_a_programs_name_leaves_out_its_arguments(command, name):
     assert program_name(command.split()) == name
+
+
+def test_a_command_that_never_ends_is_stopped_after_the_budget():
+    with pytest.raises(TorchmedicError, match="of --budget, and did not end"):
+        torchmedic.check([sys.executable, "-c", SLEEPER], budget=2)

@@ -30,7 +30,6 @@ def tune_program(
         models = program.worth_measuring(session, recording)
         program.measure_each(session, recording, models, tuner.tune_model)
         recipe = tuner.recipe()
-        save_recipe(recipe, options.recipe)
         summary = session.run.summary["program"]
         summary["estimate"] = estimate(session.run)
         if any(part.variant.knobs for part in (recipe, *recipe.models.values())):
@@ -73,6 +72,8 @@ class _Tuner:
             self._parts[model.name] = ModelRecipe(
                 model.class_name, tuple(model.methods), variant, own
             )
+        # Saved after each model, so that an interrupt loses no part that is confirmed.
+        save_recipe(self.recipe(), self._options.recipe)
 
     def recipe(self) -> Recipe:
         return Recipe(Variant(self._process or {}), self._machine, models=self._parts)

@@ -130,6 +130,7 @@ def measure_each(
             leave_out(session, model, error.message, error.hint)
             errors.append(error)
     if len(errors) == len(models):
+        errors[0].run = session.run  # Where the time goes is still worth showing.
         raise errors[0]
     return errors
 
@@ -153,9 +154,9 @@ def _session_for(
 
 
 def _forget_values(data: object) -> None:
-    """A difference quotes the output at its worst element, which is the user's data."""
+    """A difference quotes the output at its worst element, and a traceback may quote an input."""
     if isinstance(data, dict):
-        data.update({key: None for key in ("got", "expected") if key in data})
+        data.update({key: None for key in ("got", "expected", "debug") if key in data})
         data = list(data.values())
     for item in data if isinstance(data, list | tuple) else ():
         _forget_values(item)
@@ -169,6 +170,7 @@ def _join(session: Session, own: Session, name: str) -> None:
     run.results += theirs.results
     run.comparisons += theirs.comparisons
     run.findings += theirs.findings
+    run.notes += [note for note in theirs.notes if note not in run.notes]
     if theirs.complete:
         models = run.summary["program"]["models"]
         if not any("run" in facts for facts in models.values()):

@@ -31,8 +31,10 @@ def view_of(run: Run) -> View:
     named = entries(run)
     if "program" in run.summary:
         own = program.view(run, lambda part: _own_view(part) or _plain_view(part, entries(part)))
+        common_plots = program.plots(run)
     else:
         own = _own_view(run) or _plain_view(run, named)
+        common_plots = plots(run, named)
     if not run.complete and "ended early" not in own.conclusion:
         own = replace(own, conclusion=f"The run ended early. {own.conclusion}")
     findings = phrases.findings(run.findings, _MOST_ROWS)
@@ -49,7 +51,7 @@ def view_of(run: Run) -> View:
         own,
         blocks=filled(own.blocks),
         details=filled(own.details),
-        plots=own.plots + plots(run, named),
+        plots=own.plots + common_plots,
         appendix=filled(own.appendix + appendix),
         entries=named,
         origin="; ".join(filter(None, [*measured_on, run.started])),

@@ -30,9 +30,11 @@ def workload_name(result: Result) -> str:
 def _sides(run: Run) -> list[tuple[str, Result]]:
     """The doctor's two sides are named by role, since the next run may find another recipe."""
     recipes = {f" on {kind['cpu']}": kind.get("recipe") for kind in run.summary.get("kinds", [])}
+    models = run.summary.get("program", {}).get("models", {}).values()
+    own = [facts["run"]["recipe"] for facts in models if "run" in facts] or [run.recipe]
     return [
         (role + place, run.result(recipe[key]))
-        for place, recipe in (recipes | {"": run.recipe}).items()
+        for place, recipe in [*recipes.items(), *(("", recipe) for recipe in own)]
         for role, key in [("before", "baseline"), ("after", "candidate")]
         if recipe
     ]

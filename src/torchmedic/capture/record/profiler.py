@@ -1,9 +1,10 @@
 """Samples the stack, to tell which of the user's functions take the time outside the models."""
 
-import _thread
 import atexit
 import os
+import signal
 import sys
+from _thread import get_ident, start_new_thread
 from pathlib import Path
 from time import monotonic, process_time, sleep
 from types import FrameType
@@ -43,13 +44,13 @@ class Profiler:
     def start(self) -> None:
         self._start_thread()
         os.register_at_fork(after_in_child=self._start_thread)
-        atexit.register(self.write)
+        atexit.register(self._finish)
 
     def _start_thread(self) -> None:
         self.in_model.clear()
         self._places, self._written = {}, monotonic()
         # Unlike a `threading.Thread`, this is not among the threads that a program may join.
-        _thread.start_new_thread(self._sample, ())
+        start_new_thread(self._sample, ())
 
     def write(self) -> None:
         places, self._places = self._places, {}
@@ -57,7 +58,13 @@ class Profiler:
         if places:
             append(self._log, TimeSpent(start, dict(places)))
 
+    def _finish(self) -> None:
+        self.write()
+        append(self._log, TimeSpent(monotonic(), {}))  # What follows is Python's exit.
+
     def _sample(self) -> None:
+        # A program that blocks a signal to wait for it must not be ended through this thread.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         born = then = monotonic()
         cpu_then = process_time()
         while True:
@@ -71,7 +78,7 @@ class Profiler:
 
     def _add(self, seconds: float, cpu_seconds: float) -> None:
         frames = sys._current_frames()
-        del frames[_thread.get_ident()]
+        del frames[get_ident()]
         working = [f for f in frames.values() if not f.f_code.co_filename.endswith(_WAITING)]
         for frame in working:
             place = _place(frame)

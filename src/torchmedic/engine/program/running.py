@@ -25,7 +25,7 @@ from torchmedic.engine.session import Session
 
 _POLL = 0.05
 # When to say how a program that does not end is stopped.
-_REMINDER = 60.0
+_REMINDER = 45.0
 # A program that has called no model by then is stopped, unless a flag sets another limit.
 _FIRST_CALL = 600.0
 # After Ctrl-C, which the program got too, and then after SIGTERM: the time to end by itself.
@@ -33,6 +33,7 @@ _AFTER_INTERRUPT, _AFTER_TERMINATE = 2.0, 10.0
 _PROBLEMS = "problems"
 # The exit statuses that a shell gives.
 _NOT_RUNNABLE, _NOT_FOUND, _SIGNALLED = 126, 127, 128
+_STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 def record(
@@ -93,7 +94,7 @@ def _stop_requests() -> Iterator[list[int]]:
     requests: list[int] = []
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for name in (signal.SIGINT, signal.SIGTERM):
+        for name in _STOPS:
             before[name] = signal.signal(name, lambda number, frame: requests.append(number))
     try:
         yield requests
@@ -111,12 +112,20 @@ def _wait(
         with suppress(subprocess.TimeoutExpired):
             process.wait(_POLL)
         elapsed, log = time.time() - start, folder / CALLS_LOG
-        if requests:
+        # The signal may also have gone to the command alone.
+        if requests or any(process.returncode in (-name, _SIGNALLED + name) for name in _STOPS):
+            session.progress.announce("the recording has ended; another Ctrl-C ends torchmedic")
             return "before it was interrupted"
         if process.returncode is not None:
             return None
         if elapsed > (settings.record_for or math.inf):
             return f"in the {format_duration(elapsed)} of --record-for"
+        if not settings.record_for and elapsed > (settings.budget or math.inf):
+            session.progress.announce(
+                "stopping the command, which has run for as long as --budget; --record-for TIME "
+                "gives it longer"
+            )
+            return f"in the {format_duration(elapsed)} of --budget, and did not end"
         silent = time.time() - log.stat().st_mtime if log.exists() else elapsed
         limit = math.inf if log.exists() or settings.record_for else _FIRST_CALL
         if silent > (settings.timeout if settings.timeout_given else limit):

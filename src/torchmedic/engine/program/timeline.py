@@ -7,6 +7,7 @@ from typing import Any
 from torchmedic.core.recording import Recording, TimeSpent
 
 _LISTED_PLACES = 8
+_EXIT, _WAITS = "Python's exit", "waits for other threads, processes or clients"
 
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
@@ -19,13 +20,17 @@ def covered(intervals: Iterable[tuple[float, float]]) -> float:
 
 
 def _places(times: Iterable[TimeSpent], seconds: float, on_cpu: bool) -> dict[str, float]:
-    """The costliest places. Where processes overlap, they are scaled to fit into `seconds`."""
+    """The seconds of each place. Where processes overlap, they are scaled to fit into `seconds`."""
     spent: dict[str, float] = Counter()
     for event in times:
         for place, (wall, cpu) in event.places.items():
             spent[place] += cpu if on_cpu else wall
     scale = min(1.0, seconds / max(sum(spent.values()), 1e-9))
-    return {place: scale * spent[place] for place in sorted(spent, key=lambda p: -spent[p])}
+    return {place: scale * spent[place] for place in spent}
+
+
+def _costliest(places: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(places.items(), key=lambda item: -item[1])[:_LISTED_PLACES])
 
 
 def account(recording: Recording) -> dict[str, Any]:
@@ -43,7 +48,12 @@ def account(recording: Recording) -> dict[str, Any]:
     outside = max(0.0, recording.seconds - startup - with_overhead)
     before = _places((t for t in recording.times if t.start < first), startup, False)
     after = _places((t for t in recording.times if t.start >= first), outside, recording.stopped)
-    rest = sum(after.values()) if recording.stopped else outside
+    rest = sum(after.values())
+    if not recording.stopped:
+        last = max([*(t.start for t in recording.times), *(c.start + c.seconds for c in calls)])
+        after[_EXIT] = max(0.0, min(outside - rest, recording.start + recording.seconds - last))
+        after[_WAITS] = max(0.0, outside - sum(after.values()))
+        rest = outside
     return {
         "seconds": startup + sum(in_models.values()) + outside,
         "startup": startup,
@@ -51,6 +61,6 @@ def account(recording: Recording) -> dict[str, Any]:
         "rest": rest,
         "waiting": outside - rest,
         "overhead": with_overhead - sum(in_models.values()),
-        "startup_places": dict(list(before.items())[:_LISTED_PLACES]),
-        "rest_places": dict(list(after.items())[:_LISTED_PLACES]),
+        "startup_places": _costliest(before),
+        "rest_places": _costliest(after),
     }

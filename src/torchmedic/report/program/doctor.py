@@ -31,10 +31,14 @@ def view(run: Run, title: str, parts: Parts) -> View:
         f"In {name}, {_lower(headline.conclusion(part))}" for name, part in parts.items()
     ]
     assurances = [(name, headline.assurance(part)) for name, part in parts.items()]
-    whole = rerun.sentence(run) or _estimate(run)
+    conclusions += [
+        models.unmeasured(run),
+        step_estimate(run),
+        rerun.sentence(run) or _estimate(run),
+    ]
     return View(
         title,
-        " ".join(filter(None, [time.minor_share(run), *conclusions, step_estimate(run), whole])),
+        " ".join(filter(None, [time.minor_share(run), *conclusions])),
         blocks,
         assurance="\n".join(
             f"{name}: {text}" if len(parts) > 1 else text for name, text in assurances

@@ -7,6 +7,8 @@ from torchmedic.report import phrases
 from torchmedic.report.view import Table, Text
 
 _MOST_LEFT_OUT = 6
+# Models with this share of the models' time are missed enough for the headline to say so.
+_NOTABLE_SHARE = 0.1
 
 
 def runs(run: Run) -> dict[str, Run]:
@@ -23,14 +25,26 @@ def runs(run: Run) -> dict[str, Run]:
     }
 
 
+def unmeasured(run: Run) -> str:
+    """A sentence for the headline, or nothing."""
+    program = run.summary["program"]
+    seconds = program["time"]["models"]
+    names = [name for name, facts in program["models"].items() if "run" not in facts]
+    share = sum(seconds[name] for name in names) / sum(seconds.values())
+    if share < _NOTABLE_SHARE:
+        return ""
+    which = phrases.listed(names) if len(names) < _MOST_LEFT_OUT else f"{len(names)} models"
+    return f"Not measured: {which}, with {share:.0%} of the models' time."
+
+
 def left_out(run: Run) -> Text:
     lines = []
     for name, facts in run.summary["program"]["models"].items():
         if why := facts.get("left_out"):
-            line = f"{name} is left as it is: {why}."
-            lines.append(f"{line} To change that, {facts['hint']}." if facts["hint"] else line)
+            line = f"Not measured: {why}." if name in why else f"{name} is not measured: {why}."
+            lines.append(f"{line} What would help: {facts['hint']}." if facts["hint"] else line)
     if more := lines[_MOST_LEFT_OUT:]:
-        lines[_MOST_LEFT_OUT:] = [f"So are {len(more)} more, which --json FILE names."]
+        lines[_MOST_LEFT_OUT:] = [f"Nor are {len(more)} more, which --json FILE names."]
     return Text("", lines)
 
 

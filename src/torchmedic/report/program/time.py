@@ -88,10 +88,10 @@ def minor_share(run: Run) -> str:
     amount = f"only {share:.0%}" if share >= 0.01 else "less than 1%"
     places = time["rest_places"]
     if not program["stopped"] and time["startup"] >= time["rest"]:
-        where = "Most of it is start-up."
+        where = "The largest part is start-up."
     elif places and max(places.values()) > time["rest"] / 3:
-        where = f"The largest part is in {max(places, key=places.get)}."
+        where = f"The largest part of the rest: {max(places, key=places.get)}."
     else:
-        where = "Most of it is in the code around the calls."
+        where = "The rest is spread over the code around the calls."
     whole = "working time" if program["stopped"] else "time"
     return f"{subject} {amount} of this program's {whole}. {where}"

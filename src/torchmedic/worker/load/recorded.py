@@ -87,8 +87,9 @@ def _replay(state: State, recorded: RecordedCall) -> tuple[str | None, bool]:
             output = call.to(state.original)
     except Exception as error:
         raise TorchmedicError(
-            f"{state.workload.name} fails on a recorded call in another process: "
-            f"{summarise(error)}",
+            # The exception's text may quote the call, and this message goes into the run file.
+            f"{state.workload.name} raises {type(error).__name__} on a recorded call in another "
+            "process; --debug shows where",
             BUILD_IT_INSTEAD,
         ) from error
     return mismatch(digest(output), outcome.digest), generators.drawn()

@@ -28,7 +28,7 @@ FLAGS = {
     flag
     for command in (CLI, *CLI.commands.values())
     for parameter in command.params
-    for flag in parameter.opts
+    for flag in (*parameter.opts, *parameter.secondary_opts)
     if flag.startswith("--")
 }
 # Flags of other programs that the manual names.

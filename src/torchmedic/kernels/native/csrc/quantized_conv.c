@@ -17,6 +17,7 @@ static const int64_t MIN_ROWS_FOR_CACHING = 512;
 static const int64_t SMALL_BLOCK_ROWS = 48;
 static const int64_t LARGE_BLOCK_BYTES = 256 * 1024;
 static const int64_t MIN_LARGE_BLOCK_ROWS = 132, MAX_BLOCK_ROWS = 1024;
+#define GRIDS_AT_A_TIME 4
 
 struct plan {
     struct call call;
@@ -46,15 +47,22 @@ static void quantize_rows(const struct plan *plan, int64_t index, struct block *
     block->rows = rows * (index + 1) / plan->blocks - block->first_row;
 
     struct place at = place_at(block->first_row, call->out_height, call->out_width);
-    for (int64_t row = 0; row < block->rows; row++) {
-        int64_t line = at.image * call->height + at.y * layer->y.stride;
-        int64_t pixel = line * call->width + at.x * layer->x.stride;
-        const float *source = call->input + pixel * layer->in_channels;
-        uint8_t *target = block->bytes + row * plan->walk.line_stride;
-        struct grid grid = find_grid(layer, source, 1);
-        quantize_pixels(layer, grid, source, 1, target, plan->walk.digit_stride);
-        block->inputs[row] = (struct input_row){target, grid.scale, grid.zero};
-        advance(&at, call->out_height, call->out_width);
+    /* Finding a grid ends in a long chain of dependent steps, so several are found at a time. */
+    for (int64_t first = 0; first < block->rows; first += GRIDS_AT_A_TIME) {
+        int64_t count = min(GRIDS_AT_A_TIME, block->rows - first);
+        const float *sources[GRIDS_AT_A_TIME];
+        struct grid grids[GRIDS_AT_A_TIME];
+        for (int64_t i = 0; i < count; i++, advance(&at, call->out_height, call->out_width)) {
+            int64_t line = at.image * call->height + at.y * layer->y.stride;
+            int64_t pixel = line * call->width + at.x * layer->x.stride;
+            sources[i] = call->input + pixel * layer->in_channels;
+            grids[i] = find_grid(layer, sources[i], 1);
+        }
+        for (int64_t i = 0; i < count; i++) {
+            uint8_t *target = block->bytes + (first + i) * plan->walk.line_stride;
+            quantize_pixels(layer, grids[i], sources[i], 1, target, plan->walk.digit_stride);
+            block->inputs[first + i] = (struct input_row){target, grids[i].scale, grids[i].zero};
+        }
     }
 }
 

@@ -41,11 +41,10 @@ INLINE void add_step(enum dot dot, int rows, int vectors, vec_bits sums[][PANEL_
         weights[v] = (vec_bits)load(panel_row + v * LANES);
     UNROLL
     for (int row = 0; row < rows; row++) {
-        uint32_t word;
-        memcpy(&word, inputs[row] + offset, WORD);
+        vec_bits words = load_repeated(inputs[row] + offset);
         UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[row][v] = add_dot(dot, sums[row][v], splat_bits(word), weights[v]);
+            sums[row][v] = add_dot(dot, sums[row][v], words, weights[v]);
     }
 }
 

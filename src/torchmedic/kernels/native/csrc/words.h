@@ -15,6 +15,18 @@ INLINE vec_bits splat_bits(uint32_t word) {
     return word + (vec_bits){0};
 }
 
+/* One word from memory in every lane. The compiler must not know that the lanes are equal, or it
+ * widens the word as a scalar, and then has to broadcast each part from a register. */
+INLINE vec_bits load_repeated(const uint8_t *source) {
+    uint32_t word;
+    memcpy(&word, source, sizeof word);
+    vec_bits words = splat_bits(word);
+#if defined(__AVX2__)
+    __asm__("" : "+v"(words));
+#endif
+    return words;
+}
+
 INLINE void store_words(uint8_t *target, vec_bits words) {
     memcpy(target, &words, sizeof words);
 }

@@ -26,3 +26,15 @@ def test_an_item_that_is_guarded_later_counts_too():
     assert guards.hold()
     settings["absent"] = None
     assert not guards.hold()
+
+
+def test_the_order_of_a_dict_is_guarded_with_its_contents():
+    layers, guards = {"a": 1, "b": 2}, Guards()
+    guards.contents(layers)
+    assert guards.hold()
+    layers["a"] = layers.pop("a")
+    assert not guards.hold()
+    layers["b"] = layers.pop("b")
+    assert guards.hold()
+    layers["c"] = 3
+    assert not guards.hold()

@@ -37,7 +37,8 @@ class Guards:
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
         self._items: list[Any] = []
-        # Each of the dicts once, and their tags when the items were last found unchanged.
+        self._key_orders: list[tuple[dict[Any, Any], list[Any]]] = []
+        # Each of those dicts once, and their tags when they were last found unchanged.
         self._distinct_dicts: list[dict[Any, Any]] = []
         self._dict_tags: list[int] | None = None
         self._attributes: list[tuple[Any, str, Any]] = []
@@ -57,15 +58,18 @@ class Guards:
         self._seen.add((kind, id(owner), key))
         return len(self._seen) > known
 
+    def _watch(self, mapping: dict[Any, Any]) -> None:
+        self._dict_tags = None
+        if self._is_new("dict", mapping):
+            self._distinct_dicts.append(mapping)
+
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         value = dict.get(mapping, key, MISSING)
         if self._is_new("item", mapping, key):
             self._dicts.append(mapping)
             self._keys.append(key)
             self._items.append(value)
-            self._dict_tags = None
-            if self._is_new("dict", mapping):
-                self._distinct_dicts.append(mapping)
+            self._watch(mapping)
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -90,10 +94,14 @@ class Guards:
         """Guard the elements of a list, a set or a dict, and their order."""
         if not self._is_new("contents", container):
             return
-        self.length(container)
-        if container:
-            self._filled.append(container)
-            self._elements.extend(container)
+        if type(container) is dict:
+            self._key_orders.append((container, list(container)))
+            self._watch(container)
+        else:
+            self.length(container)
+            if container:
+                self._filled.append(container)
+                self._elements.extend(container)
         if isinstance(container, dict):
             for key in container:
                 self.item(container, key)
@@ -114,21 +122,28 @@ class Guards:
             self._versions.append(counter._version)
 
     def hold(self) -> bool:
-        tags = [*map(_dict_tag, self._distinct_dicts)] if _HAS_DICT_TAGS else None
+        # Copying a list fetches its objects into the cache all at once, and not one after another.
+        tags = [*map(_dict_tag, self._distinct_dicts[:])] if _HAS_DICT_TAGS else None
         if tags is None or tags != self._dict_tags:
-            items = map(dict.get, self._dicts, self._keys, repeat(MISSING))
-            if not all(map(is_, items, self._items)):
+            if not self._dicts_are_unchanged():
                 return False
             self._dict_tags = tags
-        if [counter._version for counter in self._counters] != self._versions:
+        if [counter._version for counter in self._counters[:]] != self._versions:
             return False
-        if self._objects and [*map(type, self._objects)] != self._types:
+        if self._objects and [*map(type, self._objects[:])] != self._types:
             return False
         for owner, name, value in self._attributes:
             if getattr(owner, name, MISSING) is not value:
                 return False
         if not self._containers:
             return True
-        if [*map(len, self._containers)] != self._lengths:
+        if [*map(len, self._containers[:])] != self._lengths:
             return False
         return all(map(is_, chain.from_iterable(self._filled), self._elements))
+
+    def _dicts_are_unchanged(self) -> bool:
+        for mapping, keys in self._key_orders:
+            if len(mapping) != len(keys) or not all(map(is_, mapping, keys)):
+                return False
+        items = map(dict.get, self._dicts, self._keys, repeat(MISSING))
+        return all(map(is_, items, self._items))

@@ -104,20 +104,19 @@ class Chain:
             output = residual
         else:
             output = x.new_empty_strided(shape, channels_last_strides(shape))
-        self.launch(source, addend, output.data_ptr(), x.shape, planar, bare)
+        if self._run(self.request(source, addend, output.data_ptr(), x.shape, planar, bare)):
+            raise MemoryError(library.OUT_OF_MEMORY)
         return add_and_activate(output, residual, self._activation) if bare else output
 
-    def launch(
+    def request(
         self, x: int, residual: int, output: int, shape: Shape, planar: bool, bare: bool = False
-    ) -> None:
-        """Run on these addresses, for an input whose `shape` has passed `output_shape`.
+    ) -> bytes:
+        """For the library to run on these addresses. `shape` must have passed `output_shape`.
 
         `bare` leaves the last activation out.
         """
         layers = ctypes.addressof(self._bare_layers if bare else self._layers)
         batch, _, height, width = shape
-        request = library.pack_request(
+        return library.pack_request(
             layers, self._count, x, residual, output, batch, height, width, planar
         )
-        if self._run(request):
-            raise MemoryError(library.OUT_OF_MEMORY)

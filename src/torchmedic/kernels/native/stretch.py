@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmedic.kernels.native import workspace
+from torchmedic.kernels.native import library, workspace
 from torchmedic.kernels.native.chain import Chain, Shape, channels_last_strides
 from torchmedic.kernels.native.tensors import is_readable
 
@@ -41,6 +41,7 @@ class _Arrangement(NamedTuple):
 
 class Stretch:
     def __init__(self, input_count: int, steps: Sequence[Step], outputs: Sequence[int]) -> None:
+        self._run = library.load().run
         self._steps, self._outputs = list(enumerate(steps, input_count)), outputs
         self._reads_planar = [self._only_stems_read(image) for image in range(input_count)]
         self._hosts, self._rivals = self._share_memory(input_count)
@@ -149,13 +150,24 @@ class Stretch:
             strides = channels_last_strides(shapes[image])
             return memory.values.as_strided(shapes[image], strides, offsets[image])
 
+        # Python is slow after a kernel has swept the caches, so the requests are all made first.
+        requests: list[bytes] = []
         for image, (chain, sources) in self._steps:
             if chain is None:
+                self._run_all(requests)
+                requests = []
                 torch.cat([view(source) for source in sources], 1, out=view(image))
                 continue
             x = sources[0]
             residual = addresses[sources[1]] if len(sources) > 1 else 0
-            chain.launch(addresses[x], residual, addresses[image], shapes[x], x in planar)
+            requests.append(
+                chain.request(addresses[x], residual, addresses[image], shapes[x], x in planar)
+            )
+        self._run_all(requests)
+
+    def _run_all(self, requests: list[bytes]) -> None:
+        if any(map(self._run, requests)):
+            raise MemoryError(library.OUT_OF_MEMORY)
 
 
 def _concatenated_shape(shapes: list[Shape]) -> Shape | None:

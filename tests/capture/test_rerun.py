@@ -37,7 +37,7 @@ def recording(seconds=30.0, shapes=("1x3",), stopped=False):
 def runs(monkeypatch):
     """Each run takes the next of `runs.outcomes`, and notes its side in `runs.made`."""
 
-    def fake(session, words, samples, stdout, stderr):
+    def fake(session, words, like, stdout, stderr):
         fake.made.append("after" if "run" in words else "before")
         stdout.write(b"cat\n")
         outcome = fake.outcomes.pop(0)

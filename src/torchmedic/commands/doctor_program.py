@@ -12,7 +12,7 @@ from torchmedic.core.recording import RecordedModel
 from torchmedic.core.records import Knobs, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.program.estimate import estimate
-from torchmedic.engine.program.rerun import Rerun
+from torchmedic.engine.program.rerun import Rerun, launch_seconds
 from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
 
@@ -31,7 +31,7 @@ def tune_program(
         program.measure_each(session, recording, models, tuner.tune_model)
         recipe = tuner.recipe()
         summary = session.run.summary["program"]
-        summary["estimate"] = estimate(session.run)
+        summary["estimate"] = estimate(session.run, launch_seconds(options.recipe))
         if any(part.variant.knobs for part in (recipe, *recipe.models.values())):
             summary["rerun"] = again.measure(recording, options.recipe, rerun)
         elif rerun:

@@ -11,8 +11,9 @@ from torchmedic.core.units import MIB
 
 # The calls with what explains them, and the samples of the stack.
 CALLS_LOG, TIMES_LOG = "calls.jsonl", "times.jsonl"
-# A recording that finds this file in its folder saves no model and no arguments.
-NO_SAMPLES = "no-samples"
+# Only a rerun has this file: the [class, method] by which the first recording entered its models.
+# A rerun notes the calls of those, and saves no model and no arguments.
+KNOWN_ENTRIES = "entries.json"
 # A target that names a `Manifest` file.
 RECORDED = "recorded:"
 # The methods under which a backward pass through a model, and an optimizer's step, are logged as

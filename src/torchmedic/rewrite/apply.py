@@ -17,7 +17,7 @@ from torchmedic.rewrite.calls import warn
 from torchmedic.rewrite.entry import Supervisor
 from torchmedic.rewrite.fingerprint import for_these_weights
 from torchmedic.rewrite.fork import end_threads_before_fork
-from torchmedic.rewrite.heap import release_free_memory
+from torchmedic.rewrite.heap import release_free_memory, trim_heap
 from torchmedic.rewrite.identity import identify
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import structure_hash
@@ -84,7 +84,11 @@ def apply_loaded(
     assert plan is not None
     doubts = [other_weights] if other_weights else []
     doubts += [*circumstances, *_not_applied(plan)]
-    release_free_memory()  # Rewriting frees several times the weights, which an allocator may hold.
+    # Rewriting frees several times the weights, which an allocator may hold.
+    if supervisor:
+        trim_heap()
+    else:
+        release_free_memory()
     return tuned, doubts
 
 

@@ -15,6 +15,11 @@ _RELEASES = {
 
 def release_free_memory() -> None:
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Without the collection, which takes a good part of a second in a large program."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     for name, arguments in _RELEASES.items():
         if hasattr(libc, name):

@@ -22,6 +22,8 @@ _IDLE_TRIES = 3
 _MOST_LEAVES = 256
 
 Verdict = Literal["entry", "passage", "untried"]
+# Pairs of a class's name and a method.
+Entries = set[tuple[str, ...]]
 
 
 def is_model(module: nn.Module) -> bool:
@@ -61,16 +63,20 @@ class Identities:
 
 class Methods:
     """A method is an `entry`, which is recorded and replayed whole, or a `passage`, of which only
-    the model calls within are. Its first call shows which.
+    the model calls within are. Its first call shows which, unless the entries are `known`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, known: Entries | None = None) -> None:
+        self._known = known
         self._verdicts: dict[tuple[type, str], Verdict] = {}
         self._idle: Counter[tuple[type, str]] = Counter()
 
     def verdict(self, call: Call) -> Verdict:
         if call.method == "forward" or is_library_generate(call):
             return "entry"
+        if self._known is not None:
+            is_entry = (type(call.module).__name__, call.method) in self._known
+            return "entry" if is_entry else "passage"
         return self._verdicts.get((type(call.module), call.method), "untried")
 
     def settle(self, call: Call, verdict: Verdict) -> None:

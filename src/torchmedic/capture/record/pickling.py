@@ -80,7 +80,10 @@ def _users_modules(imported: int) -> list[ModuleType]:
 
 def _is_script(module: ModuleType) -> bool:
     """Whether importing it in a worker might run a part of the program again."""
-    if not module.__package__ or getattr(module.__spec__, "_initializing", False):
+    # In a child that multiprocessing has spawned, the main module has this name.
+    if module.__name__ == "__mp_main__" or not module.__package__:
+        return True
+    if getattr(module.__spec__, "_initializing", False):
         return True
     return any(issubclass(type(value), nn.Module) for value in list(vars(module).values()))
 

@@ -56,10 +56,10 @@ class _Notes:
 
 
 class Recorder:
-    def __init__(self, folder: Path, profiler: Profiler, with_samples: bool) -> None:
-        self._profiler, self._with_samples = profiler, with_samples
+    def __init__(self, folder: Path, profiler: Profiler, entries: models.Entries | None) -> None:
+        self._profiler, self._with_samples = profiler, entries is None
         self._log, self._saver = CallLog(folder), Saver(folder)
-        self._identities, self._methods = models.Identities(), models.Methods()
+        self._identities, self._methods = models.Identities(), models.Methods(entries)
         self._training = TrainingWatcher(self._log, profiler)
         self._thread = _Thread()
         self._has_called = False
@@ -160,7 +160,7 @@ class Recorder:
             harmless = effects.count() == effects_before and not trains
             if harmless and models.is_worth_comparing(call, output):
                 identity = self._identities.of(call.module)
-            if identity and self._with_samples:
+            if identity:
                 notes.slot = self._saver.slot(call, identity, notes.elements)
         if identity is None or notes.problem:
             self._methods.settle(call, "passage")

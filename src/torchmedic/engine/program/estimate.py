@@ -3,9 +3,10 @@
 from torchmedic.core.records import Run
 
 
-def estimate(run: Run) -> dict[str, float] | None:
+def estimate(run: Run, launch: float = 0.0) -> dict[str, float] | None:
     """Seconds `before` and `after`, of which `setup` is for rewriting, and the speed-up.
 
+    `launch` is what `torchmedic run` itself takes to start, and is a part of `setup`.
     For a program that trains, `step` is the seconds of one step under the recipe.
     Of a program that had to be stopped, only the work between its waits counts. None where no
     model got faster, or where the figure is that of a group of workers.
@@ -16,6 +17,8 @@ def estimate(run: Run) -> dict[str, float] | None:
     if not program["stopped"]:
         before += time["startup"]
     saved, setup = dict.fromkeys(("speedup", "low", "high"), 0.0), 0.0
+    if not program["stopped"]:
+        setup += launch
     step, saved_in_a_step = program.get("step"), 0.0
     for name, facts in program["models"].items():
         own = facts.get("run")

@@ -2,7 +2,9 @@
 
 import os
 import re
+import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,6 +38,18 @@ class _DoesNotCount(Exception):
     pass
 
 
+def _launcher(recipe: Path) -> list[str]:
+    """The very command that the report gives, so that its own start counts too."""
+    return [sys.executable, "-P", "-m", "torchmedic", "run", str(recipe.resolve()), "--"]
+
+
+def launch_seconds(recipe: Path) -> float:
+    """What `torchmedic run` takes before it starts a command, timed on one that does nothing."""
+    start, nowhere = time.monotonic(), subprocess.DEVNULL
+    subprocess.run([*_launcher(recipe), "true"], stdin=nowhere, stdout=nowhere, stderr=nowhere)
+    return time.monotonic() - start
+
+
 class Rerun:
     """Made before the command's first run, to note where its input begins."""
 
@@ -67,9 +81,7 @@ class Rerun:
         if not (wanted or self.session.progress.confirm(question)):
             return None
         self.session.progress.announce(f"running {times}, for about {duration}")
-        # The very command that the report gives, so that its own start counts too.
-        launcher = [sys.executable, "-P", "-m", "torchmedic", "run", str(recipe.resolve()), "--"]
-        commands = {"before": list(self.words), "after": [*launcher, *self.words]}
+        commands = {"before": list(self.words), "after": [*_launcher(recipe), *self.words]}
         return self._run_pairs(commands, recording, pairs)
 
     def _run_pairs(
@@ -102,7 +114,7 @@ class Rerun:
             os.lseek(0, self.input_start, os.SEEK_SET)
         try:
             with output.open("wb") as stdout, errors.open("wb") as stderr:
-                again = record(self.session, words, samples=False, stdout=stdout, stderr=stderr)
+                again = record(self.session, words, like=recording, stdout=stdout, stderr=stderr)
         except CommandFailed as error:
             for line in _lines(errors)[-_SHOWN_ERROR_LINES:]:
                 self.session.progress.announce(line)

@@ -1,5 +1,6 @@
 """Runs the user's command under the recorder, with its own input, output and terminal."""
 
+import json
 import math
 import os
 import signal
@@ -17,7 +18,7 @@ import psutil
 from torchmedic.core.bootstrap import with_task
 from torchmedic.core.errors import CommandFailed, TorchmedicError
 from torchmedic.core.machine import require_posix
-from torchmedic.core.recording import CALLS_LOG, NO_SAMPLES, Recording
+from torchmedic.core.recording import CALLS_LOG, KNOWN_ENTRIES, Recording
 from torchmedic.core.units import format_duration
 from torchmedic.engine.program import reading
 from torchmedic.engine.program.command import program_name
@@ -39,22 +40,22 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 def record(
     session: Session,
     words: Sequence[str],
-    samples: bool = True,
-    environment: Mapping[str, str] = os.environ,
+    like: Recording | None = None,
     stdout: IO[bytes] | None = None,
     stderr: IO[bytes] | None = None,
 ) -> Recording:
     """Run the command once. The recording is in the session's folder, and goes with it.
 
-    Without `samples`, the calls are only noted, and no model can be measured.
+    A rerun names the first recording in `like`. Its calls are only noted, for comparison.
     """
     require_posix("recording a command")
     name, folder = program_name(words), Path(tempfile.mkdtemp(dir=session.folder))
-    if samples:
-        session.progress.announce(f"recording {name}")
+    if like:
+        entries = [[model.class_name, method] for model in like.models for method in model.methods]
+        (folder / KNOWN_ENTRIES).write_text(json.dumps(entries), encoding="ascii")
     else:
-        (folder / NO_SAMPLES).touch()
-    environment = with_task(environment, "record", str(folder), folder / _PROBLEMS)
+        session.progress.announce(f"recording {name}")
+    environment = with_task(os.environ, "record", str(folder), folder / _PROBLEMS)
     with _stop_requests() as requests:
         start = time.monotonic()
         process = _launch(words, environment, stdout, stderr)

@@ -70,7 +70,7 @@ def _estimate(run: Run) -> str:
     before, after = format_time(estimate["before"]), format_time(estimate["after"])
     return (
         f"By estimate, the whole program is then {speed}: {after} in place of {before}, with the "
-        f"{format_time(estimate['setup'])} that rewriting takes."
+        f"{format_time(estimate['setup'])} that launching and rewriting take."
     )
 
 

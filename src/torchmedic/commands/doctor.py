@@ -8,7 +8,7 @@ from typing import Unpack
 from torchmedic.catalog.recipe import check_replaceable
 from torchmedic.commands.doctor_cluster import tune_each_kind
 from torchmedic.commands.doctor_program import tune_program
-from torchmedic.commands.loss import parse_loss, require_something_to_score
+from torchmedic.commands.loss import parse_loss, require_own_file, require_something_to_score
 from torchmedic.commands.outputs import open_session
 from torchmedic.commands.program import refuse_flags
 from torchmedic.commands.tuning import DoctorOptions, tune
@@ -70,6 +70,7 @@ def doctor(
     least = parse_loss(tolerance, metric, min_score)
     if least:
         require_something_to_score(least, words, train, settings.cluster)
+        require_own_file(least, sources if isinstance(subject, list) else ())
     cap = None if max_memory is None else parse_size(max_memory, "--max-memory")
     if isinstance(max_latency, str) and max_latency.strip()[-1:].isdigit():
         raise TorchmedicError(f"--max-latency {max_latency!r} has no unit", "write 50ms or 2s")

@@ -82,6 +82,17 @@ def require_something_to_score(
         )
 
 
+def require_own_file(least: MinScore, command: Collection[str]) -> None:
+    """Each worker imports the function's file, and a recorded script must run only once."""
+    source = least.metric.rpartition(":")[0]
+    scripts = {Path(word).resolve() for word in command if word.endswith(".py")}
+    if source and Path(source).resolve() in scripts:
+        raise TorchmedicError(
+            f"--metric {least.metric} is in the program itself, which importing would run again",
+            "move the function to a file of its own",
+        )
+
+
 def loss_of_recipe(
     verified: dict[str, Any], tolerance: float, metric: str | None, min_score: float | None
 ) -> MinScore | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from torchmedic.catalog.knobs import all_knobs
+from torchmedic.catalog.metrics import USER_FORM, all_metrics
 from torchmedic.catalog.operators import all_operators, show_params
 from torchmedic.catalog.rules import all_rules
 from torchmedic.catalog.studies import all_studies, flag_of
@@ -42,6 +43,12 @@ def _rules() -> Table:
     return Table("Rules: torchmedic explain RULE", [], rows)
 
 
+def _metrics() -> Table:
+    rows = [[metric.name, _first_sentence(metric.doc)] for metric in all_metrics().values()]
+    rows.append([USER_FORM, "Your own name(reference, output, request); higher is better."])
+    return Table("Metrics: torchmedic doctor TARGET --metric NAME --min-score SCORE", [], rows)
+
+
 def _targets() -> Table:
     rows = [
         ["file.py:name", "A module, or a function that returns one or (module, inputs)."],
@@ -60,6 +67,7 @@ _TABLES: dict[str, Callable[[], Table]] = {
     "operators": _operators,
     "knobs": _knobs,
     "rules": _rules,
+    "metrics": _metrics,
     "targets": _targets,
 }
 

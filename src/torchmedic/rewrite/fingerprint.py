@@ -35,5 +35,5 @@ def for_these_weights(model: nn.Module, recipe: Recipe) -> tuple[Variant, str | 
         return recipe.variant, None
     return recipe.variant.without(*lossy), (
         f"the loss of {format_knobs(lossy)} was measured on other weights, so the model stays in "
-        f"{own_type} (run torchmedic doctor on these weights)"
+        "float (run torchmedic doctor on these weights)"
     )

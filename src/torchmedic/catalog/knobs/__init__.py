@@ -88,6 +88,10 @@ class Knob:
         """The values that are worth the doctor's time on this model, likeliest first."""
         return []
 
+    def requires(self, info: ModelInfo) -> Knobs:
+        """The values of other knobs without which it finds nothing to act on in this model."""
+        return {}
+
     def conflicts(self, value: Value) -> tuple[str, ...]:
         """The knobs and groups that the doctor does not combine with `value`. One side will do."""
         return ()

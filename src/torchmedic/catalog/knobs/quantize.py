@@ -9,7 +9,7 @@ It needs --allow lossy.
 
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.core.records import Knobs, Value
 
 FLOAT32 = "float32"
 # What a layer may compute in, the narrowest first.
@@ -30,6 +30,10 @@ class Quantize(Knob):
     def propose(self, info: ModelInfo) -> list[Value]:
         has_layers = info.has("Linear", "Conv1D", "Conv1d", "Conv2d")
         return list(self.choices[1:]) if has_layers else []
+
+    def requires(self, info: ModelInfo) -> Knobs:
+        """Language models are often saved in bfloat16, and only float32 layers are quantised."""
+        return {"dtype": FLOAT32} if info.dtype in ("bfloat16", "float16") else {}
 
     def permission(self, value: Value, info: ModelInfo) -> str | None:
         return None if value == self.default else "lossy"

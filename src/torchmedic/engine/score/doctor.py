@@ -60,6 +60,7 @@ class DoctorScores:
 
     def measure_trade(self, baseline: Variant, exact: Variant, held: Variant) -> None:
         session = self.costs.session
+        self.summary["exact"] = vars(exact)
         if session.left <= 0:
             session.run.notes.append("No time was left to compare the precisions side by side.")
             return

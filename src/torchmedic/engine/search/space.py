@@ -64,7 +64,8 @@ class SearchSpace:
         for knob in (knob for knob in knobs if knob.in_recipes):
             for place, value in enumerate(knob.propose(info)):
                 likely = knob.promise > 0 and place < _LIKELY_VALUES
-                (self._likely if likely else self._unlikely).append({knob.name: value})
+                change = knob.requires(info) | {knob.name: value}
+                (self._likely if likely else self._unlikely).append(change)
         self._hinted: list[Knobs] = []
         self._urgent: list[Knobs] = []
         # Another model of the same program may have settled the settings of the process.
@@ -123,7 +124,7 @@ class SearchSpace:
         """A change that loses precision is tried on torch's layers, and again on each runtime."""
         allowed = [c for c in self._needing_permission() if self.permissions(c) <= self.allow]
         runtimes = [change for change in allowed if "runtime" in groups(change)]
-        lossy = [change for change in allowed if "storage" in groups(change)]
+        lossy = [change for change in allowed if groups(change) == {"storage"}]
         exact_again = undoing(name for change in lossy for name in change)
         singles = [exact_again | change if change in runtimes else change for change in allowed]
         return singles + [runtime | change for runtime in runtimes for change in lossy]

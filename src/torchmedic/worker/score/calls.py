@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ from torchmedic.core.protocol.score import (
     ScoreCall,
 )
 from torchmedic.core.scores import Sample
+from torchmedic.rewrite.nested import leaves
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.load.padding import find_padding_id
@@ -35,7 +37,7 @@ from torchmedic.worker.load.requests import Given
 from torchmedic.worker.score.answers import Asker, as_one_pass
 from torchmedic.worker.score.function import UserMetric
 from torchmedic.worker.state import State
-from torchmedic.worker.verify.difference import flatten
+from torchmedic.worker.verify.difference import dense
 from torchmedic.worker.verify.generation import Steps
 
 
@@ -71,15 +73,17 @@ def _asker(state: State, request: int, follows_tokens: bool) -> Asker:
 
 
 def _digest(call: Call) -> bytes:
+    """An opaque object, such as an image, shows its address, and so makes its call distinct."""
     digest = hashlib.sha256(call.method.encode())
-    for path, value in flatten((call.args, call.kwargs)):
-        if isinstance(value, Tensor):
-            digest.update(repr((path, value.shape)).encode())
-            digest.update(
-                value.resolve_conj().contiguous().flatten().view(torch.uint8).numpy().data
-            )
-        else:
-            digest.update(repr((path, value)).encode())
+    for path, value in leaves((call.args, call.kwargs)):
+        if isinstance(value, np.ndarray):
+            digest.update(value.tobytes())
+            value = value.shape
+        elif isinstance(value, Tensor):
+            values = dense(value).resolve_conj().contiguous().flatten()
+            digest.update(values.view(torch.uint8).numpy().data)
+            value = None if value.is_nested else value.shape
+        digest.update(repr((path, value)).encode())
     return digest.digest()
 
 

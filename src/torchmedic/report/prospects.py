@@ -89,7 +89,8 @@ def _runtimes(run: Run, before: Observation, speedup: float) -> Iterator[str]:
 
 def _narrow_types(run: Run, before: Observation) -> Iterator[str]:
     share = _product_share(before)
-    for _, value in _untried(run, "lossy"):
+    # Two knobs may offer the same type: one for the whole model, and one layer by layer.
+    for value in dict.fromkeys(value for _, value in _untried(run, "lossy")):
         speedup = before.narrow_speedups.get(value, 1.0)
         if 1 / (1 - share + share / speedup) >= _LEAST_GAIN:
             yield (

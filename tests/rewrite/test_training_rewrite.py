@@ -211,3 +211,56 @@ def test_a_conv_with_more_weights_than_inputs_stays_contiguous():
     for side in (4, 16):
         net(torch.randn(2, 16, side, side))
     assert net[1].layouts == [False, True]
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.relu, self.watch = nn.Conv2d(3, 4, 1), nn.ReLU(inplace=True), Watch()
+
+    def forward(self, x):
+        x = self.watch(self.relu(self.conv(x)))
+        return torch.flatten(x, 1)
+
+
+class WritesWithinOneCall(Pooled):
+    def forward(self, x):
+        x = self.watch(self.conv(x))
+        self.relu(x.flatten(1))
+        return x
+
+
+class WritesThroughAnotherName(Pooled):
+    def forward(self, x):
+        x, activate = self.watch(self.conv(x)), self.relu
+        activate(x.flatten(1))
+        return x
+
+
+class WritesInALoop(Pooled):
+    def forward(self, x):
+        x = flat = self.watch(self.conv(x)) - 1
+        for _ in range(2):
+            flat = self.relu(flat - 1) if flat is x else self.relu(flat)
+            flat = x.flatten(1)
+        return x
+
+
+@pytest.mark.parametrize(
+    "kind", [Pooled, WritesWithinOneCall, WritesThroughAnotherName, WritesInALoop]
+)
+def test_only_a_write_after_a_reshape_keeps_the_layout_from_a_module(kind):
+    net, images = kind(), torch.randn(2, 3, 4, 4)
+    expected = net(images)
+    tune_for_training(net, CHANNELS_LAST)
+    torch.testing.assert_close(net(images), expected)
+    assert net.watch.layouts == [False, kind is Pooled]
+
+
+def test_a_gradient_comes_back_in_the_layout_that_its_tensor_had():
+    net, gradients = nn.Sequential(nn.Conv2d(3, 4, 1)), []
+    tune_for_training(net, CHANNELS_LAST)
+    images = 2 * torch.randn(2, 3, 4, 4, requires_grad=True)
+    images.register_hook(gradients.append)
+    net(images).sum().backward()
+    assert gradients[0].is_contiguous()

@@ -70,7 +70,8 @@ def python_may_leak(module: nn.Module) -> bool:
         return False
     names: set[str] = set()
     writes = False
-    for code in _code_of(module):
+    codes = _code_of(module)
+    for code in codes:
         names.update(code.co_names)
         for instruction in dis.get_instructions(code):
             # A tensor that is kept in an attribute may meet any code later.
@@ -79,11 +80,36 @@ def python_may_leak(module: nn.Module) -> bool:
             augmented = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
             writes = writes or augmented or instruction.opname in ("STORE_SUBSCR", "STORE_SLICE")
     writes = writes or any(_is_in_place_method(name) for name in names)
-    writes = writes or any(vars(child).get("inplace") for child in module.children())
+    in_place = {name for name, child in module._modules.items() if getattr(child, "inplace", False)}
+    writes = writes or (bool(in_place) and not _calls_before_reshaping(codes, in_place))
     # `stride` is mostly a layer's own setting.
     if "view" in names or not names.isdisjoint(_READS_MEMORY - {"stride"}):
         return True
     return writes and not names.isdisjoint(VIEW_OR_COPY)
+
+
+def _calls_before_reshaping(codes: set[CodeType], children: set[str]) -> bool:
+    """Whether those children have all run before anything is reshaped, as in a ResNet.
+
+    That is shown only for one function without loops, which calls each of them by its name.
+    """
+    relevant = [code for code in codes if (children | VIEW_OR_COPY).intersection(code.co_names)]
+    loops = any("BACKWARD" in i.opname for code in codes for i in dis.get_instructions(code))
+    if loops or len(relevant) != 1 or not children.issubset(relevant[0].co_names):
+        return False
+    # Where in the source those calls begin whose child has been looked up, but has not run yet.
+    pending: set[object] = set()
+    reshaped = False
+    for instruction in dis.get_instructions(relevant[0]):
+        place = instruction.positions
+        start = place and (place.lineno, place.col_offset)
+        name = instruction.argval if instruction.opcode in dis.hasname else None
+        if name in children:
+            pending.add(start)
+        elif instruction.opname == "CALL" and not reshaped:
+            pending.discard(start)
+        reshaped = reshaped or name in VIEW_OR_COPY
+    return not pending
 
 
 def _is_in_place_method(name: str) -> bool:

@@ -84,8 +84,7 @@ class AccuracyCheck:
     _reports: dict[str, dict[str, OutputReport]] = field(default_factory=dict)
     # The kernels and probes on which every layer was right: the dearest part, so done once.
     _sound_layers: set[tuple[str, str]] = field(default_factory=set)
-
-    # For the kernels and a probe, what the gradients were. They too are checked only once.
+    # For the kernels and a probe, what the gradients were. Only `thorough` checks them again.
     _gradients: dict[tuple[str, str], GradientReport] = field(default_factory=dict)
 
     def is_lossy(self, knobs: Knobs) -> bool:
@@ -217,7 +216,7 @@ class AccuracyCheck:
     ) -> None:
         result = checked.result
         for probe in probes:
-            key = self._key(checked.variant, only_kernels=True), probe.path
+            key = self._key(checked.variant, only_kernels=not self.thorough), probe.path
             if key not in self._gradients:
                 request = CheckGradients(probe.input, self._options(checked.variant, probe))
                 try:

@@ -14,7 +14,7 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.rewrite.entry import Run
 from torchmedic.rewrite.layout import FORMATS, OutputLayout, is_channels_last, with_plain_strides
 from torchmedic.rewrite.layout_leaks import python_may_leak
-from torchmedic.rewrite.nested import map_tensors
+from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.rewrite.packed import has_narrow_fault, has_wide_padding
 from torchmedic.rewrite.plan import Plan
 
@@ -30,7 +30,7 @@ def to_channels_last(plan: Plan) -> None:
         raise Unavailable("the model's weights are channels-last already")
     if not any(isinstance(module, _CONVS) for module in plan.names):
         raise Unavailable("the model has no conv layer to convert")
-    plan.entry.layout = OutputLayout(plan.hint("", "output_order", []), channels_last=False)
+    plan.entry.layout = _OutputLayout(plan.hint("", "output_order", []), channels_last=False)
     for module, name in plan.names.items():
         hidden = plan.left_alone(name) or _must_not_see_it(module)
         if isinstance(module, _CONVS) and not hidden:
@@ -72,8 +72,12 @@ class _ChannelsLastConv:
             return self.run(*args, **kwargs)
         batch, *rest = args
         if _may_meet_a_fault(self.conv, batch.shape[-1]) or self.converted > batch.numel():
-            return self.run(with_plain_strides(batch), *rest, **kwargs)
-        output = self.run(batch.to(memory_format=FORMATS[batch.dim()]), *rest, **kwargs)
+            converted = with_plain_strides(batch)
+        else:
+            converted = batch.to(memory_format=FORMATS[batch.dim()])
+        if is_channels_last(converted) != is_channels_last(batch):
+            _give_gradient_the_layout_of(batch, converted)
+        output = self.run(converted, *rest, **kwargs)
         node = output.grad_fn if isinstance(output, Tensor) else None
         if node is not None and node.name() == "ConvolutionBackward0":
             node.register_hook(_contiguous_weight_gradient)
@@ -82,6 +86,24 @@ class _ChannelsLastConv:
     def _is_batch(self, value: Any) -> bool:
         dense = isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided
         return dense and not value.is_nested and value.dim() == len(self.conv.kernel_size) + 2
+
+
+class _OutputLayout(OutputLayout):
+    def restore(self, output: Any, given: Any, skipped: tuple[int, ...], is_root: bool) -> Any:
+        for tensor in filter(is_channels_last, tensors(output)):
+            _give_gradient_the_layout_of(tensor, tensor)
+        return super().restore(output, given, skipped, is_root)
+
+
+def _give_gradient_the_layout_of(like: Tensor, tensor: Tensor) -> None:
+    """Autograd does not convert back, and a backward kernel is slow on operands of two layouts."""
+    layout = FORMATS[like.dim()] if is_channels_last(like) else torch.contiguous_format
+
+    def convert(gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else gradient.contiguous(memory_format=layout)
+
+    if tensor.grad_fn is not None:
+        tensor.register_hook(convert)  # type: ignore[no-untyped-call]
 
 
 def _contiguous_weight_gradient(gradients: Any, received: Any) -> Any:

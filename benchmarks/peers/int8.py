@@ -5,15 +5,17 @@ There are five stages. Each keeps its results in FOLDER, and skips those that ar
   prepare   saves the requests, and has ONNX Runtime and NNCF quantise the model
   tune      has the doctor write a lossy recipe, and saves the best float32 variant beside it
   score     compares each contender with the model as it is, on the held-out requests
-  time      interleaves all contenders of a model; only this stage needs a quiet machine
+  time      interleaves all contenders of a model; it needs a quiet machine, as the doctor does
   print     prints the table
 """
 
 import argparse
 import json
+import logging
+import math
 import sys
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import int8_contenders as contenders
@@ -24,15 +26,18 @@ from int8_suite import TASKS, Task
 
 import torchmedic
 from torchmedic.catalog.knobs import active
-from torchmedic.catalog.recipe import load_recipe, save_recipe
+from torchmedic.catalog.recipe import Recipe, load_recipe, save_recipe
 from torchmedic.core.records import Variant, format_knobs
 from torchmedic.core.runfile import load_run
-from torchmedic.core.scores import Place, Sample, format_score, summarise
+from torchmedic.core.scores import MinScore, Place, Sample, format_score, summarise
 from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.score.exceptions import exceptions_of
+from torchmedic.engine.score.precision_search import PrecisionSearch, TooLossy
+from torchmedic.engine.score.scorer import scorer_for
+from torchmedic.engine.search.proposals import MOST_LOOKS
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report import phrases
@@ -42,6 +47,8 @@ from torchmedic.worker.verify.generation import recording, teacher_forced
 STAGES = ("prepare", "tune", "score", "time", "print")
 # The held-out requests that are timed.
 TIMED_REQUESTS = 64
+USUAL_KNOBS = {"kernels": "native", "fuse": "on", "prepack": "on", "threads": 1}
+FITTING_SECONDS = 600
 
 
 def prepare(task: Task, folder: Path) -> None:
@@ -54,26 +61,47 @@ def prepare(task: Task, folder: Path) -> None:
         contenders.quantize_for_runtimes(task, folder)
 
 
-def tune(task: Task, folder: Path, budget: str | None) -> None:
-    lossy, exact = folder / RECIPES[OURS], folder / RECIPES[OURS_IN_FLOAT]
-    if not lossy.exists():
-        torchmedic.doctor(
-            f"{int8_suite.__file__}:{task.name}",
-            data=folder / TUNING,
-            call=task.call,
-            allow=["lossy"],
-            metric=task.metric,
-            min_score=task.min_score,
-            threads=1,
-            budget=budget,
-            recipe=lossy,
-            json=lossy.with_suffix(".json"),
-        )
-    if not exact.exists():
-        recipe, best = load_recipe(lossy), load_run(lossy.with_suffix(".json")).summary["scoring"]
-        variant = Variant(best["exact"]["knobs"], best["exact"]["layers"])
-        verified = {key: recipe.verified[key] for key in ("structure", "inputs")}
-        save_recipe(replace(recipe, variant=variant, verified=verified), exact)
+def _run_doctor(task: Task, folder: Path, target: str) -> tuple[Variant, Variant]:
+    run = torchmedic.doctor(
+        target,
+        data=folder / TUNING,
+        call=task.call,
+        allow=["lossy"],
+        metric=task.metric,
+        min_score=task.min_score,
+        threads=1,
+        recipe=folder / "doctor.toml",
+        json=folder / "doctor.json",
+    )
+    return Variant(**run.summary["scoring"]["exact"]), load_recipe(folder / "doctor.toml").variant
+
+
+def _fit_precisions(task: Task, folder: Path, target: str) -> tuple[Variant, Variant]:
+    """The doctor's search among layers, without its search among knobs, which needs timing."""
+    workload = Workload(target, data=str(folder / TUNING), call=task.call)
+    with Session("peers", parse_settings(threads=1)) as session:
+        info = session.describe(workload)
+        layout = {"layout": "channels_last"} if info.has("Conv2d") else {}
+        exact = Variant(USUAL_KNOBS | layout, info.layers)
+        scorer = scorer_for(session, workload, MinScore(task.metric, task.min_score), math.inf)
+        search = PrecisionSearch(scorer, info, task.min_score)
+        lossy = search.fit(exact.plus({"quantize": "int8"}), FITTING_SECONDS)
+        for looks_left in reversed(range(MOST_LOOKS)):
+            try:
+                search.confirm(lossy)
+                break
+            except TooLossy:
+                if not (looks_left and (lossy := search.widened_further(lossy, FITTING_SECONDS))):
+                    raise
+    return exact, lossy
+
+
+def tune(task: Task, folder: Path, usual_knobs: bool) -> None:
+    if not (folder / RECIPES[OURS]).exists():
+        find = _fit_precisions if usual_knobs else _run_doctor
+        exact, lossy = find(task, folder, f"{int8_suite.__file__}:{task.name}")
+        save_recipe(Recipe(exact), folder / RECIPES[OURS_IN_FLOAT])
+        save_recipe(Recipe(lossy), folder / RECIPES[OURS])
 
 
 def _answer(task: Task, model: torch.nn.Module, request: dict, steps: list) -> torch.Tensor:
@@ -187,9 +215,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--models", nargs="+", choices=names, default=names)
-    parser.add_argument("--budget", help="of each run of the doctor; by default its own choice")
+    parser.add_argument(
+        "--usual-knobs", action="store_true", help="search only each layer's precision, untimed"
+    )
     parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
     options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("torchmedic.engine.score").setLevel(logging.INFO)
     tasks = [task for task in TASKS if task.name in options.models]
     for task in tasks:
         folder = options.folder.resolve() / task.name
@@ -197,7 +229,7 @@ def main() -> None:
         if "prepare" in options.stages:
             prepare(task, folder)
         if "tune" in options.stages:
-            tune(task, folder, options.budget)
+            tune(task, folder, options.usual_knobs)
         if "score" in options.stages:
             score(task, folder)
         if "time" in options.stages:

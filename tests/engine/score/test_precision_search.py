@@ -78,10 +78,10 @@ class MadeUpModel:
         is_wrong = whole.error > (options.tolerance or 1e-4) and not options.scored
         return verify.OutputReport(whole, 1e-4, [Fault("", "Net", whole, 0.02)] * is_wrong)
 
-    def doctor(self, least=None, tolerance=DEFAULT_TOLERANCE):
+    def doctor(self, least=None, tolerance=DEFAULT_TOLERANCE, budget=None):
         wanted = least and MinScore("cosine", least)
         options = DoctorOptions(Goal(), ["lossy"], tolerance, Path("r.toml"), min_score=wanted)
-        with installed(), self.launcher.session(threads=1) as session:
+        with installed(), self.launcher.session(threads=1, budget=budget) as session:
             tune(session, Workload("net"), options)
         save_run(session.run, Path("run.json"))
         return load_run(Path("run.json")), load_recipe(Path("r.toml"))
@@ -122,6 +122,12 @@ def test_a_score_that_all_int8_reaches_needs_no_ranking():
     _, recipe = model.doctor(0.95)
     assert (recipe.variant.knobs["quantize"], precisions_in(recipe)) == ("int8", {})
     assert not model.requests(score.MeasureHarm)
+
+
+def test_a_short_budget_goes_to_int8_and_not_to_a_wider_type():
+    _, recipe = MadeUpModel(narrow_dtypes=["bfloat16"]).doctor(0.997, budget=25)
+    assert recipe.variant.knobs["quantize"] == "int8"
+    assert "block.2.down" in precisions_in(recipe)
 
 
 def test_a_model_in_bfloat16_is_widened_so_that_it_can_be_quantised():

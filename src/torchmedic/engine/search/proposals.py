@@ -24,7 +24,7 @@ _KERNEL_CHOICE_SHARE = 0.1
 # The share of it for fitting one variant to the user's score, and the seconds that it always gets.
 _SCORING_SHARE, _LEAST_SCORING_TIME = 0.5, 5.0
 # Each look at the held-out samples makes the score that passes there a little more optimistic.
-_MOST_LOOKS = 3
+MOST_LOOKS = 3
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def check_finalist(
     One that misses the score there gets more layers in a wider type, and another chance.
     """
     search, change = state.precision_search, variant.without(*state.start.knobs).knobs
-    for looks_left in reversed(range(_MOST_LOOKS)):
+    for looks_left in reversed(range(MOST_LOOKS)):
         state.session.progress.stage("verifying the best variant on every probe")
         report = accuracy.admit(variant)
         if not report.passed:

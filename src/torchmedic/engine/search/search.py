@@ -8,6 +8,7 @@ from typing import Any
 from torchmedic.catalog.knobs import active
 from torchmedic.core import noise
 from torchmedic.core.records import Knobs, Result, Variant, format_knobs
+from torchmedic.engine.score.exceptions import ladder
 from torchmedic.engine.search import proposals
 from torchmedic.engine.search.ablation import ablate, ablation_time
 from torchmedic.engine.search.budget import LATER_SETUPS
@@ -56,6 +57,8 @@ class Search:
         if permitted:
             reserve = min(state.costs.searching([{}, *permitted]), _PERMITTED_SHARE * state.left())
         if permitted and state.precision_search:
+            # What can be fitted to the score layer by layer gains the most, so it goes first.
+            permitted.sort(key=lambda change: not ladder(change))
             scoring = reserve + state.precision_search.wanted_seconds
             reserve = min(scoring, _SCORED_SHARE * state.left())
         state.deadline -= reserve
@@ -179,6 +182,8 @@ class Search:
             if passed:
                 logger.info("%s passes only with exceptions, so it is measured again", passed)
                 again.append(passed)
+                if ladder(passed.change):  # Its fit took long, and is lost unless it is timed.
+                    self._has_measured = False
         return again
 
     def _accept(self, winner: _Candidate, others: list[_Candidate]) -> list[Proposal]:

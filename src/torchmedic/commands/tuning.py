@@ -90,6 +90,7 @@ class _Tuning:
         probes = make_probes(session, workload, info, _REFERENCE_SHARE * self.budget)
         self.accuracy = AccuracyCheck(session, workload, info, probes, options.tolerance)
         self.accuracy.grad = workload.train
+        self.accuracy.keeps_text = "lossy" not in options.allow
         if self.scores and options.min_score:
             self.accuracy.scorer = self.scores.scorer
         self.diagnosis = Diagnosis(session, workload, info)

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from torchmedic.core.records import Layers
 
 
+def is_generating(method: str) -> bool:
+    return "generate" in method
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     structure: str = ""
@@ -43,6 +47,10 @@ class ModelInfo:
     @property
     def mean_latency(self) -> float:
         return self.latency * self.mean_share
+
+    @property
+    def generates(self) -> bool:
+        return any(map(is_generating, self.methods))
 
     def has(self, *kinds: str) -> bool:
         return any(kind in self.kinds for kind in kinds)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from torchmedic.core.records import Result
+from torchmedic.core.records import Result, Run, Variant, format_knobs
 from torchmedic.core.units import digits
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
@@ -29,6 +29,20 @@ def speed_blocks(sides: Mapping[str, Result]) -> list[Block]:
         fair = "Where two texts differ in length, the speed-up is for the original's length."
         blocks.append(Text("", [fair]))
     return blocks
+
+
+def refused_for_its_text(run: Run) -> str:
+    """What the doctor left out because it changed the text of the user's own calls."""
+    refused = [result for result in run.results if result.details.get("other_text")]
+    if not refused:
+        return ""
+    fixed = ["threads"] if run.options.get("threads") else []
+    knobs = Variant(refused[0].knobs).without(*fixed).knobs
+    return (
+        f"{format_knobs(knobs)} is right within rounding, but was left out "
+        "because it changes the text of your calls where two tokens all but tie, as they often do "
+        "in bfloat16. --allow lossy accepts that. In a model loaded as float32 it is rare."
+    )
 
 
 def same_tokens(check: Result, subject: str = "The recipe") -> str:

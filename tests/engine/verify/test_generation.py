@@ -4,11 +4,12 @@ import inprocess
 import pytest
 import torch
 
-from torchmedic.core.records import Variant
+from torchmedic.core.records import Run, Variant
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.tokens import seconds_for_equal_work, token_metrics
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.report.generation import refused_for_its_text, same_tokens
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.measure.tokens import time_generation
@@ -17,12 +18,14 @@ from torchmedic.worker.verify.generation import recording, teacher_forced
 generators = pytest.importorskip("generators")
 
 
-def judge(name, knobs=None, **params):
+def judge(name, keeps_text=False, **params):
     workload = Workload(f"generators:{name}", params=params, call="generate")
     with inprocess.session() as session:
         info = session.describe(workload)
         probes = make_probes(session, workload, info, 1000)
-        return AccuracyCheck(session, workload, info, probes).judge(Variant(knobs or {}))
+        return AccuracyCheck(session, workload, info, probes, keeps_text=keeps_text).judge(
+            Variant()
+        )
 
 
 @pytest.fixture
@@ -103,6 +106,12 @@ def test_another_token_at_a_near_tie_passes_and_is_reported(plant, monkeypatch):
     assert tokens["same_text"] == 0
     assert tokens["flipped"] == tokens["positions"]
     assert tokens["widest_lead"] < 1e-5
+    assert "another text than the original in 3 of 3" in same_tokens(checked.result)
+
+    refused = judge("tied_loop", keeps_text=True)
+    assert not refused.passed
+    assert not refused.faults
+    assert "--allow lossy" in refused_for_its_text(Run("doctor", results=[refused.result]))
 
 
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True}, {"num_beams": 3}])

@@ -166,6 +166,8 @@ class TokenReport:
     flipped: int = 0
     # The most by which the original's logits had preferred its own choice there.
     widest_lead: float = 0.0
+    # Whether the call draws its tokens at random, so that no one text is the original's.
+    sampled: bool = False
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,9 @@ class AccuracyCheck:
     unverified: str | None = None
     # Set where its metric judges the answers of lossy variants, in place of the tolerance.
     scorer: Scorer | None = None
+    # Whether to refuse a variant that writes another text in one of the user's own calls, even
+    # where rounding alone decides it.
+    keeps_text: bool = False
     # For each variant, what each probe has shown.
     _reports: dict[str, dict[str, OutputReport]] = field(default_factory=dict)
     # The kernels and probes on which every layer was right: the dearest part, so done once.
@@ -129,6 +132,9 @@ class AccuracyCheck:
             elif self.unverified:
                 reason = f"not verified: {self.unverified}"
                 failure = Failure("skipped", reason, {"unverified": True})
+            elif self.keeps_text and any(_changes_users_text(*pair) for pair in seen):
+                reason = "at a near tie between two tokens, it changes the text of your own calls"
+                failure = Failure("skipped", reason, {"other_text": True})
         if failure is None:
             checked.result.details["passed"] = not checked.faults
         session.finish(checked.result, failure)
@@ -319,6 +325,11 @@ def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> 
         | asdict(report.whole)
         for probe, report in seen
     ]
+
+
+def _changes_users_text(probe: Probe, report: OutputReport) -> bool:
+    tokens = report.tokens
+    return probe.kind == "data" and tokens is not None and not (tokens.same_text or tokens.sampled)
 
 
 def _may_be_a_layers(status: str, details: dict[str, Any]) -> bool:

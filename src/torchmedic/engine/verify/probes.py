@@ -161,7 +161,8 @@ class _Collector:
     def _ask(self, request: Request[Reply]) -> Reply:
         if self.process is None or not self.process.alive:
             knobs = self.session.settings.fixed_knobs
-            if self.info.mean_latency > _SLOW:
+            # On other threads, a near tie between two tokens may fall the other way.
+            if self.info.mean_latency > _SLOW and not self.info.generates:
                 knobs = knobs | {"threads": max(self.info.threads, usable_cores())}
             self.process = self.session.start(knobs)
             self.session.call(self.process, Build(self.workload))

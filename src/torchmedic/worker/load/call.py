@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from torchmedic.core.model_info import is_generating as is_generating
 from torchmedic.rewrite.nested import leaves
 
 _IMMUTABLE = (bool, int, float, str, bytes, type(None))
@@ -14,10 +15,6 @@ _IMMUTABLE = (bool, int, float, str, bytes, type(None))
 
 def _clone(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
-
-
-def is_generating(method: str) -> bool:
-    return "generate" in method
 
 
 class Call(NamedTuple):

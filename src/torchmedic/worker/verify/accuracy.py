@@ -136,7 +136,7 @@ def check_outputs(
             check.side_effects = _side_effects.setdefault(state.model, SideEffects(state.original))
     report = check.outputs(expected)
     if check.call.generates:
-        return with_tokens(report, check, load_steps(path), expected.outputs)
+        return with_tokens(report, check, load_steps(path), expected)
     return report
 
 

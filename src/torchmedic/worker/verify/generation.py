@@ -17,7 +17,8 @@ from torchmedic.core.protocol.verify import OutputReport, TokenReport
 from torchmedic.worker.generation import watching_steps
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.verify.blame import new_fault
-from torchmedic.worker.verify.difference import Flat, difference, floor
+from torchmedic.worker.verify.difference import difference, floor
+from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.repeatable import run_once
 from torchmedic.worker.verify.verdict import VariantCheck
 
@@ -96,17 +97,17 @@ def teacher_forced(call: Call, original: Steps) -> Call:
 
 @torch.inference_mode()
 def with_tokens(
-    report: OutputReport, check: VariantCheck, original: Steps, expected: Flat
+    report: OutputReport, check: VariantCheck, original: Steps, expected: Expected
 ) -> OutputReport:
     """Add whether the variant, left to itself, writes the original's text.
 
     Unless it is lossy, it may write another only where the original all but tied two tokens.
     """
-    if report.faults or not any(path.startswith(_TOKENS) for path, _ in expected):
+    if report.faults or not any(path.startswith(_TOKENS) for path, _ in expected.outputs):
         return report
     model, references, call = check.model, check.references, check.call
     returned = run_once(model, call._replace(runner=None))[1]
-    theirs = [(path.removeprefix(_TOKENS), value) for path, value in expected[1:]]
+    theirs = [(path.removeprefix(_TOKENS), value) for path, value in expected.outputs[1:]]
     apart = difference(returned, theirs)
     logits = torch.cat(original).float()
     if not (apart.problem or apart.mismatched):
@@ -115,7 +116,8 @@ def with_tokens(
     chosen = run_once(model, call)[0].logits.argmax(1, keepdim=True)
     leads = (logits.amax(1, keepdim=True) - logits.gather(1, chosen)).squeeze(1)
     flipped = int((chosen.squeeze(1) != logits.argmax(1)).sum())
-    report = replace(report, tokens=TokenReport(False, len(logits), flipped, float(leads.max())))
+    tokens = TokenReport(False, len(logits), flipped, float(leads.max()), expected.random)
+    report = replace(report, tokens=tokens)
     near_tie = floor(references.dtype) * logits.nan_to_num(0, 0, 0).abs().amax(1)
     if check.options.tolerance or check.options.scored or not (leads > near_tie).any():
         return report

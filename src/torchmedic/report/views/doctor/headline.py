@@ -8,7 +8,7 @@ from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.core.units import format_size, format_time
 from torchmedic.report import phrases
 from torchmedic.report.coverage import summarise_coverage
-from torchmedic.report.generation import same_tokens
+from torchmedic.report.generation import refused_for_its_text, same_tokens
 from torchmedic.report.scores import score_sentence
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
@@ -82,5 +82,7 @@ def _why_empty(run: Run, before: Result) -> str:
         limits = [f"--max-memory {format_size(goal.max_memory)}"] if goal.max_memory else []
         limits += [f"--max-latency {format_time(goal.max_latency)}"] if goal.max_latency else []
         return f"Nothing fits in {' and '.join(limits)}, so the recipe is empty."
+    if refused_for_its_text(run):
+        return "No change that keeps the generated text was faster, so the recipe is empty."
     nothing = "Nothing that the budget had room for" if summary.get("untried") else "Nothing"
     return f"{nothing} was measurably better than the model as it is, so the recipe is empty."

@@ -5,6 +5,7 @@ import shlex
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.records import Knobs, Run, format_knobs
 from torchmedic.report import phrases
+from torchmedic.report.generation import refused_for_its_text
 from torchmedic.report.prospects import prospects
 from torchmedic.report.scores import suggested_flags
 from torchmedic.report.view import Block, Step, Steps, Text
@@ -80,6 +81,7 @@ def further(run: Run) -> list[str]:
         f"On top of this recipe it measured {describe_gain(entry)}. Its error was not checked."
         for entry in run.summary.get("also", [])
     ]
+    lines += filter(None, [refused_for_its_text(run)])
     lines += suggested_flags(run) + prospects(run)
     if untried := run.summary.get("untried"):
         changes = phrases.count(len(untried), "more change")

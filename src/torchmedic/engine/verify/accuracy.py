@@ -104,7 +104,9 @@ class AccuracyCheck:
         """About the seconds that judging a new variant takes, once its worker has the model."""
         probes = probes or self.probes
         second_call = sum(probe.seconds for probe in probes[:1] if not probe.layers)
-        return second_call + sum(probe.cost for probe in probes)
+        # A variant generates once along the original's tokens, and once by itself.
+        unforced = sum(probe.seconds for probe in probes) if self.info.generates else 0
+        return second_call + unforced + sum(probe.cost for probe in probes)
 
     def judge(
         self, variant: Variant, probes: Sequence[Probe] | None = None, stop_early: bool = False

@@ -92,6 +92,9 @@ class Switched(Base):
     def forward(self, x):
         return self.layer(x) * self.scale
 
+class Converted(Base):
+    pass
+
 class Busy(Base):
     pass
 
@@ -99,9 +102,13 @@ def note_done():
     with open("callbacks.log", "a") as log:
         log.write("called\\n")
 
+def heartbeat():
+    time.sleep(600)
+
 def prepare():
     time.sleep(0.4)
 
+threading.Thread(target=heartbeat, daemon=True).start()
 encoder = Encoder()
 for count in 1, 3, 2:
     encoder.encode(["a secret sentence"] * count)
@@ -133,6 +140,11 @@ Forgetful().train()(torch.rand(8, 4))
 switched = Switched()
 for switched.scale in 1, 2:
     switched(torch.rand(2, 4))
+
+converted = Converted()
+converted(torch.rand(2, 4))
+time.sleep(0.2)
+converted.double()(torch.rand(2, 4).double())
 
 busy = Busy()
 for rows in [5] * 1500 + [1, 9] + [5] * 500:
@@ -170,6 +182,7 @@ def test_only_outermost_modules_with_weights_are_models(program):
     assert set(program.models) == {
         *("Encoder", "Exporter", "Mutating", "Shared", "Sampler", "Neighbour"),
         *("RecursiveScriptModule", "Connected", "Forgetful", "Switched", "Busy"),
+        *("Converted", "Converted-2"),
     }
 
 
@@ -200,8 +213,8 @@ def test_calls_from_threads_and_children_are_one_model(program, carry):
     assert program.models["Shared"].threads == 1
 
 
-@pytest.mark.parametrize("name", ["Sampler", "RecursiveScriptModule"])
-def test_a_random_or_scripted_model_reproduces_its_output(carry, name):
+@pytest.mark.parametrize("name", ["Sampler", "RecursiveScriptModule", "Converted-2"])
+def test_a_random_scripted_or_converted_model_reproduces_its_output(carry, name):
     assert carry(name).remarks == []
 
 
@@ -241,5 +254,9 @@ def test_the_time_adds_up_and_names_the_users_function(program):
     parts = time["startup"] + sum(time["models"].values()) + time["rest"]
     assert parts == pytest.approx(time["seconds"])
     assert "prepare() in program.py" in time["rest_places"]
+    assert (
+        time["rest_places"].get("heartbeat() in program.py", 0)
+        < time["rest_places"]["prepare() in program.py"]
+    )
     assert "imports" in time["startup_places"]
     assert "secret" not in repr(program.summary)

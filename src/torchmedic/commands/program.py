@@ -83,6 +83,11 @@ def worth_measuring(session: Session, recording: Recording) -> list[RecordedMode
 
 
 def _obstacle(model: RecordedModel) -> TorchmedicError | None:
+    if any(call.compiled for call in model.calls):
+        return TorchmedicError(
+            f"the program has put {model.name} under torch.compile, which a recipe cannot rewrite",
+            "take torch.compile out, and let doctor --allow runtime try it against other runtimes",
+        )
     if model.problem:
         message = f"{model.name} cannot be carried into a worker: {model.problem}"
         return TorchmedicError(message, BUILD_IT_INSTEAD)

@@ -69,6 +69,7 @@ class RecordedCall:
     # Whether autograd recorded the output.
     grad: bool = False
     autocast: bool = False
+    compiled: bool = False
     # The threads of torch, and whether the program chose that number itself.
     threads: int = 1
     sets_threads: bool = False

@@ -20,6 +20,9 @@ _IDENTITY_LIFETIME = 100
 # A method may answer from a cache at first. After this many calls without a model, it has none.
 _IDLE_TRIES = 3
 _MOST_LEAVES = 256
+# Layers that keep their weights in no parameter; and libraries whose modules with nothing but
+# buffers are losses and transforms.
+_QUANTISED, _TORCH_FAMILY = "torch.ao.nn.", ("torch.", "torchvision.", "torchaudio.")
 
 Verdict = Literal["entry", "passage", "untried"]
 # Pairs of a class's name and a method.
@@ -30,11 +33,15 @@ def is_model(module: nn.Module) -> bool:
     """Losses, activations and transforms of images or sound are modules too, and are none."""
     if isinstance(module, torch.jit.ScriptModule) or any(True for _ in module.parameters()):
         return True
-    if isinstance(module, nn.modules.loss._Loss) or ".transforms" in type(module).__module__:
-        return False
-    if any(True for _ in module.buffers()):
-        return True
-    return any(type(layer).__module__.startswith("torch.ao.nn.") for layer in module.modules())
+    for layer in module.modules():
+        home = type(layer).__module__
+        if home.startswith(_QUANTISED) or (layer._buffers and not home.startswith(_TORCH_FAMILY)):
+            return True
+    return False
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def is_being_traced(call: Call) -> bool:

@@ -40,6 +40,8 @@ class Profiler:
         self.in_model: set[int] = set()
         self._places: dict[str, list[float]] = {}
         self._written = monotonic()
+        # For each thread, when it was first seen at the instruction that it is at.
+        self._moved: dict[int, tuple[float, tuple[int, int]]] = {}
 
     def start(self) -> None:
         self._start_thread()
@@ -77,15 +79,26 @@ class Profiler:
             then, cpu_then = now, cpu_now
 
     def _add(self, seconds: float, cpu_seconds: float) -> None:
-        frames = sys._current_frames()
-        del frames[get_ident()]
-        working = [f for f in frames.values() if not f.f_code.co_filename.endswith(_WAITING)]
+        working = self._working()
         for frame in working:
             place = _place(frame)
             spent = self._places.setdefault(place, [0.0, 0.0])
-            # A library's own thread or process may be waiting in a way that we do not know.
+            # A library's own process may be waiting in a way that we do not know.
             spent[0] += (cpu_seconds if place == _LIBRARIES else seconds) / len(working)
             spent[1] += cpu_seconds / len(working)
+
+    def _working(self) -> list[FrameType]:
+        """The threads that have moved last. One that sleeps in the background gets no share."""
+        frames, now, seen = sys._current_frames(), monotonic(), {}
+        del frames[get_ident()]
+        for thread, frame in frames.items():
+            if not frame.f_code.co_filename.endswith(_WAITING):
+                position = id(frame.f_code), frame.f_lasti
+                before = self._moved.get(thread)
+                seen[thread] = before if before and before[1] == position else (now, position)
+        self._moved = seen
+        latest = max((when for when, _ in seen.values()), default=None)
+        return [frames[thread] for thread, (when, _) in seen.items() if when == latest]
 
 
 def _place(frame: FrameType | None) -> str:

@@ -88,11 +88,14 @@ class Recorder:
         if verdict == "untried":
             return self._try(call)
         notes, identity = _Notes(), None
+        is_lazy = False
         if verdict == "entry":
             with suppress(Exception):
                 identity = self._identities.of(call.module)
+                is_lazy = identity is None and models.is_model(call.module)
         if identity is None:
-            return call.run_watched()
+            # A model with lazy layers gets its shapes in this call, and is recorded from the next.
+            return call.run() if is_lazy else call.run_watched()
         self._profiler.in_model.add(threading.get_ident())
         try:
             return self._record(call, identity, notes)
@@ -114,7 +117,7 @@ class Recorder:
                 self._has_called = True
                 self._profiler.write()  # Start-up ends here.
             notes.shapes, notes.elements = measure(call.args, call.kwargs)
-            if self._with_samples:
+            if self._with_samples and not models.is_compiled(call.module):
                 notes.slot = self._saver.slot(call, identity, notes.elements)
         if notes.slot:
             with self._bookkeeping(notes, "its arguments"):
@@ -191,6 +194,7 @@ class Recorder:
             training=call.module.training,
             grad=notes.grad,
             autocast=torch.is_autocast_enabled("cpu"),
+            compiled=models.is_compiled(call.module),
             threads=torch.get_num_threads(),
             sets_threads=self._sets_threads,
             live_threads=threading.active_count(),

@@ -23,10 +23,19 @@ _MOST_MODELS = 64
 _DISK_SHARE = 0.4
 _FINGERPRINT_VALUES = 8
 
+_State = list[tuple[int, torch.dtype, int]]
 
-def weights_state(model: nn.Module) -> list[tuple[int, int]]:
-    """Changes when a parameter is replaced or written to."""
-    return [(id(w), 0 if w.is_inference() else w._version) for w in model.parameters()]
+
+def weights_state(model: nn.Module) -> _State:
+    """Changes when a parameter is replaced, converted or written to."""
+    return [
+        (w.data_ptr() if _is_plain(w) else id(w), w.dtype, 0 if w.is_inference() else w._version)
+        for w in model.parameters()
+    ]
+
+
+def _is_plain(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.layout == torch.strided and weight.is_cpu
 
 
 def _fingerprint(model: nn.Module, identity: Identity) -> str:
@@ -36,7 +45,7 @@ def _fingerprint(model: nn.Module, identity: Identity) -> str:
 
 
 def _some_values(weight: Tensor) -> list[float]:
-    if type(weight) is not nn.Parameter or weight.layout != torch.strided or not weight.is_cpu:
+    if not _is_plain(weight):
         return []
     flat = weight.detach().reshape(-1)
     return flat[:: len(flat) // _FINGERPRINT_VALUES + 1].tolist()
@@ -46,7 +55,7 @@ class Snapshots:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         # By a model's id and mode: its state when it was last saved, and the file.
-        self._latest: dict[tuple[int, bool], tuple[list[tuple[int, int]], str]] = {}
+        self._latest: dict[tuple[int, bool], tuple[_State, str]] = {}
         self._states: Counter[tuple[Identity, bool]] = Counter()
         # The time that writing models has taken.
         self.seconds = 0.0
@@ -61,6 +70,8 @@ class Snapshots:
             saved, file = self._latest[key]
             if saved == state or model.training:
                 return file, saved == state
+        if identify(model) != identity:  # The program has only just changed it.
+            return None
         path = self._folder / f"{_fingerprint(model, identity)}.model"
         if not path.exists():
             if not self._may_save(model, identity):
@@ -76,7 +87,6 @@ class Snapshots:
         return (
             self._states[identity, model.training] < _MOST_STATES
             and len(list(self._folder.glob("*.model"))) < _MOST_MODELS
-            and identify(model) == identity
         )
 
     def _save(self, model: nn.Module, path: Path) -> None:

@@ -1,12 +1,13 @@
 """One awkward program is recorded once, and each test looks at one of its models."""
 
 import sys
-import textwrap
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from torchmedic.capture.record.profiler import Profiler
 from torchmedic.commands.program import recorded
 from torchmedic.core.channel import decode
 from torchmedic.core.errors import TorchmedicError
@@ -102,13 +103,9 @@ def note_done():
     with open("callbacks.log", "a") as log:
         log.write("called\\n")
 
-def heartbeat():
-    time.sleep(600)
-
 def prepare():
     time.sleep(0.4)
 
-threading.Thread(target=heartbeat, daemon=True).start()
 encoder = Encoder()
 for count in 1, 3, 2:
     encoder.encode(["a secret sentence"] * count)
@@ -156,7 +153,7 @@ for rows in [5] * 1500 + [1, 9] + [5] * 500:
 def program(tmp_path_factory):
     folder = tmp_path_factory.mktemp("program")
     (folder / "neighbour.py").write_text(NETS)
-    (folder / "program.py").write_text(textwrap.dedent(PROGRAM))
+    (folder / "program.py").write_text(PROGRAM)
     with pytest.MonkeyPatch.context() as patch, Session("doctor", parse_settings()) as session:
         patch.chdir(folder)
         with recorded(session, [sys.executable, "program.py"]) as recording:
@@ -254,9 +251,17 @@ def test_the_time_adds_up_and_names_the_users_function(program):
     parts = time["startup"] + sum(time["models"].values()) + time["rest"]
     assert parts == pytest.approx(time["seconds"])
     assert "prepare() in program.py" in time["rest_places"]
-    assert (
-        time["rest_places"].get("heartbeat() in program.py", 0)
-        < time["rest_places"]["prepare() in program.py"]
-    )
     assert "imports" in time["startup_places"]
     assert "secret" not in repr(program.summary)
+
+
+def test_a_thread_that_sleeps_in_the_background_takes_no_share_of_the_time(tmp_path, monkeypatch):
+    def frame(instruction):
+        return SimpleNamespace(f_code=frame.__code__, f_lasti=instruction)
+
+    profiler, sleeper = Profiler(tmp_path), frame(0)
+    for busy in frame(2), frame(4), frame(4):
+        frames = {threading.get_ident(): None, 1: sleeper, 2: busy}
+        monkeypatch.setattr(sys, "_current_frames", frames.copy)
+        working = profiler._working()
+    assert working == [busy]

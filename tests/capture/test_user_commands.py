@@ -10,11 +10,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import torchmedic
 from torchmedic.cli.user_command import _is_command
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program.command import program_name
+from torchmedic.report.assemble import view_of
+from torchmedic.rewrite.structure import structure_hash
 
 SLEEPER = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(120)"
 
@@ -118,3 +121,43 @@ def test_a_programs_name_leaves_out_its_arguments(command, name):
 def test_a_command_that_never_ends_is_stopped_after_the_budget():
     with pytest.raises(TorchmedicError, match="of --budget, and did not end"):
         torchmedic.check([sys.executable, "-c", SLEEPER], budget=2)
+
+
+TINY = """
+import sys, torch
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).eval()
+with torch.no_grad():
+    for rows in 1, 2, 3:
+        model(torch.randn(rows, 8) + 1234.5)
+with open("runs.log", "a") as log:
+    log.write("ran\\n")
+"""
+RECIPE = """
+format = 2
+[models.Sequential]
+class = "Sequential"
+knobs = {{ fuse = "on" }}
+verified = {{ structure = "{structure}", inputs = ["9x8:float32"] }}
+[models.Gone]
+class = "Gone"
+verified = {{ structure = "0" }}
+"""
+
+
+def test_check_tries_a_recipe_on_the_recorded_calls_and_names_a_part_that_it_could_not(temporary):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
+    Path("recipe.toml").write_text(RECIPE.format(structure=structure_hash(model)))
+    Path("tiny.py").write_text(TINY)
+    command = [sys.executable, "tiny.py", "a secret"]
+    with pytest.raises(TorchmedicError, match=r"\[models.Gone\] .* was not checked") as raised:
+        torchmedic.check(command, recipe="recipe.toml", json="run.json", threads=1)
+    run = raised.value.run
+    [result] = run.results
+    assert result.knobs["fuse"] == "on" and result.details["passed"]
+    assert run.summary["inputs"] == ["1..3x8:float32"]
+    assert run.summary["coverage"]["real_calls_checked"] == 3
+    assert "still gives right results" in view_of(run).conclusion
+    assert {probe["got"] for probe in result.details["probes"]} == {None}
+    assert "secret" not in Path("run.json").read_text()
+    assert Path("runs.log").read_text() == "ran\n"
+    assert not list(temporary.glob("torchmedic-*"))

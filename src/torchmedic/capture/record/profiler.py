@@ -92,13 +92,13 @@ class Profiler:
         frames, now, seen = sys._current_frames(), monotonic(), {}
         del frames[get_ident()]
         for thread, frame in frames.items():
-            if not frame.f_code.co_filename.endswith(_WAITING):
-                position = id(frame.f_code), frame.f_lasti
-                before = self._moved.get(thread)
-                seen[thread] = before if before and before[1] == position else (now, position)
+            position = id(frame.f_code), frame.f_lasti
+            before = self._moved.get(thread)
+            seen[thread] = before if before and before[1] == position else (now, position)
         self._moved = seen
         latest = max((when for when, _ in seen.values()), default=None)
-        return [frames[thread] for thread, (when, _) in seen.items() if when == latest]
+        moved = [frames[thread] for thread, (when, _) in seen.items() if when == latest]
+        return [frame for frame in moved if not frame.f_code.co_filename.endswith(_WAITING)]
 
 
 def _place(frame: FrameType | None) -> str:

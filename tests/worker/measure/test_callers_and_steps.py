@@ -57,6 +57,12 @@ def faulty_net():
     return nn.Sequential(*layers)
 
 
+def discriminator():
+    hooked = nn.utils.spectral_norm(nn.Conv2d(3, 4, 3))
+    parametrized = nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 4, 1))
+    return nn.Sequential(hooked, nn.LeakyReLU(0.2, inplace=True), parametrized)
+
+
 def test_just_that_many_calls_run_at_once():
     together, running, seen = threading.Barrier(3), [], []
 
@@ -101,14 +107,23 @@ def test_a_step_does_not_go_back_through_a_frozen_backbone():
     assert reached == [False, "head"]
 
 
-def test_a_layer_whose_gradient_is_wrong_in_channels_last_is_found_and_left_alone():
-    workload = Workload(f"{__name__}:faulty_net", ["2x3x8x8"], train=True)
+def admit_channels_last(name):
+    workload = Workload(f"{__name__}:{name}", ["2x3x8x8"], train=True)
     with inprocess.session() as session:
         info = session.describe(workload)
         probes = make_probes(session, workload, info, 1000)
         accuracy = AccuracyCheck(session, workload, info, probes, grad=True)
-        checked = accuracy.admit(Variant({"layout": "channels_last"}))
+        return accuracy.admit(Variant({"layout": "channels_last"})), session.run.findings
+
+
+def test_spectral_norm_moves_with_each_call_and_is_no_wrong_gradient():
+    checked, findings = admit_channels_last("discriminator")
+    assert (checked.passed, checked.variant.layers, findings) == (True, {}, [])
+
+
+def test_a_layer_whose_gradient_is_wrong_in_channels_last_is_found_and_left_alone():
+    checked, findings = admit_channels_last("faulty_net")
     assert checked.passed
     assert checked.variant.layers == {"2": {"rewrite": False}}
-    [finding] = session.run.findings
+    [finding] = findings
     assert (finding.module, finding.evidence["gradient"]) == ("2", "input")

@@ -109,6 +109,17 @@ def differentiate(
     return {name: grad for name, grad in zip(sources, found, strict=True) if grad is not None}
 
 
+@contextmanager
+def _in_the_state_of(module: nn.Module, twin: nn.Module) -> Iterator[None]:
+    """A module that trains has by now changed its buffers, such as those of spectral norm."""
+    with buffers_kept(twin):
+        theirs = dict(twin.named_buffers(recurse=False)) if module.training else {}
+        for name, buffer in module.named_buffers(recurse=False):
+            if name in theirs and theirs[name].shape == buffer.shape:
+                theirs[name].copy_(buffer.detach())
+        yield
+
+
 def _strided(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
@@ -149,23 +160,24 @@ class GradientCheck:
         return output
 
     def _reference(
-        self, origin: Origin, call: Call, replies: Replies, exact: bool
+        self, module: nn.Module, call: Call, replies: Replies, exact: bool
     ) -> dict[str, Tensor] | None:
         dtype, generators = self.references.compute_dtype(exact), Generators()
         try:
             with plain_kernels():
-                twin = self.references.twin(origin, exact)
-                found = differentiate(twin, call, replies, lambda t: plain_tensor(t, dtype))
+                twin = self.references.twin(self.origins[module], exact)
+                with _in_the_state_of(module, twin):
+                    found = differentiate(twin, call, replies, lambda t: plain_tensor(t, dtype))
         except Exception:  # It has no derivative, or no kernel in this type.
             return None
         return None if generators.drawn() else found
 
     def _check(self, module: nn.Module, call: Call, replies: Replies) -> None:
         origin = self.origins[module]
-        plain = self._reference(origin, call, replies, False)
+        plain = self._reference(module, call, replies, False)
         if not plain:
             return
-        exact = self._reference(origin, call, replies, True) or plain
+        exact = self._reference(module, call, replies, True) or plain
         self.note(running=origin.name, backward=True)
         got = differentiate(module, call, replies)
         self.checked += 1

@@ -62,14 +62,13 @@ class Runner:
         return self.exchange(False, message, buffers, output, outputs)
 
     def attend(self, request):
-        *numbers, batch, heads, queries, keys, depth, _ = struct.unpack("25qd", request)
+        *numbers, batch, heads, queries, keys, depth, group, _, _ = struct.unpack("27qd", request)
         sizes = [(queries, depth), (keys, depth), (keys, depth), (queries, keys), (queries, depth)]
         buffers = []
         for index, (rows, columns) in enumerate(sizes):
             start, *strides = numbers[4 * index : 4 * index + 4]
-            last_row = sum(
-                (n - 1) * step for n, step in zip((batch, heads, rows), strides, strict=True)
-            )
+            counts = batch, heads // group if index in (1, 2) else heads, rows
+            last_row = sum((n - 1) * step for n, step in zip(counts, strides, strict=True))
             buffers.append((start, last_row + columns if start else 0))
         message = request + struct.pack("5q", *(floats for _, floats in buffers))
         return self.exchange(True, message, buffers[:4], *buffers[4])

@@ -310,6 +310,26 @@ def test_attention_matches_float64_and_has_torchs_layout():
         assert output.transpose(1, 2).is_contiguous() == expected.transpose(1, 2).is_contiguous()
 
 
+def test_causal_and_grouped_attention_match_float64():
+    rng = random.Random(9)
+    torch.manual_seed(0)
+    for _ in range(DRAWS):
+        batch, key_heads, group = rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 3)
+        queries, depth = rng.choice(CHANNELS[3:]), rng.choice(CHANNELS[1:])
+        keys = rng.choice([queries, rng.choice(CHANNELS)])
+        query = torch.randn(batch, key_heads * group, queries, depth)
+        key, value = torch.randn(2, batch, key_heads, keys, depth)
+        options = {"is_causal": rng.random() < 0.7, "enable_gqa": True}
+
+        torch.set_num_threads(rng.choice([1, 3]))
+        output = attend(query, key, value, **options)
+        torch.set_num_threads(1)
+
+        wide = [x.double() for x in (query, key, value)]
+        assert (output - F.scaled_dot_product_attention(*wide, **options)).abs().max() < 2e-5
+        assert group == 1 or attend(query, key, value) is None
+
+
 def test_attention_treats_masked_rows_and_nan_as_torch_does():
     query, key, value = torch.randn(3, 2, 1, 20, 8)
     mask = torch.zeros(20, 20)

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention over whole sequences, as in encoders."""
+"""Scaled dot-product attention over whole sequences, as in an encoder or on a prompt."""
 
 import math
 from typing import Any
@@ -33,16 +33,21 @@ def attend(
     is_causal: Any = False,
     *,
     scale: Any = None,
+    enable_gqa: Any = False,
     **others: Any,
 ) -> Tensor | None:
     """The result, or None for a call that is left to torch."""
-    if others or dropout_p != 0 or is_causal is not False or not isinstance(scale, float | None):
+    if others or dropout_p != 0 or not isinstance(scale, float | None):
+        return None
+    if {type(is_causal), type(enable_gqa)} != {bool} or (is_causal and attn_mask is not None):
         return None
     if not all(is_readable(x) and x.dim() == 4 and x.stride(3) == 1 for x in (query, key, value)):
         return None
     batch, heads, queries, depth = query.shape
-    keys = key.shape[2]
-    if not key.shape == value.shape == (batch, heads, keys, depth):
+    _, key_heads, keys, _ = key.shape
+    if not key.shape == value.shape == (batch, key_heads, keys, depth):
+        return None
+    if key_heads != heads and not (enable_gqa and key_heads and heads % key_heads == 0):
         return None
     if queries < _MIN_QUERIES or not 0 < keys * depth <= _MAX_HEAD_FLOATS or not (batch and heads):
         return None
@@ -65,7 +70,7 @@ def attend(
         *_heads(value),
         *(_NO_MASK if mask is None else _heads(mask)),
         *_heads(output),
-        *(batch, heads, queries, keys, depth),
+        *(batch, heads, queries, keys, depth, heads // key_heads, is_causal),
         1 / math.sqrt(depth) if scale is None else scale,
     )
     if library.load().attend(request):

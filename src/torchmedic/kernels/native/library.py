@@ -84,8 +84,9 @@ class CLayer(ctypes.Structure):
 # Makes a `struct request` of layers, count, input, residual, output, batch, height, width and
 # planar. That takes a fraction of the time in which ctypes converts nine arguments.
 pack_request = struct.Struct("PqPPPqqqq").pack
-# Makes a `struct attention`: five tensors as an address and three strides, five sizes, the scale.
-pack_attention = struct.Struct("Pqqq" * 5 + "qqqqqd").pack
+# Makes a `struct attention`: five tensors as an address and three strides, six sizes, whether
+# it is causal, and the scale.
+pack_attention = struct.Struct("Pqqq" * 5 + "qqqqqqqd").pack
 
 
 def has_activation(activation: Activation) -> bool:

@@ -31,11 +31,22 @@ static void pack_keys(const struct attention *a, struct place head, float *panel
         int64_t keys = min(PANEL, a->keys - first), width = round_up(keys, LANES);
         const float *source = row_of(&a->key, head, first);
         float *target = panels + first * depth;
-        for (int64_t d = 0; d < depth; d++, target += width) {
-            store(target + width - LANES, splat(0));
-#pragma GCC unroll 4
-            for (int64_t key = 0; key < keys; key++)
-                target[key] = source[key * stride + d];
+        for (int64_t key = 0; key < keys; key += LANES) {
+            for (int64_t d = 0; d < depth; d += LANES) {
+                vec square[LANES];
+                UNROLL
+                for (int i = 0; i < LANES; i++) {
+                    square[i] = splat(0);
+                    if (key + i < keys)
+                        square[i] = load_up_to(source + (key + i) * stride + d, depth - d);
+                }
+                transpose(square);
+                UNROLL
+                for (int i = 0; i < LANES; i++) {
+                    if (d + i < depth)
+                        store(target + (d + i) * width + key, square[i]);
+                }
+            }
         }
     }
 }
@@ -51,16 +62,17 @@ static void pack_values(const struct attention *a, struct place head, float *pan
     }
 }
 
-/* Scales and masks one row of scores, and fills it up to whole vectors with minus infinity.
- * Returns what to subtract before the exponential. */
-static vec prepare_scores(float *scores, int64_t keys, float scale, const float *mask) {
+/* Scales and masks one row of scores, and fills it with minus infinity from `visible` up to whole
+ * vectors. Returns what to subtract before the exponential. */
+static vec prepare_scores(float *scores, int64_t keys, int64_t visible, float scale,
+                          const float *mask) {
     vec largest = splat(-INFINITY);
     for (int64_t i = 0; i < keys; i += LANES) {
         vec score = load(scores + i) * scale;
         if (mask)
             score += load_up_to(mask + i, keys - i);
-        if (keys - i < LANES)
-            score = keep_first(score, keys - i, splat(-INFINITY));
+        if (visible - i < LANES)
+            score = keep_first(score, visible - i, splat(-INFINITY));
         store(scores + i, score);
         largest = at_least(largest, score);
     }
@@ -88,8 +100,9 @@ static void attend(const struct plan *plan, struct place head, int64_t first, in
     float *scores = scratch + plan->key_floats + plan->value_floats;
     struct prefetcher idle;
     clear_spans(&idle);
+    int64_t used_keys = a->causal ? min(a->keys, first + queries) : a->keys;
 
-    for (int64_t key = 0; key < a->keys; key += PANEL) {
+    for (int64_t key = 0; key < used_keys; key += PANEL) {
         multiply(&(struct product){
             .rows = queries,
             .depth = a->depth,
@@ -107,16 +120,17 @@ static void attend(const struct plan *plan, struct place head, int64_t first, in
     float factors[queries];
     for (int64_t row = 0; row < queries; row++) {
         const float *mask = a->mask.values ? row_of(&a->mask, head, first + row) : NULL;
-        shifts[row] =
-            prepare_scores(scores + row * plan->score_stride, a->keys, (float)a->scale, mask);
+        int64_t visible = a->causal ? min(used_keys, first + row + 1) : used_keys;
+        shifts[row] = prepare_scores(scores + row * plan->score_stride, used_keys, visible,
+                                     (float)a->scale, mask);
     }
     for (int64_t row = 0; row < queries; row++)
-        factors[row] = exponentiate(scores + row * plan->score_stride, a->keys, shifts[row]);
+        factors[row] = exponentiate(scores + row * plan->score_stride, used_keys, shifts[row]);
 
     for (int64_t column = 0; column < a->depth; column += PANEL) {
         multiply(&(struct product){
             .rows = queries,
-            .depth = a->keys,
+            .depth = used_keys,
             .columns = min(PANEL, a->depth - column),
             .input = scores,
             .input_stride = plan->score_stride,
@@ -140,9 +154,10 @@ static enum status run_attention_tasks(const void *context, int64_t begin, int64
     const struct attention *a = &plan->attention;
     struct place at = place_at(begin, a->heads, plan->blocks);
     for (int64_t task = begin; task < end; task++, advance(&at, a->heads, plan->blocks)) {
-        if (task == begin || at.x == 0) {
-            pack_keys(a, at, scratch);
-            pack_values(a, at, scratch + plan->key_floats);
+        if (task == begin || (at.x == 0 && at.y % a->group == 0)) {
+            struct place shared = {at.image, at.y / a->group, 0};
+            pack_keys(a, shared, scratch);
+            pack_values(a, shared, scratch + plan->key_floats);
         }
         int64_t first = at.x * BLOCK_QUERIES;
         attend(plan, at, first, min(BLOCK_QUERIES, a->queries - first), scratch);

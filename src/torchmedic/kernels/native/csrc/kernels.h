@@ -89,10 +89,13 @@ struct heads {
     int64_t batch_stride, head_stride, row_stride;
 };
 
-/* output = softmax(scale * query x key^T + mask) x value. `mask.values` may be NULL. */
+/* output = softmax(scale * query x key^T + mask) x value. `mask.values` may be NULL.
+ *
+ * Each head of the keys and values serves `group` heads of the query. If `causal`, no query sees
+ * a key that comes later than itself. */
 struct attention {
     struct heads query, key, value, mask, output;
-    int64_t batch, heads, queries, keys, depth;
+    int64_t batch, heads, queries, keys, depth, group, causal;
     double scale;
 };
 

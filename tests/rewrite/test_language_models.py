@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 
 import pytest
 import torch
@@ -41,6 +42,8 @@ def test_gpt2s_conv1d_layers_run_on_kernels(knobs):
         )
     families = {n: k.family for n, k in kernels_of(tuned).items() if ".c_" in n}
     assert len(families) == 4
+    if "fuse" in knobs:
+        assert kernels_of(tuned)["transformer.h.0.mlp.c_fc"].activation.name == "gelu"
     assert set(families.values()) == {"native" if "kernels" in knobs else "onednn"}
     assert stats(tuned).fallback == 0
 
@@ -126,3 +129,21 @@ def test_only_an_rms_norm_runs_on_that_kernel(settings, monkeypatch):
     model[1].eps = tuned[1].eps = 0.5
     torch.testing.assert_close(tuned[1](x.double().T), model[1](x.double().T))
     torch.testing.assert_close(tuned(x), model(x))
+
+
+class Gelu(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        inner = math.sqrt(2.0 / math.pi)
+        return 0.5 * x * (1.0 + torch.tanh(inner * (x + self.factor * torch.pow(x, 3.0))))
+
+
+@pytest.mark.parametrize(("factor", "activation"), [(0.044715, "gelu"), (0.05, "none")])
+def test_only_gelus_own_formula_is_fused_as_gelu(factor, activation):
+    model = nn.Sequential(nn.Linear(8, 8), Gelu(factor)).eval()
+    tuned, x = tune(model, Variant(NATIVE)), 3 * torch.randn(5, 8)
+    torch.testing.assert_close(tuned(x), model(x))
+    assert kernels_of(tuned)["0"].activation.name == activation

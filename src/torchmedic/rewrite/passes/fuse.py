@@ -11,6 +11,7 @@ from torchmedic.core.records import Value
 from torchmedic.kernels.operation import NO_ACTIVATION
 from torchmedic.rewrite import activations
 from torchmedic.rewrite.finite import finite_nodes, has_finite_weights, is_finite
+from torchmedic.rewrite.gelu import join_gelus
 from torchmedic.rewrite.groups import FusedGroup
 from torchmedic.rewrite.layers import LAYERS, obstacle, packed_layer
 from torchmedic.rewrite.norms import norm_after
@@ -29,6 +30,7 @@ def rewrite(plan: Plan, value: Value) -> None:
 
 
 def fuse(plan: Plan, trace: Trace) -> int:
+    join_gelus(trace)
     starts = [node for node in trace.graph.nodes if _can_start(plan, trace, node)]
     count = sum(_fuse_from(plan, trace, node) for node in starts)
     _keep_nan(trace)

@@ -32,7 +32,7 @@ def tune_program(
         recipe = tuner.recipe()
         summary = session.run.summary["program"]
         summary["estimate"] = estimate(session.run, launch_seconds(options.recipe))
-        if any(part.variant.knobs for part in (recipe, *recipe.models.values())):
+        if recipe.variant.knobs or any(part.variant.knobs for part in recipe.models.values()):
             summary["rerun"] = again.measure(recording, options.recipe, rerun)
         elif rerun:
             summary["rerun"] = {"problem": "the recipe changes nothing"}

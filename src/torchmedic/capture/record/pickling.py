@@ -106,4 +106,5 @@ def import_path() -> list[str]:
     """`sys.path`, and the folders of packages that came from elsewhere, as torch.hub's do."""
     packages = [m for m in _users_modules(len(sys.modules)) if m.__name__ == m.__package__]
     roots = [Path(str(m.__file__)).parents[m.__name__.count(".") + 1] for m in packages]
-    return list(dict.fromkeys(str(Path(folder).absolute()) for folder in [*sys.path, *roots]))
+    folders = [*map(Path, sys.path), *roots]
+    return list(dict.fromkeys(str(folder.absolute()) for folder in folders))

@@ -22,7 +22,7 @@ class Room:
         self._folder = folder
         self._counted, self._has_room = -_RECOUNT_SECONDS, True
 
-    def __bool__(self) -> bool:
+    def is_left(self) -> bool:
         if time.monotonic() - self._counted > _RECOUNT_SECONDS:
             self._counted = time.monotonic()
             try:

@@ -82,7 +82,7 @@ class Saver:
         reservoir = self._reservoirs[identity, call.method, call.module.training]
         with self._charging(reservoir):
             roles = reservoir.roles(elements)
-            if not roles or not self._room:
+            if not roles or not self._room.is_left():
                 return None
             saved = self._snapshots.file_of(call.module, identity)
         return saved and Slot(reservoir, roles, elements, *saved)

@@ -1,6 +1,6 @@
 """Where a recorded program's time went, and what a faster model would make of it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +21,7 @@ def covered(intervals: Iterable[tuple[float, float]]) -> float:
 
 def _places(times: Iterable[TimeSpent], seconds: float, on_cpu: bool) -> dict[str, float]:
     """The seconds of each place. Where processes overlap, they are scaled to fit into `seconds`."""
-    spent: dict[str, float] = Counter()
+    spent: dict[str, float] = defaultdict(float)
     for event in times:
         for place, (wall, cpu) in event.places.items():
             spent[place] += cpu if on_cpu else wall

@@ -1,6 +1,6 @@
 """The inputs that a recipe was verified on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +22,15 @@ class VerifiedInputs:
         """Whether these, one for each spec and in their order, are tensors that were verified."""
         if not all(self._fits(value, index) for index, value in enumerate(inputs)):
             return False
-        return all(len({inputs[i].shape[dim] for i, dim in group}) == 1 for group in self.tied)
+        return self._keeps_ties(dict(enumerate(inputs)))
+
+    def _keeps_ties(self, inputs: dict[int, Tensor]) -> bool:
+        sizes = ({inputs[i].shape[dim] for i, dim in group if i in inputs} for group in self.tied)
+        return all(len(seen) <= 1 for seen in sizes)
+
+    def _kinds(self, indices: Iterable[int]) -> set[tuple[Any, ...]]:
+        """The items of a list, such as a detector's images, are of one kind."""
+        return {(self.specs[i].name, len(self.specs[i].dims), self.specs[i].dtype) for i in indices}
 
     def _fits(self, value: Any, index: int) -> bool:
         spec = self.specs[index]
@@ -36,13 +44,15 @@ class VerifiedInputs:
         if forms == self._last_checked:
             return None
         self._last_checked = forms
-        unmatched, ordered = list(given), []
+        unmatched, matched = list(given), {}
         for index in range(len(self.specs)):
             for position, tensor in enumerate(unmatched):
                 if self._fits(tensor, index):
-                    ordered.append(unmatched.pop(position))
+                    matched[index] = unmatched.pop(position)
                     break
-        if not unmatched and len(ordered) == len(self.specs) and self.admit(ordered):
+        # A list may be shorter than the longest that was verified.
+        has_each_kind = self._kinds(matched) == self._kinds(range(len(self.specs)))
+        if not unmatched and has_each_kind and self._keeps_ties(matched):
             return None
         seen = ", ".join(f"{'x'.join(map(str, s))}:{dtype_name(d)}" for s, d in forms)
         verified = ", ".join(map(str, self.specs)) + (", with tied sizes" if self.tied else "")

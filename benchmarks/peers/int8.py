@@ -34,6 +34,7 @@ from torchmedic.core.units import MIB
 from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.score.exceptions import exceptions_of
 from torchmedic.engine.score.precision_search import PrecisionSearch, TooLossy
 from torchmedic.engine.score.scorer import scorer_for
@@ -76,13 +77,23 @@ def _run_doctor(task: Task, folder: Path, target: str) -> tuple[Variant, Variant
     return Variant(**run.summary["scoring"]["exact"]), load_recipe(folder / "doctor.toml").variant
 
 
+def _without_idle_knobs(session: Session, workload: Workload, variant: Variant) -> Variant:
+    try:
+        with session.worker_with(workload, variant):
+            return variant
+    except Failure as failure:
+        if not failure.details.get("knob"):
+            raise
+        return _without_idle_knobs(session, workload, variant.without(failure.details["knob"]))
+
+
 def _fit_precisions(task: Task, folder: Path, target: str) -> tuple[Variant, Variant]:
     """The doctor's search among layers, without its search among knobs, which needs timing."""
     workload = Workload(target, data=str(folder / TUNING), call=task.call)
     with Session("peers", parse_settings(threads=1)) as session:
         info = session.describe(workload)
         layout = {"layout": "channels_last"} if info.has("Conv2d") else {}
-        exact = Variant(USUAL_KNOBS | layout, info.layers)
+        exact = _without_idle_knobs(session, workload, Variant(USUAL_KNOBS | layout, info.layers))
         scorer = scorer_for(session, workload, MinScore(task.metric, task.min_score), math.inf)
         search = PrecisionSearch(scorer, info, task.min_score)
         lossy = search.fit(exact.plus({"quantize": "int8"}), FITTING_SECONDS)

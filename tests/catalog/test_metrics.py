@@ -19,6 +19,7 @@ class Gives(nn.Module):
         super().__init__()
         self.output = output
         self.table, self.last = nn.Embedding(VOCABULARY, 4), nn.Conv1d(4, 7, 1)
+        self.token_types = nn.Embedding(2, 4)
 
     def forward(self, *args, **kwargs):
         return self.output
@@ -152,6 +153,7 @@ def test_boxes_of_detr_ignore_the_queries_that_found_no_object():
         ("cosine", torch.ones(3, 4).long()),
         ("agreement", torch.ones(3, 1)),
         ("agreement", {"last_hidden_state": torch.ones(3, 2, 4)}),
+        ("agreement", torch.tensor([[0.6, -0.8]])),
         ("agreement", [detections(CAT)]),
         ("tokens", {"logits": torch.ones(3, 2)}),
         ("boxes", torch.full((3, 6), 0.5)),

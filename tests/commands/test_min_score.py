@@ -54,6 +54,24 @@ def language_model():
     return model, [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in prompts]
 
 
+class Detector(nn.Module):
+    """Finds one box where its input is bright, as the layer computes that."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(1, 1, bias=False)
+        nn.init.ones_(self.layer.weight)
+
+    def forward(self, x):
+        count = int(self.layer(x).float() > 1)
+        return [{"boxes": torch.tensor([[0.0, 0, 5, 5]])[:count], "labels": torch.ones(count)}]
+
+
+def detector():
+    """bfloat16 rounds the first three inputs down to 1, and no others across it."""
+    return Detector(), [torch.tensor([[value]]) for value in (1.001, 1.002, 1.003, 2.0, 0.5, 0.25)]
+
+
 def save_data(name, outlier=0.0, calls=12):
     rows = torch.randn(calls, 4, WIDTH, generator=torch.Generator().manual_seed(calls))
     rows[..., 0], rows[..., 1] = outlier, -outlier
@@ -145,6 +163,14 @@ def test_check_scores_a_recipe_on_new_data_and_fails_where_it_drifts():
     assert 4 * score["worst_request"] + score["worst_row"] == cosines.argmin()
 
     assert not failed(torchmedic.check(target(encoder), recipe=recipe, data=data, min_score=0.5))
+
+
+def test_a_detector_may_give_another_number_of_boxes_and_is_scored_for_it():
+    options = {"vary": ["dtype=bfloat16", "fuse=off"], "metric": "boxes", "min_score": 0.5}
+    run = torchmedic.check(target(detector), **options)
+    [score] = [result.details["score"] for result in run.results if "score" in result.details]
+    assert (score["mean"], score["samples"]) == (0.25, 4)
+    assert [finding.rule for finding in run.findings] == ["low-score"]
 
 
 def test_check_refuses_what_would_be_no_evidence():

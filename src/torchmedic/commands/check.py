@@ -15,7 +15,7 @@ from torchmedic.commands.outputs import open_session
 from torchmedic.commands.program import refuse_flags
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs, Run, Variant, format_knobs
+from torchmedic.core.records import Finding, Knobs, Run, Variant, format_knobs
 from torchmedic.core.scores import DEFAULT_TOLERANCE, MinScore
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
@@ -278,11 +278,16 @@ def _bypasses(info: ModelInfo) -> list[Knobs]:
     return [{knob.name: knob.bypass[0]} for knob in knobs if knob.bypass and knob.propose(info)]
 
 
+def _faults(run: Run) -> list[Finding]:
+    """A low score is no fault of a kernel's, so no script shows it and no switch cures it."""
+    return [finding for finding in run.findings if finding.rule != "low-score"]
+
+
 def _write_scripts(
     session: Session, judged: dict[str, tuple[Workload, AccuracyReport]], folder: Path
 ) -> None:
     scripts: dict[str | None, str] = {}
-    for finding in session.run.findings:
+    for finding in _faults(session.run):
         if "result" not in finding.evidence:
             finding.evidence["no_repro"] = "the cause is in the model's own code"
             continue
@@ -302,7 +307,7 @@ def _name_the_path(run: Run, reports: list[AccuracyReport]) -> None:
     """Where one switch alone cures a wrong result, the fault is in what it turns off."""
     finished = [c for c in reports if c.result.status == "ok" or "unverified" in c.result.details]
     bypasses = [(knob.name, *knob.bypass) for knob in all_knobs().values() if knob.bypass]
-    for finding in run.findings:
+    for finding in _faults(run):
         if "result" not in finding.evidence:
             continue
         knobs = run.result(finding.evidence["result"]).knobs

@@ -69,7 +69,7 @@ def doctor(
         raise unknown("--allow", word, PERMISSIONS)
     least = parse_loss(tolerance, metric, min_score)
     if least:
-        require_something_to_score(least, words, train, settings.cluster)
+        require_something_to_score(least, words, settings.cluster)
         require_own_file(least, sources if isinstance(subject, list) else ())
     cap = None if max_memory is None else parse_size(max_memory, "--max-memory")
     if isinstance(max_latency, str) and max_latency.strip()[-1:].isdigit():

@@ -66,15 +66,13 @@ def _checked_metric(metric: object) -> str:
 
 
 def require_something_to_score(
-    least: MinScore, allow: Collection[str], train: bool, cluster: str | None
+    least: MinScore, allow: Collection[str], cluster: str | None
 ) -> None:
     """The doctor's other flags must leave the metric something to judge."""
     if not set(allow) & set(LOSSY):
         raise TorchmedicError(
             "--metric judges lossy variants, and none is allowed", "add --allow lossy"
         )
-    if train:
-        raise TorchmedicError("--metric scores answers, and --train has none", "leave out one")
     if cluster and is_users_own(least.metric):
         raise TorchmedicError(
             f"--metric {least.metric} is not sent to the hosts of a --cluster",

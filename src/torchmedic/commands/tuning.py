@@ -83,7 +83,9 @@ class _Tuning:
         if options.min_score or is_default_tolerance(options.tolerance):
             self.scores = plan_scores(self.costs, workload, space.lossy(), options.min_score)
             further += self.scores.wanted_seconds if self.scores else 0
-        self.fingerprint = fingerprint(session, workload) if space.lossy() else None
+        # Training changes the weights, so its recipe is not bound to them.
+        binds_weights = space.lossy() and not workload.train
+        self.fingerprint = fingerprint(session, workload) if binds_weights else None
         self.budget = settle_budget(self.costs, space, further)
         if self.service:
             self.service.check_budget()

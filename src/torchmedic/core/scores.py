@@ -102,7 +102,8 @@ def _wilson_interval(share: float, trials: float, quantile: float) -> tuple[floa
     pull = quantile**2 / trials
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return max(0.0, centre - half), min(1.0, centre + half)
+    # Rounded, so that an end which is 0 or 1 comes out as exactly that.
+    return round(centre - half, 12), round(centre + half, 12)
 
 
 def _needed(samples: int, count: int, is_share: bool, least: float | None) -> int | None:

@@ -14,7 +14,7 @@ from torchmedic.catalog.metrics._classes import TopClass
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-_FEATURES = re.compile(r"hidden|embed|pooler|features|attention|boxes|mask$|_ids$|loss")
+_FEATURES = re.compile(r"hidden|embed|pooler|features|attention|boxes|_ids$|loss")
 _CLASSIFIER = re.compile(r"(^|\.)(fc|head|classifier|classify|cls)\w*(\.|$)")
 
 
@@ -25,6 +25,12 @@ def _class_dimension(scores: Tensor, model: nn.Module) -> int:
     if scores.dim() > 2 and scores.shape[usual] not in widths and scores.shape[other] in widths:
         return other
     return usual
+
+
+def _is_normalised(vectors: Tensor) -> bool:
+    """Embeddings often have length 1. So may probabilities, but those are never negative."""
+    has_length_1 = ((vectors.float().norm(dim=-1) - 1).abs() < 1e-3).all()
+    return bool(has_length_1 and (vectors < 0).any())
 
 
 class Agreement(TopClass):
@@ -43,7 +49,7 @@ class Agreement(TopClass):
             scores = answer.tensors[path]
             dim = _class_dimension(scores, answer.model)
             one_value_each = scores.dim() == 1 and len(scores) in answer.batch_sizes
-            if scores.shape[dim] > 1 and not one_value_each:
+            if scores.shape[dim] > 1 and not (one_value_each or _is_normalised(scores)):
                 heads[path] = dim
         labels = [
             path
@@ -53,7 +59,7 @@ class Agreement(TopClass):
         ]
         heads = heads or dict.fromkeys(labels[:1])
         if not heads:
-            raise Misfit("it needs labels, or scores for two classes or more")
+            raise Misfit("it needs labels, or scores for two classes or more, and not embeddings")
         return heads
 
     def suits(self, answer: Answer) -> bool:

@@ -8,6 +8,9 @@ called through `forward` is scored at each real position of its input.
 from torchmedic.catalog.metrics import Answer, Misfit
 from torchmedic.catalog.metrics._classes import TopClass
 
+# BERT has a table of this size too, which would make a binary classifier look like a decoder.
+_TOKEN_TYPES = 2
+
 
 class Tokens(TopClass):
     name = "tokens"
@@ -15,16 +18,17 @@ class Tokens(TopClass):
     order = 10
 
     def heads(self, answer: Answer) -> dict[str, int | None]:
-        vocabularies = {getattr(m, "num_embeddings", None) for m in answer.model.modules()}
+        sizes = {getattr(module, "num_embeddings", 0) for module in answer.model.modules()}
+        vocabularies = {size for size in sizes if size > _TOKEN_TYPES}
         for path, scores in answer.floats().items():
-            if answer.generated or (scores.dim() > 1 and scores.shape[-1] in vocabularies):
-                is_hidden_state = "hidden" in path or "pooler" in path
-                if not is_hidden_state:
-                    return {path: -1}
+            is_hidden_state = "hidden" in path or "pooler" in path
+            spans_vocabulary = scores.dim() > 1 and scores.shape[-1] in vocabularies
+            if answer.generated or (spans_vocabulary and not is_hidden_state):
+                return {path: -1}
         raise Misfit("it needs a call of `generate`, or logits over the model's vocabulary")
 
     def suits(self, answer: Answer) -> bool:
-        """A table of positions or of token types may be as long as a vector is, by chance."""
+        """A table of positions may be as long as a vector is, by chance."""
         largest = max(getattr(m, "num_embeddings", 0) for m in answer.model.modules())
         widths = [answer.tensors[path].shape[-1] for path in self.heads(answer)]
         return answer.generated or largest in widths

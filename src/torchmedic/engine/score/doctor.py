@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.records import Knobs, Variant
 from torchmedic.core.scores import MinScore, format_score
 from torchmedic.core.workload import Workload
@@ -46,11 +47,9 @@ class DoctorScores:
         score = self.search.score_of(held)
         assert score is not None
         self.summary |= {"score": asdict(score), "refused": self.search.refused}
-        self.summary["exceptions"] = {
-            name: precision
-            for name, precision in self.search.fitted[self.search.setting(held)].items()
-            if name in exceptions_of(held)
-        }
+        # The variant has its layers in the model's order, and the fit has the most harmful first.
+        exceptions, fitted = exceptions_of(held), self.search.fitted.get(self.search.setting(held))
+        self.summary["exceptions"] = fitted if fitted == exceptions else exceptions
         return {
             "metric": self.scorer.metric,
             "min_score": self.search.min_score,
@@ -73,6 +72,11 @@ def plan_scores(
     costs: Costs, workload: Workload, changes: Sequence[Knobs], wanted: MinScore | None
 ) -> DoctorScores | None:
     """If no score is `wanted`, a metric that suits the model is looked for, to inform the user."""
+    if workload.train:
+        if wanted:
+            message = f"--metric scores a model's answers, and {workload.name} is being trained"
+            raise TorchmedicError(message, "leave out --metric and --min-score")
+        return None
     session, budget = costs.session, costs.session.settings.budget
     seconds = _REFERENCE_SHARE * budget if budget else _MOST_REFERENCE_SECONDS
     if wanted:

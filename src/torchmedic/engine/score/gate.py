@@ -48,5 +48,5 @@ def hold_to_score(scorer: Scorer, workload: Workload, variant: Variant, result: 
             f"under {format_knobs(knobs)}, {scorer.metric} is {format_score(score.mean)}, "
             f"where {scorer.min_score:g} is the least allowed"
         )
-        evidence = {"score": asdict(score), "scored": result.id}
+        evidence = {"score": asdict(score), "result": result.id}
         session.run.findings.append(Finding("low-score", None, knobs, message, evidence))

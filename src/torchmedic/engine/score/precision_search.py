@@ -5,29 +5,23 @@ gives the score that is reported.
 """
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torchmedic.catalog.knobs import LOSSY, needing
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol.score import InspectWeights, SetPrecisions
+from torchmedic.core.protocol.score import SetPrecisions
 from torchmedic.core.records import Variant, format_knobs
-from torchmedic.core.scores import Place, Score, format_score
+from torchmedic.core.scores import Score, format_score
 from torchmedic.engine.processes.process import Process
 from torchmedic.engine.score.exceptions import exceptions_of, ladder, with_exceptions
-from torchmedic.engine.score.harm import Harms, Widening, rank_layers, widenings
+from torchmedic.engine.score.harm import Widening
+from torchmedic.engine.score.ranking import Ranking
 from torchmedic.engine.score.scorer import Scorer
 
 logger = logging.getLogger(__name__)
 
-# The share of a fit's time for ranking layers at each precision, from the narrowest on, and the
-# most seconds for all of them. A third precision does so little harm that its total will do.
-_RANKING_SHARES, _MOST_RANKING = (0.35, 0.15), 40.0
-# Harm is measured on a few calls. A classifier's call gives just one number, so it needs several,
-# as far as that leaves time for a coarse ranking.
-_MOST_HARM_CALLS, _FEWEST_HARM_POSITIONS, _FEWEST_MEASUREMENTS = 16, 8, 24
 # After a miss, the next try leaves at most this share of the harm, so that few tries are needed.
 _MOST_HARM_AFTER_A_MISS = 0.8
 # The search stops once it knows the number of steps to within this share.
@@ -48,8 +42,6 @@ class PrecisionSearch:
     min_score: float
     # By lossy setting, such as `quantize=int8`: the exceptions with which it reached the score.
     fitted: dict[str, dict[str, str]] = field(default_factory=dict)
-    # By precision.
-    harms: dict[str, Harms] = field(default_factory=dict)
     # Each finalist that passed, with its held-out score, and how many others were refused.
     passed: list[tuple[Variant, Score]] = field(default_factory=list)
     refused: int = 0
@@ -57,7 +49,8 @@ class PrecisionSearch:
     def __post_init__(self) -> None:
         self.session = self.scorer.session
         self.choosing, self.held_out = self.scorer.split()
-        if not self.choosing:
+        self.ranking = Ranking(self.scorer, self.choosing)
+        if not self.scorer.has_answers(self.choosing):
             raise TorchmedicError(
                 f"one sample is too few for --metric {self.scorer.metric}, which chooses on half "
                 "of the samples and reports on the rest",
@@ -67,8 +60,7 @@ class PrecisionSearch:
     @property
     def wanted_seconds(self) -> float:
         """For all the fits of one search."""
-        calls = self.scorer.seconds / len(self.scorer.paths)
-        return _PASSES * self.scorer.seconds + min(_MOST_RANKING, 1000 * calls)
+        return _PASSES * self.scorer.seconds + self.ranking.wanted_seconds
 
     def judges(self, variant: Variant) -> bool:
         return bool(needing(variant.knobs, self.info, LOSSY))
@@ -112,12 +104,8 @@ class PrecisionSearch:
         if not precisions:
             return None
         with self.session.worker_with(self.scorer.workload, variant) as process:
-            steps = self._steps(process, precisions, seconds)
-        harm = sum(
-            self.harms.get(exceptions.get(name, precisions[0]), {}).get(name, 0.0)
-            for name in self.harms[precisions[0]]
-        )
-        count = _steps_to_leave(steps, harm / 2)
+            steps = self.ranking.steps(process, precisions, seconds)
+        count = _steps_to_leave(steps, self.ranking.harm(precisions[0], exceptions) / 2)
         if count == len(steps):
             return None
         self.fitted[self.setting(variant)] = _exceptions(steps[:count])
@@ -143,12 +131,12 @@ class PrecisionSearch:
         shortfall = self._shortfall(first, "on the samples chosen on")
         if not precisions:
             raise TooLossy(shortfall)
-        steps = self._steps(process, precisions, seconds)
-        narrow = dict.fromkeys(self.harms[precisions[0]], precisions[0])
+        steps = self.ranking.steps(process, precisions, seconds)
+        narrow = {step.layer: precisions[0] for step in steps}
 
         # The most steps that are known to be too few, and the fewest that are known to do.
         too_few, enough = 0, len(steps)
-        count = self._guess(steps, 0, sum(self.harms[precisions[0]].values()), first)
+        count = self._guess(steps, 0, self.ranking.harm(precisions[0], {}), first)
         while enough - too_few > max(1, _RESOLUTION * enough):
             # Any answer is worth running late for, but a better one is not.
             grace = seconds if enough == len(steps) else 0
@@ -172,58 +160,6 @@ class PrecisionSearch:
         share = (self.scorer.perfect - self.min_score) / loss if loss > 0 else 0
         share = min(share, _MOST_HARM_AFTER_A_MISS)
         return max(taken + 1, _steps_to_leave(steps, share * harm))
-
-    def _steps(self, process: Process, precisions: Sequence[str], seconds: float) -> list[Widening]:
-        *narrow, widest = precisions
-        names = list(self.session.call(process, InspectWeights()).precisions)
-        # The names differ where the accuracy check has left other layers alone.
-        self.harms = {p: harms for p, harms in self.harms.items() if set(harms) == set(names)}
-        if missing := [precision for precision in narrow if precision not in self.harms]:
-            self.session.progress.stage("ranking the layers by the harm that they do")
-            seconds = min(seconds, _MOST_RANKING / sum(_RANKING_SHARES))
-            places = self._harm_places(process, len(names), _RANKING_SHARES[0] * seconds)
-            for precision in missing:
-                rung = narrow.index(precision)
-                share = _RANKING_SHARES[rung] if rung < len(_RANKING_SHARES) else 0
-                ranking = _Ranking(self.scorer, process, places, names, precision, widest)
-                self.harms[precision] = ranking.run(share * seconds)
-        return widenings({precision: self.harms[precision] for precision in narrow}, widest)
-
-    def _harm_places(self, process: Process, layers: int, seconds: float) -> list[Place]:
-        """As many calls as leave the time to measure each layer alone."""
-        requests = list(dict.fromkeys(place.request for place in self.choosing))
-        first = [place for place in self.choosing if place.request == requests[0]]
-        self.scorer.harm(process, first)  # The first time, the original runs too.
-        began = self.session.clock()
-        self.scorer.harm(process, first)
-        affordable = seconds / max(self.session.clock() - began, 1e-6)
-        positions = sum(self.scorer.samples[place].count for place in first)
-        fewest = min(_FEWEST_HARM_POSITIONS / positions, affordable / _FEWEST_MEASUREMENTS)
-        calls = math.ceil(min(_MOST_HARM_CALLS, max(fewest, affordable / (2 * layers))))
-        return [place for place in self.choosing if place.request in requests[: max(1, calls)]]
-
-
-@dataclass
-class _Ranking:
-    scorer: Scorer
-    process: Process
-    places: Sequence[Place]
-    names: Sequence[str]
-    precision: str
-    widest: str
-
-    def run(self, seconds: float) -> Harms:
-        clock = self.scorer.session.clock
-        deadline = clock() + seconds
-        harms = rank_layers(self.names, self._measure, lambda: clock() < deadline)
-        worst = sorted(harms, key=lambda name: -harms[name])[:5]
-        logger.info("most harm in %s: %s", self.precision, {name: harms[name] for name in worst})
-        return harms
-
-    def _measure(self, group: Sequence[str]) -> float:
-        wanted = dict.fromkeys(self.names, self.widest) | dict.fromkeys(group, self.precision)
-        self.scorer.session.call(self.process, SetPrecisions(wanted))
-        return self.scorer.harm(self.process, self.places)
 
 
 def _steps_to_leave(steps: Sequence[Widening], harm: float) -> int:

@@ -4,9 +4,8 @@ import logging
 import random
 import statistics
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from torchmedic.catalog.metrics import get_metric, is_users_own
@@ -21,7 +20,7 @@ from torchmedic.engine.session import Session
 
 logger = logging.getLogger(__name__)
 
-REAL_INPUTS = (
+_HOW_TO_GIVE_INPUTS = (
     "give real inputs with --data FILE, return them with the model from the target's function, "
     "or record a program: torchmedic doctor -- python your_script.py"
 )
@@ -44,7 +43,8 @@ class Scorer:
     real_calls: int
     # By request, in a random order: the file of each reference.
     paths: dict[int, str] = field(default_factory=dict)
-    # Each sample that has something to compare, as the original scores against itself.
+    # As the original scores against itself. One with nothing to compare, such as an image with no
+    # detection, stays, since a variant may find something there.
     samples: dict[Place, Sample] = field(default_factory=dict)
     # What the original took for all of those calls.
     seconds: float = 0.0
@@ -56,14 +56,19 @@ class Scorer:
     @property
     def perfect(self) -> float:
         """1, unless the user's own function has another scale."""
-        return statistics.fmean(sample.score for sample in self.samples.values())
+        return statistics.fmean(sample.score for sample in self.samples.values() if sample.count)
+
+    def has_answers(self, places: Iterable[Place]) -> bool:
+        return any(self.samples[place].count for place in places)
 
     def split(self) -> tuple[list[Place], list[Place]]:
         """The samples to choose on, and those that are held out to report on."""
         places = list(self.samples)
+        random.Random(self.session.settings.seed).shuffle(places)
+        # Dealt in this order, each part gets half of the samples that have an answer.
+        places.sort(key=lambda place: not self.samples[place].count)
         requests = list(dict.fromkeys(place.request for place in places))
         if len(requests) < _FEWEST_CALLS_TO_SPLIT:
-            random.Random(self.session.settings.seed).shuffle(places)
             return places[1::2], places[::2]
         held_out = set(requests[::2])
         return (
@@ -113,13 +118,9 @@ class Scorer:
             path = session.folder / f"{uuid.uuid4().hex}.pt"
             found = session.call(process, SaveReference(self.metric, request, str(path)))
             self.paths[request] = str(path)
-            self.samples |= {Place(request, row): s for row, s in enumerate(found) if s.count}
-            size += _size_of(path)
+            self.samples |= {Place(request, row): s for row, s in enumerate(found)}
+            size += path.stat().st_size if path.exists() else 0
         self.seconds = session.clock() - began
-
-
-def _size_of(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
 
 
 def _rows_by_request(places: Sequence[Place]) -> dict[int, list[int]]:
@@ -162,9 +163,9 @@ def scorer_for(session: Session, workload: Workload, wanted: MinScore, seconds: 
         raise TorchmedicError(
             f"the metric {wanted.metric} needs real inputs, and those of {workload.name} are "
             "random: a score on them would be no evidence",
-            REAL_INPUTS,
+            _HOW_TO_GIVE_INPUTS,
         )
-    if not scorer.samples:
+    if not scorer.has_answers(scorer.samples):
         raise TorchmedicError(
             f"--metric {wanted.metric} finds nothing to compare: the model's output is empty, "
             "zero or masked on every input",
@@ -186,4 +187,4 @@ def suggested_scorer(session: Session, workload: Workload, seconds: float) -> Sc
     except Failure as failure:
         logger.info("no metric can be suggested: %s", failure.reason)
         return None
-    return scorer if scorer and scorer.samples else None
+    return scorer if scorer and scorer.has_answers(scorer.samples) else None

@@ -33,14 +33,14 @@ def intercepted(modules: Iterable[nn.Module], intercept: Interceptor) -> Iterato
             forward = module.forward
             # Within a tuned model, another `forward` would make the blocks around it fall back.
             if isinstance(forward, Forward) and not forward.is_root:
-                stack.enter_context(_replaced(vars(forward), "run", wrap(module, forward.run)))
+                stack.enter_context(replaced(vars(forward), "run", wrap(module, forward.run)))
             else:
-                stack.enter_context(_replaced(vars(module), "forward", wrap(module, forward)))
+                stack.enter_context(replaced(vars(module), "forward", wrap(module, forward)))
         yield
 
 
 @contextmanager
-def _replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+def replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
     earlier = attributes.get(name)
     attributes[name] = value
     try:

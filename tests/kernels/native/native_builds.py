@@ -114,13 +114,15 @@ def open_build(name, folder):
         yield library.Library(instructions)
         return
 
-    program = folder / "runner"
+    # Beside the folder, so that the test files of one run compile it only once.
+    program = folder.parent / f"runner-{name}"
     arguments = [*STRICT, f"-I{build.SOURCES}", str(Path(__file__).with_name("runner.c"))]
     if form == "qemu":
         compiler, flags, command = ["aarch64-linux-gnu-gcc"], ["-static"], ["qemu-aarch64", program]
     else:
         compiler, flags, command = build.default_compiler(), SANITIZERS, [program]
-    build.compile_sources(compiler, instructions, [*arguments, *flags], program)
+    if not program.exists():
+        build.compile_sources(compiler, instructions, [*arguments, *flags], program)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Runner(instructions, process)
     assert process.returncode == 0

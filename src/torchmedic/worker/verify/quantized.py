@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from torchmedic.kernels.native.quantized import QuantizedKernel
 from torchmedic.kernels.operation import add_and_activate
 from torchmedic.rewrite.native.stretches import layer_by_layer
 from torchmedic.rewrite.tuning import plan_of
+from torchmedic.worker.hooks import replaced
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.difference import difference, flatten, floor, largest
 from torchmedic.worker.verify.repeatable import buffers_kept
@@ -73,6 +73,6 @@ def check_quantized_layers(model: nn.Module, call: Call) -> list[Fault]:
         return []
     with ExitStack() as stack, layer_by_layer(), buffers_kept(model):
         for watch in watches:
-            stack.enter_context(mock.patch.object(watch.kernel, "run", watch))
+            stack.enter_context(replaced(vars(watch.kernel), "run", watch))
         call.to(model)
     return [fault for watch in watches for fault in watch.faults]

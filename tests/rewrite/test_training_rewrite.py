@@ -124,7 +124,27 @@ def test_a_second_derivative_is_the_originals(model):
     torch.testing.assert_close(penalty_gradient(model), expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_model_that_is_scripted_or_traced_after_training_is_the_plain_one():
+    net, images = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU()), torch.randn(2, 3, 4, 4)
+    tune_for_training(net, CHANNELS_LAST)
+    for exported in torch.jit.script(net), torch.jit.trace(net, images):
+        torch.testing.assert_close(exported(images), net(images))
+        assert "aten::to(" not in str(exported.inlined_graph)
+
+
+def test_a_parametrized_model_is_copied_without_the_rewrite():
+    net = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 1)), Watch())
+    tune_for_training(net, CHANNELS_LAST)
+    twin, images = copy.deepcopy(net), torch.randn(2, 3, 4, 4)
+    torch.testing.assert_close(twin(images), net(images))
+    assert (twin[1].layouts, net[1].layouts) == ([False], [True])
+    twin(images).sum().backward()
+    assert [weight.grad is None for weight in (twin[0].bias, net[0].bias)] == [False, True]
+
+
 def test_a_model_that_is_saved_whole_needs_nothing_of_torchmedic(model):
+    attributes = [set(vars(module)) for module in model.modules()]
     tune_for_training(model, CHANNELS_LAST)
     file = io.BytesIO()
     torch.save(model, file)
@@ -132,6 +152,7 @@ def test_a_model_that_is_saved_whole_needs_nothing_of_torchmedic(model):
     file.seek(0)
     images = torch.randn(2, 3, 6, 6)
     for twin in torch.load(file, weights_only=False), copy.deepcopy(model):
+        assert [set(vars(module)) for module in twin.modules()] == attributes
         torch.testing.assert_close(twin.eval()(images), model.eval()(images))
         with torch.no_grad():
             twin.head.weight.zero_()

@@ -159,7 +159,7 @@ def _setup(run: Run) -> dict[str, str]:
         **{f"--{k.replace('_', '-')}": v for k, v in run.summary.get("options", {}).items()},
         **{
             f"--{key}": run.options.get(key)
-            for key in ("seed", "data", "shapes", "weights", "call")
+            for key in ("seed", "data", "shapes", "weights", "call", "callers")
         },
         "cluster": "; ".join(sorted({f"{m['cpu']}, torch {m['torch']}" for m in hosts.values()})),
         "workload": ", ".join(sorted({result.workload for result in reported})[:4]),

@@ -21,7 +21,8 @@ from torchmedic.rewrite.heap import release_free_memory, trim_heap
 from torchmedic.rewrite.identity import identify
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import structure_hash
-from torchmedic.rewrite.training import tune_for_training, with_same_tensors
+from torchmedic.rewrite.training import tune_for_training
+from torchmedic.rewrite.training.ordinary import with_same_tensors
 from torchmedic.rewrite.tuning import plan_of, restore, tune
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -56,9 +56,10 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     found = evidence.thread_growth
     if found is None or added_bytes(evidence) < LEAST_BYTES or not _is_avoidable(found):
         return
+    threads = min(found.callers, found.requests)  # A slow model may not have reached them all.
     message = (
         f"{found.requests} requests grow memory by {format_size(found.growth)} from "
-        f"{found.callers} threads, and by {format_size(found.one_thread)} from one"
+        f"{threads} threads, and by {format_size(found.one_thread)} from one"
     )
     if found.cured is not None:
         message += f"; with {format_knobs(CURE)} the threads grow it by {format_size(found.cured)}"

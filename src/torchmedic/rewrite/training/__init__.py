@@ -5,7 +5,6 @@ else. Parameters, buffers and gradients stay as they are, so optimizers and chec
 ordinary model.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +14,13 @@ from torch import Tensor, nn
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.records import Variant
-from torchmedic.rewrite.copying import faithful_copy
 from torchmedic.rewrite.denormals import flush_denormals, require_flush
 from torchmedic.rewrite.entry import ModelEntry, Run
 from torchmedic.rewrite.forward import Forward
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.training.backward import flush_during_backward
 from torchmedic.rewrite.training.channels_last import to_channels_last
+from torchmedic.rewrite.training.ordinary import TrainingForward
 from torchmedic.rewrite.verified import VerifiedInputs
 
 
@@ -36,12 +35,6 @@ class _TrainingEntry(ModelEntry):
 
     def _check_inputs(self, given: list[Tensor]) -> None:
         """Any input will do, and may require gradients."""
-
-
-class _TrainingForward(Forward):
-    def __reduce__(self) -> Any:
-        """A model that is saved whole, or copied, gets its own `forward` back."""
-        return operator.getitem, ((self.__wrapped__,), 0)
 
 
 def tune_for_training(model: nn.Module, variant: Variant) -> Plan:
@@ -76,17 +69,7 @@ def _install_forwards(plan: Plan) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             continue
         if "forward" in vars(module) or type(module).forward is not nn.Module.forward:
-            forward = _TrainingForward(module, plan.entry, is_root=module is plan.root)
+            forward = TrainingForward(module, plan.entry, is_root=module is plan.root)
             for wrap in plan.wrappers.get(module, ()):
                 forward.run = wrap(forward.run)
-            vars(module)["forward"] = forward
-
-
-def with_same_tensors(model: nn.Module) -> nn.Module:
-    """A copy that has the very parameters and buffers of `model`, so one optimizer trains both."""
-    twin = faithful_copy(model)
-    for own, original in zip(twin.modules(), model.modules(), strict=True):
-        for table in ("_parameters", "_buffers"):
-            for name, tensor in getattr(original, table).items():
-                getattr(own, table)[name] = tensor
-    return twin
+            forward.install()

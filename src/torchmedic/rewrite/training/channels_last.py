@@ -60,18 +60,17 @@ def _may_meet_a_fault(conv: Any, width: int) -> bool:
 class _ChannelsLastConv:
     def __init__(self, conv: Any, run: Run) -> None:
         self.conv, self.run = conv, run
-        # The weights that each pass must convert. Where they outnumber the input, as in a
-        # network's last stages, that costs more than the layout gains. A 1x1 conv has both layouts.
         taps = math.prod(conv.kernel_size)
-        self.converted = (
-            conv.in_channels * conv.out_channels // conv.groups * taps if taps > 1 else 0
-        )
+        weights = conv.in_channels * conv.out_channels // conv.groups * taps
+        # On fewer inputs than weights, as in a network's last stages, converting the weights costs
+        # more than the layout gains. Those of a 1x1 conv are the same in both layouts.
+        self.least_elements = weights if taps > 1 else 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (args and self._is_batch(args[0])):
             return self.run(*args, **kwargs)
         batch, *rest = args
-        if _may_meet_a_fault(self.conv, batch.shape[-1]) or self.converted > batch.numel():
+        if batch.numel() < self.least_elements or _may_meet_a_fault(self.conv, batch.shape[-1]):
             converted = with_plain_strides(batch)
         else:
             converted = batch.to(memory_format=FORMATS[batch.dim()])

@@ -17,7 +17,8 @@ from torchmedic.rewrite.origin import Origin
 from torchmedic.rewrite.placeholder import Placeholder
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import set_eval
-from torchmedic.rewrite.training import tune_for_training, with_same_tensors
+from torchmedic.rewrite.training import tune_for_training
+from torchmedic.rewrite.training.ordinary import with_same_tensors
 from torchmedic.rewrite.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw

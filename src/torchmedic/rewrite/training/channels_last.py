@@ -102,7 +102,7 @@ def _give_gradient_the_layout_of(like: Tensor, tensor: Tensor) -> None:
         return None if gradient is None else gradient.contiguous(memory_format=layout)
 
     if tensor.grad_fn is not None:
-        tensor.register_hook(convert)  # type: ignore[no-untyped-call]
+        tensor.register_hook(convert)
 
 
 def _contiguous_weight_gradient(gradients: Any, received: Any) -> Any:

@@ -15,7 +15,7 @@ class TrainingForward(Forward):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # What a program exports after training must hold none of our conversions.
-        if torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if torch._C._is_tracing() or torch.compiler.is_compiling():
             return self.as_written(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 

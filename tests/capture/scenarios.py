@@ -279,6 +279,25 @@ def threads_may_make_the_first_call_together():
 
 
 @scenario
+def a_wrapper_that_the_program_puts_around_forward_stays():
+    model, original = warmed()
+    for each in model, original:
+        each.forward = lambda x, inner=each.forward: inner(x) + 1
+    close(model.encode(image()), original.encode(image()))
+    with one_warning("loaded weights"):
+        model.load_state_dict(original.state_dict())
+    same(model.encode(image()), original.encode(image()))
+
+
+@scenario
+def a_model_may_be_made_in_inference_mode():
+    with torch.inference_mode():
+        model = Net().eval()
+    close(model.encode(image()), Original().encode(image()))
+    assert is_rewritten(model)
+
+
+@scenario
 def a_model_is_freed_like_any_other():
     model = weakref.ref(warmed()[0])
     gc.collect()

@@ -152,6 +152,22 @@ def test_only_a_yes_on_a_terminal_is_a_yes(monkeypatch, typed, agreed):
             os.close(keyboard)
 
 
+@pytest.mark.parametrize(
+    ("estimated", "verdict", "said"),
+    [
+        (0.97, None, "next to nothing"),
+        (0.97, "faster", ""),
+        (1.3, "inconclusive", ""),
+        (1.3, "slower", "was slower"),
+    ],
+)
+def test_a_recipe_that_does_not_pay_for_itself_is_pointed_out(estimated, verdict, said):
+    program = {"stopped": False, "estimate": {"speedup": estimated, "setup": 1.0}}
+    program["rerun"] = verdict and {"verdict": verdict}
+    text = " ".join(report.caution(Run("doctor", summary={"program": program})))
+    assert said in text if said else not text
+
+
 def test_rerun_needs_a_command():
     with pytest.raises(torchmedic.TorchmedicError, match="--rerun times a whole command"):
         torchmedic.doctor("demo", rerun=True)

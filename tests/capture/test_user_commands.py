@@ -110,6 +110,7 @@ def test_a_target_after_the_dashes_stays_a_target(cli):
     [
         ("/usr/bin/python3 -u predict.py --token secret", "python3 predict.py"),
         ("python -m app.serve secret.py", "python -m app.serve"),
+        ("./serve.sh secret", "./serve.sh"),
         ("python -c secret", "python -c"),
         ("env KEY=secret python predict.py", "env"),
     ],

@@ -6,7 +6,7 @@ from operator import is_not
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchmedic.rewrite.calls import Calls, warn
 from torchmedic.rewrite.guards import Guards
@@ -21,8 +21,8 @@ FOR_INFERENCE = "a model from torchmedic.apply() is for inference"
 class Supervisor(Protocol):
     """Under `torchmedic run`, it restores the original where `apply` would raise an error."""
 
-    def __call__(self, module: nn.Module, method: str, enter: Run, args: Any, kwargs: Any) -> Any:
-        """Take a call from outside the model. `enter(args, kwargs)` makes it."""
+    def __call__(self, fast: Any, method: str, args: Any, kwargs: Any) -> Any:
+        """Take a call of `fast`, a `Forward` or a `Method`, from outside the model."""
 
     def protect(self) -> None:
         """Called in place of `protection.protect`."""

@@ -29,7 +29,7 @@ class Forward:
             return self.as_written(*args, **kwargs)
         if not entry.calls.thread.inside:
             if entry.supervisor:
-                return entry.supervisor(self.module, "forward", self.enter, args, kwargs)
+                return entry.supervisor(self, "forward", args, kwargs)
             return self.enter(args, kwargs)
         if self.is_root:
             return entry.call_root(self.run, args, kwargs)
@@ -75,7 +75,7 @@ class Method:
         if self.entry.calls.thread.inside:
             return self.__wrapped__(*args, **kwargs)
         if self.entry.supervisor:
-            return self.entry.supervisor(self.module, self.__name__, self.enter, args, kwargs)
+            return self.entry.supervisor(self, self.__name__, args, kwargs)
         return self.enter(args, kwargs)
 
     def enter(self, args: Any, kwargs: Any) -> Any:

@@ -19,13 +19,14 @@ class Undo:
         self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
         self._classes = {module: type(module) for module in modules}
         self._weights = [(p, p.data, p.requires_grad) for p in model.parameters()]
-        self._changes: list[tuple[dict[Any, Any], Any, Any]] | None = None
+        # A table, a key in it, and its values before and after the passes.
+        self._changes: list[tuple[dict[Any, Any], Any, Any, Any]] | None = None
         self._versions: list[int] = []
 
     def seal(self) -> None:
         """Keep only what the passes changed, so that the user's own later changes stay."""
         self._changes = [
-            (table, key, before.get(key, MISSING))
+            (table, key, before.get(key, MISSING), table.get(key, MISSING))
             for table, before in self._tables
             for key in before | table
             if table.get(key, MISSING) is not before.get(key, MISSING)
@@ -34,10 +35,13 @@ class Undo:
         self._classes = {m: kind for m, kind in self._classes.items() if type(m) is not kind}
         self._versions = [_version(weight) for weight, _, _ in self._weights]
 
-    def restore(self) -> None:
+    def restore(self, keep_replaced: bool = False) -> None:
+        """With `keep_replaced`, what the user has put in place of a pass's own value stays."""
         if self._changes is None:
             self.seal()
-        for table, key, value in self._changes or []:
+        for table, key, value, ours in self._changes or []:
+            if keep_replaced and table.get(key, MISSING) is not ours:
+                continue
             if value is MISSING:
                 table.pop(key, None)
             else:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchmedic.capture.deliver.gradients import Gradients
@@ -159,10 +160,11 @@ class Delivery:
         for part in model.modules():
             if supervisor := supervisor_of(part):
                 supervisor.delivery.pause()
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        supervisor = Supervisor(self)
+        trained = [w for w in model.parameters() if w.requires_grad and not w.is_inference()]
         try:
-            _, doubts = apply_loaded(model, self.recipe, self.path, True, supervisor)
+            supervisor = Supervisor(self)
+            with torch.random.fork_rng(devices=[]):  # The program's random numbers stay the same.
+                _, doubts = apply_loaded(model, self.recipe, self.path, True, supervisor)
         except Exception as error:  # The program must go on, whatever keeps us from rewriting.
             cause = error.message if isinstance(error, TorchmedicError) else repr(error)
             self.ended = True

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from torchmedic.rewrite.copying import is_torch_hook
+from torchmedic.rewrite.forward import Forward
 from torchmedic.rewrite.nested import map_tensors, tensors
 
 if TYPE_CHECKING:
@@ -61,26 +62,27 @@ class Gradients:
         self._patterns[kind] = pattern
         for tensor in _floats(output):
             if tensor.grad_fn:
-                tensor.register_hook(lambda _: self.delivery.end(_TAKES_GRADIENTS))
+                tensor.grad_fn.register_prehook(lambda _: self.delivery.end(_TAKES_GRADIENTS))
         return output
 
-    def defer(self, module: nn.Module, enter: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Make a call of a kind that has been learned, with `enter`, and build no graph."""
+    def defer(self, fast: Forward, args: Any, kwargs: Any) -> Any:
+        """Make a call of a kind that has been learned, on the fast layers and with no graph."""
+        module = fast.module
         sources = _sources(module, args, kwargs)
         pattern = self._patterns.get(_kind_of_call(module, args, kwargs), []) if sources else []
         if not any(pattern):
             with torch.set_grad_enabled(not sources):
-                return enter(args, kwargs)
-        call = _DeferredCall(self.delivery, module, args, kwargs)
+                return fast.enter(args, kwargs)
+        call = _DeferredCall(self.delivery, fast, args, kwargs)
         with torch.no_grad():
-            output = enter(args, kwargs)
+            output = fast.enter(args, kwargs)
         floats = _floats(output)
         if all(pattern):  # Their number may vary, as with one output for each image.
             pattern = [True] * len(floats)
         if len(pattern) != len(floats):
             self.delivery.end("it is called with gradients on, and its outputs differ by call")
             torch.set_rng_state(call.random_state)
-            return module.forward(*args, **kwargs)
+            return fast.as_written(*args, **kwargs)
         call.places = [place for place, wanted in enumerate(pattern) if wanted]
         wanted = [floats[place] for place in call.places]
         linked = dict(zip(map(id, wanted), _Recompute.apply(call, wanted, *sources), strict=True))
@@ -90,14 +92,13 @@ class Gradients:
 class _DeferredCall:
     """All that it takes to make a call again."""
 
-    def __init__(self, delivery: "Delivery", module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.delivery, self.module = delivery, module
+    def __init__(self, delivery: "Delivery", fast: Forward, args: Any, kwargs: Any) -> None:
+        self.delivery, self.original = delivery, fast.as_written
         self.inputs = tensors((args, kwargs))
-        # Containers of our own, since the program may fill its list or dict anew.
         self.arguments = map_tensors(Tensor.detach, (args, kwargs))
         self.versions = _versions(self.inputs)
         self.random_state = torch.get_rng_state()
-        self.modes = [(part, part.training) for part in module.modules()]
+        self.modes = [(part, part.training) for part in fast.module.modules()]
         self.places: list[int] = []
 
     def gradients(self, sources: list[Tensor], incoming: tuple[Tensor, ...]) -> tuple[Any, ...]:
@@ -114,7 +115,7 @@ class _DeferredCall:
             torch.set_rng_state(self.random_state)
             _set_modes(self.modes)
             try:
-                floats = _floats(self.module.forward(*args, **kwargs))
+                floats = _floats(self.original(*args, **kwargs))
             finally:
                 _set_modes(modes_now)
         outputs = [floats[place] for place in self.places]

@@ -87,9 +87,12 @@ class _Matcher:
         with self.lock:
             if id(module) in self.deliveries:
                 return self.deliveries[id(module)]
-            table = self._table_of(module)
-            if isinstance(vars(module).get("forward"), Forward) or identify(module) is None:
-                return None  # The program has used apply() itself, or its lazy layers are empty.
+            if isinstance(vars(module).get("forward"), Forward):
+                return None  # The program has used apply() itself.
+            identity = identify(module)
+            if identity is None:
+                return None  # Its lazy layers get their shapes in this call.
+            table = self.recipe.find(*identity)
             if table is None:
                 for name, model in self.recipe.models.items():
                     if model.class_name == type(module).__name__:
@@ -143,7 +146,7 @@ def _run_as_it_now_is(call: Call) -> Any:
         return call.run()
     supervisor = faster.entry.supervisor
     if isinstance(supervisor, Supervisor):
-        return supervisor.supervise(call.module, call.method, faster.enter, call.args, call.kwargs)
+        return supervisor.supervise(faster, call.method, call.args, call.kwargs)
     return faster(*call.args, **call.kwargs)
 
 

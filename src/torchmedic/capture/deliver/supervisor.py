@@ -2,9 +2,7 @@
 
 import functools
 import threading
-import traceback
 import weakref
-from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.capture.deliver.modes import mode_readers
+from torchmedic.capture.deliver.stand_ins import StandIns
 from torchmedic.capture.outermost import show_to_recorder
-from torchmedic.rewrite.copying import shares_storage, trial_copy
+from torchmedic.rewrite.copying import shares_storage
+from torchmedic.rewrite.forward import Forward, Method
 from torchmedic.rewrite.guards import Guards
 from torchmedic.rewrite.nested import tensors
 from torchmedic.rewrite.plan import Plan
-from torchmedic.rewrite.tuning import plan_of, restore
+from torchmedic.rewrite.tuning import plan_of
 from torchmedic.rewrite.weights import is_sparse
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Supervisor:
     def protect(self) -> None:
         for module in self.model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                vars(module).update(_StandIns(self, module).methods())
+                vars(module).update(StandIns(self, module).methods())
 
     def activate(self) -> None:
         moved = _addresses(self.model) != self._addresses
@@ -78,47 +78,59 @@ class Supervisor:
         self._idle = threading.Condition(threading.Lock())
         self._callers: set[int] = set()
 
-    def __call__(
-        self, module: nn.Module, method: str, enter: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        """`enter(args, kwargs)` makes the call on the rewritten model."""
-        run = functools.partial(self.supervise, module, method, enter, args, kwargs)
-        return show_to_recorder(module, method, run, args, kwargs)
+    def __call__(self, fast: Forward | Method, method: str, args: Any, kwargs: Any) -> Any:
+        run = functools.partial(self.supervise, fast, method, args, kwargs)
+        return show_to_recorder(fast.module, method, run, args, kwargs)
 
-    def supervise(
-        self, module: nn.Module, method: str, enter: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+    def supervise(self, fast: Forward | Method, method: str, args: Any, kwargs: Any) -> Any:
+        """Make a call on the fast layers if that keeps its meaning, and else on the original."""
+        module, gradients = fast.module, self.delivery.gradients
         if self.active:
             self._check_model()
         self.delivery.note_call()
-        gradients = self.delivery.gradients
-        with_gradients = torch.is_grad_enabled()
         if self.active and method == "forward" and gradients.must_learn(module, args, kwargs):
             with self.delivery.lock:
                 self.delivery.pause()
-                original = functools.partial(_call_original, module, args, kwargs)
+                original = functools.partial(fast.__wrapped__, *args, **kwargs)
                 return gradients.learn(module, original, args, kwargs)
-        caller = threading.get_ident()
+        if not self._admit():
+            return self._call_while_inactive(fast, method, args, kwargs)
+        try:
+            if not torch.is_grad_enabled():
+                return fast.enter(args, kwargs)
+            if isinstance(fast, Forward):
+                return gradients.defer(fast, args, kwargs)
+            output = fast.enter(args, kwargs)
+        finally:
+            self._release()
+        if not any(tensor.grad_fn for tensor in tensors(output)):
+            return output
+        self.delivery.end(f"{method}() is called with gradients on")
+        return fast.__wrapped__(*args, **kwargs)
+
+    def _admit(self) -> bool:
         with self._idle:
-            admitted = self.active
-            if admitted:
-                self._callers.add(caller)
-        if admitted:
-            try:
-                if with_gradients and method == "forward":
-                    return gradients.defer(module, enter, args, kwargs)
-                output = enter(args, kwargs)
-            finally:
-                with self._idle:
-                    self._callers.discard(caller)
-                    if not self.active:
-                        self._idle.notify_all()
-            if not with_gradients or not any(t.grad_fn for t in tensors(output)):
-                return output
-            self.delivery.end(f"{method}() is called with gradients on")
+            if self.active:
+                self._callers.add(threading.get_ident())
+            return self.active
+
+    def _release(self) -> None:
+        with self._idle:
+            self._callers.discard(threading.get_ident())
+            if not self.active:
+                self._idle.notify_all()
+
+    def _call_while_inactive(
+        self, fast: Forward | Method, method: str, args: Any, kwargs: Any
+    ) -> Any:
         with self.delivery.lock:  # Another thread may still be rewriting or restoring.
-            function = getattr(module, method)
-        return function(*args, **kwargs)
+            is_active = self.active
+        if is_active:
+            return self.supervise(fast, method, args, kwargs)
+        if method in vars(fast.module):  # It may be the program's own wrapper around `fast`.
+            return fast.__wrapped__(*args, **kwargs)
+        # Through the class's descriptor, which rewrites a model that was only paused.
+        return getattr(fast.module, method)(*args, **kwargs)
 
     def _check_model(self) -> None:
         if not self._unwritten.hold():
@@ -141,7 +153,8 @@ class Supervisor:
         for weight in self._weights:
             _supervisors.pop(id(weight), None)
         flags = [(weight, weight.requires_grad) for weight in self._weights]
-        restore(self.model)
+        assert self.plan.undo
+        self.plan.undo.restore(keep_replaced=True)
         for weight, flag in flags:  # The program may have frozen some since the rewrite.
             weight.requires_grad_(flag)
 
@@ -154,80 +167,12 @@ class Supervisor:
         """Only `trial_copy` copies a rewritten model, and it removes all that is ours."""
 
 
-class _StandIns:
-    """Methods that stand in front of those of nn.Module, on one module."""
-
-    def __init__(self, supervisor: Supervisor, module: nn.Module) -> None:
-        self.supervisor, self.module = supervisor, module
-
-    @property
-    def delivery(self) -> "Delivery":
-        return self.supervisor.delivery
-
-    def methods(self) -> dict[str, Any]:
-        return {
-            "_apply": self.convert,
-            "_load_from_state_dict": self.load,
-            "_save_to_state_dict": self.save,
-            "__reduce_ex__": self.reduce,
-            "__prepare_scriptable__": self.script,
-        }
-
-    def convert(self, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        # `to("cpu")` and `float()` before each call are common, and change nothing.
-        probes = [torch.zeros(2, 2, 2, 2, dtype=dtype) for dtype in self._dtypes]
-        if any(function(probe) is not probe for probe in probes):
-            self.delivery.end("the program has converted it")
-        elif any(probe.is_shared() for probe in probes):
-            self.delivery.pause()
-        else:
-            return self.module
-        return self.module._apply(function, *args, **kwargs)
-
-    @functools.cached_property
-    def _dtypes(self) -> set[torch.dtype]:
-        """The types of the module's tensors, as the program knows them."""
-        cast = self.supervisor.plan.entry.cast
-        held = {tensor.dtype for tensor in (*self.module.parameters(), *self.module.buffers())}
-        if cast and cast.outer:
-            return {cast.outer if dtype == cast.inner else dtype for dtype in held}
-        return held
-
-    def load(self, *args: Any, **kwargs: Any) -> None:
-        self.delivery.end("the program has loaded weights into it")
-        self.module._load_from_state_dict(*args, **kwargs)
-
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        if self.supervisor.has_rewritten_weights:
-            self.delivery.pause_for_saving()
-        type(self.module)._save_to_state_dict(self.module, *args, **kwargs)
-
-    def reduce(self, protocol: int) -> Any:
-        """A pickle or a copy holds the original, which is rewritten where it is next called."""
-        callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
-        if trial_copy.__code__ not in callers:
-            self.delivery.pause_for_saving()
-        return type(self.module).__reduce_ex__(self.module, protocol)
-
-    def script(self) -> nn.Module:
-        self.delivery.pause_for_saving()
-        prepare = getattr(self.module, "__prepare_scriptable__", None)
-        return prepare() if prepare else self.module
-
-
 def _addresses(model: nn.Module) -> list[int]:
     """Changes if any weight is replaced by one of another type or layout."""
     return [
         tensor.data_ptr() if type(tensor.data) is Tensor and not is_sparse(tensor) else id(tensor)
         for tensor in (*model.parameters(), *model.buffers())
     ]
-
-
-def _call_original(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Read from the class, `forward` is the function itself, and rewrites nothing."""
-    if "forward" in vars(module):
-        return module.forward(*args, **kwargs)
-    return type(module).forward(module, *args, **kwargs)
 
 
 @functools.cache

@@ -31,8 +31,10 @@ def checked_words(command: Command) -> list[str]:
 
 def program_name(words: Sequence[str]) -> str:
     """The program and its script or module. Other arguments may be the user's data, or secrets."""
-    program = Path(words[0]).name
-    if _PYTHON.fullmatch(program):
+    path = Path(words[0])
+    # The report prints a command to paste, and an absolute path may hold the user's name.
+    program = path.name if path.is_absolute() else words[0]
+    if _PYTHON.fullmatch(path.name):
         for word, following in zip(words[1:], [*words[2:], ""], strict=False):
             if word == "-c":
                 return f"{program} -c"

@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from torchmedic.core import noise
 from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
 from torchmedic.report import phrases
@@ -51,6 +52,22 @@ def _output(found: dict[str, Any], pairs: int) -> str:
         varying = "varies" if unsteady == 1 else "vary"
         text += f", apart from {phrases.count(unsteady, 'line')} that {varying} from run to run"
     return f"{text}."
+
+
+def caution(run: Run) -> list[str]:
+    """For the steps, where the models are faster and the whole program is not."""
+    program, found = run.summary["program"], _rerun(run)
+    if found.get("verdict") == "slower":
+        return ["Measured whole, this program was slower that way: use it only for longer runs."]
+    estimate = program.get("estimate")
+    if found.get("verdict") == "faster" or not estimate or program["stopped"]:
+        return []
+    if estimate["speedup"] > 1 + noise.MARGIN:
+        return []
+    return [
+        "A run like this one gains next to nothing as a whole, since launching and rewriting take "
+        f"{format_time(estimate['setup'])}. The recipe pays where the models have more to do."
+    ]
 
 
 def blocks(run: Run) -> list[Block]:

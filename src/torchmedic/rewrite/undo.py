@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchmedic.rewrite.guards import MISSING
@@ -14,6 +15,9 @@ class Undo:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
+        for weight in model.parameters():
+            if weight.is_inference() and type(weight) is nn.Parameter:
+                _make_ordinary(weight)
         tables = [vars(m) for m in modules] + [vars(m)[name] for m in modules for name in _TABLES]
         # TorchScript's tables are not dicts, and no pass changes them.
         self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
@@ -53,6 +57,14 @@ class Undo:
             weight.data = data if _version(weight) == version else weight.data.to(data.dtype)
             if not weight.is_inference():
                 weight.requires_grad_(trained)
+
+
+def _make_ordinary(weight: nn.Parameter) -> None:
+    """A parameter that was made in inference mode counts no writes, and can take no other data."""
+    with torch.inference_mode(False):
+        ordinary = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+    vars(ordinary).update(vars(weight))
+    torch.utils.swap_tensors(weight, ordinary)
 
 
 def _version(weight: nn.Parameter) -> int:

@@ -160,7 +160,7 @@ class Delivery:
         for part in model.modules():
             if supervisor := supervisor_of(part):
                 supervisor.delivery.pause()
-        trained = [w for w in model.parameters() if w.requires_grad and not w.is_inference()]
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
         try:
             supervisor = Supervisor(self)
             with torch.random.fork_rng(devices=[]):  # The program's random numbers stay the same.

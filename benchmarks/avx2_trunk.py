@@ -22,6 +22,7 @@ AVX2 = {
 }
 SHARED_KNOBS = {"fuse": "on", "prepack": "on", "layout": "channels_last"}
 WIDTH = 320
+INPUTS = f"1x3x200..8000x{WIDTH}:float32"
 REQUESTS = 20
 # This process's tuned model.
 models = []
@@ -53,7 +54,8 @@ def load(source: Path, knobs: dict[str, str], usual_height: int) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         recipe = Path(folder, "recipe.toml")
-        recipe.write_text(tomli_w.dumps({"format": 1, "knobs": knobs, "layers": layers}))
+        tables = {"knobs": knobs, "layers": layers, "verified": {"inputs": [INPUTS]}}
+        recipe.write_text(tomli_w.dumps({"format": 1, **tables}))
         models.append(torchmedic.apply(trunk, recipe))
     serve(usual_height)
 

@@ -122,16 +122,18 @@ PEERS = {
 }
 
 
-def load(target: str, inputs: list[str]) -> tuple[nn.Module, list, Call]:
+def load(target: str, inputs: list[str], method: str = "forward") -> tuple[nn.Module, list, Call]:
     """The model, its input ranges, and one request to judge the error on."""
-    loaded = load_target(workload := Workload(target, inputs))
+    loaded = load_target(workload := Workload(target, inputs, call=method))
     requests = make_requests(workload, loaded)
     return loaded.model.eval(), requests.specs, requests.probe("random", "typical")
 
 
-def build(target: str, inputs: list[str], contender: str, folder: str, report: str) -> nn.Module:
+def build(
+    target: str, inputs: list[str], method: str, contender: str, folder: str, report: str
+) -> nn.Module:
     """`contender` is a peer's name or a recipe's path. Its first answer is saved as `report`."""
-    model, specs, call = load(target, inputs)
+    model, specs, call = load(target, inputs, method)
     with torch.no_grad():
         if contender in PEERS:
             ready = PEERS[contender](model, specs, Path(folder))

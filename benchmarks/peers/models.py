@@ -1,10 +1,7 @@
-"""The benchmark's models that no library provides as a target."""
+"""The benchmark's one model that no library provides as a target."""
 
 import torch
 from torch import nn
-
-PROMPT = "Explain in a few sentences why the sky looks blue during the day and red at sunset."
-NEW_TOKENS = 32
 
 
 def _two_convs(before: int, after: int) -> nn.Sequential:
@@ -38,29 +35,3 @@ class UNet(nn.Module):
 
 def unet() -> nn.Module:
     return UNet().eval()
-
-
-class Generate(nn.Module):
-    """Greedy decoding of a fixed number of tokens, as one call."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids):
-        return self.model.generate(
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            do_sample=False,
-            min_new_tokens=NEW_TOKENS,
-            max_new_tokens=NEW_TOKENS,
-        )
-
-
-def smollm2():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    prompt = AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
-    return Generate(model).eval(), prompt

@@ -1,5 +1,6 @@
 """The benchmark's tables and its chart, from the timings that a folder has."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,12 +51,13 @@ def _verdict(text: str, met: bool) -> str:
 
 
 def _speed(timing: Timing, label: str, aim: float) -> str:
-    speed = 1 / timing.share(label, "latency_mean")
+    """Rounded down, so that a near miss never reads as the target."""
+    speed = math.floor(100 / timing.share(label, "latency_mean")) / 100
     return _verdict(f"{speed:.2f}x {timing.best_peer('latency_mean').workload}", speed >= aim)
 
 
 def _share(timing: Timing, label: str, metric: str, aim: float) -> str:
-    share = timing.share(label, metric)
+    share = math.ceil(100 * timing.share(label, metric)) / 100
     return _verdict(f"{share:.2f} of {timing.best_peer(metric).workload}'s", share <= aim)
 
 
@@ -127,7 +129,7 @@ def tables(timings: dict[int, list[Timing]]) -> str:
 
 def draw(timings: list[Timing], threads: int, path: Path) -> None:
     """A panel for each model, with each contender's speed as a multiple of eager's."""
-    rows = -(-len(timings) // CHART_COLUMNS)
+    rows = math.ceil(len(timings) / CHART_COLUMNS)
     figure = Figure(figsize=(9, 0.4 + 1.7 * rows), layout="constrained")
     figure.suptitle(
         f"Speed against eager PyTorch, in float32 on {phrases.count(threads, 'thread')}"

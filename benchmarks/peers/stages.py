@@ -32,16 +32,17 @@ def _session(files: Files, threads: int, json: Path | None = None) -> Session:
 def _workload(
     model: Model, files: Files, inputs: list[str], label: str, contender: str, report: Path
 ) -> Workload:
-    params = {"target": model.target, "inputs": model.inputs, "contender": contender}
-    params |= {"folder": str(files.folder), "report": str(report)}
-    return Workload(f"{contenders.__file__}:build", inputs, model.log, params=params, label=label)
+    params = {"target": model.target, "inputs": model.inputs, "method": model.call}
+    params |= {"contender": contender, "folder": str(files.folder), "report": str(report)}
+    source = f"{contenders.__file__}:build"
+    return Workload(source, inputs, model.log, params=params, label=label, call=model.call)
 
 
 def prepare(model: Model, files: Files, threads: int) -> None:
     """Export the model, compute it in float64, and fill torch.compile's cache. Nothing is timed."""
     if not files.reference.exists():
         print(f"exporting {model.name}", file=sys.stderr)
-        module, specs, call = contenders.load(model.target, model.inputs)
+        module, specs, call = contenders.load(model.target, model.inputs, model.call)
         with torch.no_grad():
             if {"ONNX Runtime", "OpenVINO"} & {*model.peers}:
                 contenders.onnx_file(module, specs, files.folder)
@@ -55,7 +56,7 @@ def prepare(model: Model, files: Files, threads: int) -> None:
         print(f"compiling {model.name}, threads={threads}", file=sys.stderr)
         answer.parent.mkdir(exist_ok=True)
         with _session(files, threads) as session:
-            inputs = session.describe(Workload(model.target, model.inputs)).inputs
+            inputs = session.describe(model.workload).inputs
             workload = _workload(model, files, inputs, "torch.compile", "torch.compile", answer)
             variant = Variant({"threads": threads})
             with session.worker(variant.knobs, fresh=True) as process:
@@ -69,9 +70,8 @@ def tune(model: Model, files: Files, threads: int, budget: str | None) -> None:
         if not path.exists():
             print(f"tuning {model.name} for {goal}, threads={threads}", file=sys.stderr)
             outputs = {"recipe": path, "json": path.with_suffix(".json")}
-            torchmedic.doctor(
-                model.target, model.inputs, goal=goal, threads=threads, budget=budget, **outputs
-            )
+            options = {"call": model.call, "threads": threads, "budget": budget}
+            torchmedic.doctor(model.target, model.inputs, goal=goal, **options, **outputs)
 
 
 def _error(outputs: list[torch.Tensor], exact: list[torch.Tensor]) -> float:
@@ -93,7 +93,7 @@ def measure(model: Model, files: Files, threads: int, tuned_on: int, seconds: fl
     entries = {peer: peer for peer in model.peers} | recipes
     with _session(files, threads, path) as session:
         session.run.summary |= {"recipes": knobs, "tuned_on": tuned_on}
-        info = session.describe(Workload(model.target, model.inputs))
+        info = session.describe(model.workload)
         workloads, variants = [], []
         for number, (label, contender) in enumerate(entries.items()):
             report = session.folder / f"{number}.pt"

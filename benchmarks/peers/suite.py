@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchmedic.core.heights import long_tailed_heights
+from torchmedic.core.workload import Workload
 
 PEERS = ("eager", "torch.compile", "ONNX Runtime", "OpenVINO", "ncnn")
 OURS = "torchmedic"
@@ -20,11 +21,16 @@ class Model:
     # Where shapes vary: the number of requests, and their shapes unless those are drawn.
     requests: int | None = None
     log: list = field(default_factory=list)
+    call: str = "forward"
     peers: tuple[str, ...] = PEERS
     # Whether to compare memory, and the recipe of `--goal memory`, too.
     about_memory: bool = False
     # The speed that is aimed at, as a multiple of the fastest peer's.
     aim: float | None = None
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.target, self.inputs, call=self.call)
 
     @property
     def goals(self) -> dict[str, str]:
@@ -47,7 +53,15 @@ MODELS = [
     Model("mobilenet_v2", "MobileNetV2", "torchvision:mobilenet_v2", aim=1.1),
     Model("minilm", "MiniLM-L6", "hf:sentence-transformers/all-MiniLM-L6-v2", aim=1.0),
     # A loop of decoding steps cannot be exported.
-    Model("smollm2", "SmolLM2 generate", f"{OWN_MODELS}:smollm2", peers=("eager",), aim=1.7),
+    Model(
+        "smollm2",
+        "SmolLM2 generate",
+        "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+        ["input_ids=1x20"],
+        call="generate",
+        peers=("eager",),
+        aim=1.7,
+    ),
 ]
 
 

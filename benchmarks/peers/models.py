@@ -1,4 +1,4 @@
-"""The benchmark's one model that no library provides as a target."""
+"""The benchmark's models that no library provides as a target."""
 
 import torch
 from torch import nn
@@ -35,3 +35,11 @@ class UNet(nn.Module):
 
 def unet() -> nn.Module:
     return UNet().eval()
+
+
+def smollm2() -> nn.Module:
+    """In float32, where its `hf:` target would keep the checkpoint's bfloat16."""
+    from transformers import AutoModelForCausalLM
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()

@@ -51,12 +51,19 @@ MODELS = [
     Model("unet", "U-Net", f"{OWN_MODELS}:unet", ["1x3x96..384/8x128..448/8"], 20, aim=1.2),
     Model("resnet50", "ResNet-50", "torchvision:resnet50", aim=1.15),
     Model("mobilenet_v2", "MobileNetV2", "torchvision:mobilenet_v2", aim=1.1),
-    Model("minilm", "MiniLM-L6", "hf:sentence-transformers/all-MiniLM-L6-v2", aim=1.0),
+    # pnnx leaves operators in its graph that ncnn does not have.
+    Model(
+        "minilm",
+        "MiniLM-L6",
+        "hf:sentence-transformers/all-MiniLM-L6-v2",
+        peers=tuple(peer for peer in PEERS if peer != "ncnn"),
+        aim=1.0,
+    ),
     # A loop of decoding steps cannot be exported.
     Model(
         "smollm2",
         "SmolLM2 generate",
-        "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+        f"{OWN_MODELS}:smollm2",
         ["input_ids=1x20"],
         call="generate",
         peers=("eager",),

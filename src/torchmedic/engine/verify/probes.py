@@ -305,6 +305,8 @@ class _Collector:
         for reference, call_time in zip(self.references, times, strict=True):
             planned, found = reference.planned, reference.confirmation
             layers = not planned.ordinary and _LAYERS_COST * call_time <= left
+            # In generation they are checked in the first few steps only, so there is time for one.
+            layers = layers or (self.info.generates and not probes)
             if layers:
                 left -= _LAYERS_COST * call_time
             has_time = _FLOAT64_COST * call_time <= self.seconds

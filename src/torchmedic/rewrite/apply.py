@@ -11,13 +11,13 @@ from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.core import matches
 from torchmedic.core.errors import TorchmedicError, Unavailable
+from torchmedic.core.heap import release_free_memory, trim_heap
 from torchmedic.core.machine import cpu_name
 from torchmedic.kernels.registry import all_kernels
 from torchmedic.rewrite.calls import warn
 from torchmedic.rewrite.entry import Supervisor
 from torchmedic.rewrite.fingerprint import for_these_weights
 from torchmedic.rewrite.fork import end_threads_before_fork
-from torchmedic.rewrite.heap import release_free_memory, trim_heap
 from torchmedic.rewrite.identity import identify
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import structure_hash

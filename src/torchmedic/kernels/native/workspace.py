@@ -8,10 +8,14 @@ import numpy
 import torch
 from torch import Tensor
 
+from torchmedic.core.heap import trim_heap
+
 # Each image starts on a cache line.
 ALIGNMENT_FLOATS = 16
 # A larger workspace is freed after its call, so that one huge request is not paid for ever after.
 _MAX_KEPT_FLOATS = 256 * 2**20 // 4
+# Below this, a larger workspace adds too little to the peak for trimming the heap to be worth it.
+_MIN_TRIMMING_FLOATS = 16 * 2**20 // 4
 
 # Taking from a list and adding to it are atomic.
 _spare: list["Workspace"] = []
@@ -35,6 +39,9 @@ def take(floats: int) -> Workspace:
     if workspace.floats >= floats:
         return workspace
     del workspace  # Before the larger one is made.
+    if floats >= _MIN_TRIMMING_FLOATS:
+        # The largest request so far sets the peak, and earlier ones have left free memory behind.
+        trim_heap()
     return Workspace(floats)
 
 

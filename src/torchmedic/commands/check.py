@@ -72,6 +72,10 @@ def check(
             "--sweep draws its own shapes and values",
             "leave out --input, --shapes, --data, --weights, --metric and --recipe",
         )
+    if settings.callers:
+        raise TorchmedicError(
+            "check calls the model from one thread", "leave out --callers, which is for timing"
+        )
     if settings.cluster and not sweep:
         raise TorchmedicError(
             "check spreads only a --sweep over a --cluster", "add --sweep, or leave out --cluster"

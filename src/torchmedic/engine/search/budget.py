@@ -26,6 +26,8 @@ LATER_SETUPS = 2 + noise.FIRST_LOOK
 _LAUNCH_MARGIN = 1.3
 # The references, the accuracy checks and the profiles take about this many calls and workers.
 _UNTIMED_CALLS, _UNTIMED_WORKERS = 25, 6
+# Checking the gradients of a training search's few variants takes as long as this many steps.
+_GRADIENT_CHECK_STEPS = 60
 # Beside its likely changes, a search times about this many workers: the best so far, the
 # ablations, and a few of the unlikely changes.
 _FURTHER_TRIALS = 14
@@ -122,6 +124,7 @@ def settle_budget(costs: Costs, space: SearchSpace, further: float = 0) -> float
     changes += [change for change in space.permitted() if setup_time(change) < USUAL_BUDGET / 10]
     needed = session.elapsed + untimed + _UNTIMED_WORKERS * costs.fork
     needed += costs.searching([*changes, *[{}] * _FURTHER_TRIALS])
+    needed += _GRADIENT_CHECK_STEPS * info.latency if info.train else 0
     needed += LATER_SETUPS * max(map(setup_time, changes), default=0)
     needed += costs.confirmation(in_full=True) + further
     costs.wanted = max(USUAL_BUDGET, needed, least)

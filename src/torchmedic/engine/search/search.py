@@ -62,7 +62,9 @@ class Search:
             scoring = reserve + state.precision_search.wanted_seconds
             reserve = min(scoring, _SCORED_SHARE * state.left())
         state.deadline -= reserve
-        for stage in self.space.likely_stages(memory_first=state.goal.name == "memory"):
+        # In training the allocator is the likeliest gain, and needs no check of gradients.
+        memory_first = state.goal.name == "memory" or state.info.train
+        for stage in self.space.likely_stages(memory_first):
             self._try(stage, ablations=1)
         self._try(self.space.exact(), ablations=_ABLATIONS)
         ablate(state)

@@ -120,7 +120,7 @@ def measure_each(
     """
     errors = []
     for number, model in enumerate(models):
-        if len(recording.models) > 1:
+        if len(models) > 1:
             session.progress.announce(f"model {number + 1} of {len(models)}: {model.name}")
         # The command takes as long as it takes, so --budget counts from its end.
         seconds = (session.left + recording.seconds) / (len(models) - number)

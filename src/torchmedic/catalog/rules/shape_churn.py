@@ -40,8 +40,9 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     grows = sizes > 8 and held >= LEAST_BYTES and not evidence.train
     if memory and not grows and share < _LEAST_SHARE:
         return
+    kernels = "a kernel" if round(churn.kernels) <= 1 else f"{churn.kernels:.0f} kernels"
     message = (
-        f"each new input shape makes oneDNN build {churn.kernels:.0f} kernels, which takes "
+        f"each new input shape makes oneDNN build {kernels}, which takes "
         f"{format_time(churn.seconds)} ({share:.0%} of the time)"
     )
     details = asdict(churn) | {"sizes": sizes, "requests": requests}

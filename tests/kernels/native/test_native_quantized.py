@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
-from native_builds import WEIGHT_FLOATS, Runner, build_names, open_build
-from test_native_arithmetic import ACTIVATIONS, CHANNELS, exactly, operation_of
+from native_builds import Runner, build_names, open_build
+from test_native_arithmetic import ACTIVATIONS, CHANNELS, exactly, make, operation_of
 
 from torchmedic.kernels.native import build, library
 from torchmedic.kernels.native.quantized import CONV_KERNELS, LINEAR_KERNELS, MAX_DEPTH
@@ -36,13 +36,6 @@ def each_build(request, loaded, monkeypatch):
     elif not library.has_dot_instruction(loaded.instructions, torch.int8):
         pytest.skip("there is no such instruction here")
     torch.manual_seed(0)
-
-
-def make(kind, operation):
-    assert kind.supports(operation)
-    kernel = kind(operation)
-    WEIGHT_FLOATS[kernel.packed.data_ptr()] = kernel.packed.numel()
-    return kernel
 
 
 def draw(kind, rng, activation=None):

@@ -69,7 +69,8 @@ def _balance(weight: Tensor) -> Tensor:
     outliers of the input, and gives those weights finer steps. It needs no calibration data.
     """
     sizes = torch.linalg.vector_norm(weight.flatten(0, -2), dim=0)
-    return (sizes / sizes.max()).sqrt().nan_to_num(1.0).clamp(min=_MIN_BALANCE)
+    shares: Tensor = sizes / sizes.max()
+    return shares.sqrt().nan_to_num(1.0).clamp(min=_MIN_BALANCE)
 
 
 def round_to_bfloat16(weight: Tensor) -> RoundedWeight:

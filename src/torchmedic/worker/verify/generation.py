@@ -24,7 +24,6 @@ from torchmedic.worker.verify.verdict import VariantCheck
 
 # For each step, the logits of the next token: [sequence, vocabulary].
 Steps = list[Tensor]
-_TOKENS = ".tokens"
 
 
 @dataclass
@@ -51,9 +50,14 @@ def _last_position(logits: Tensor) -> Tensor:
     return logits[:, -1] if logits.dim() == 3 else logits
 
 
+def _can_compare(steps: Steps) -> bool:
+    """Whether there are any, all over one vocabulary. If not, the output alone is compared."""
+    return len({step.shape[1] for step in steps}) == 1
+
+
 def _generated(steps: Steps, returned: Any) -> Any:
-    if len({step.shape[1] for step in steps}) != 1:
-        return returned  # It has no steps that can be seen, so its output alone is compared.
+    if not _can_compare(steps):
+        return returned
     logits = torch.cat(steps)
     return Generated(logits if logits.dtype == torch.float64 else logits.float(), returned)
 
@@ -103,11 +107,12 @@ def with_tokens(
 
     Unless it is lossy, it may write another only where the original all but tied two tokens.
     """
-    if report.faults or not any(path.startswith(_TOKENS) for path, _ in expected.outputs):
+    if report.faults or not _can_compare(original):
         return report
     model, references, call = check.model, check.references, check.call
     returned = run_once(model, call._replace(runner=None))[1]
-    theirs = [(path.removeprefix(_TOKENS), value) for path, value in expected.outputs[1:]]
+    _, *their_output = expected.outputs  # The logits come first.
+    theirs = [(path.removeprefix(".tokens"), value) for path, value in their_output]
     apart = difference(returned, theirs)
     logits = torch.cat(original).float()
     if not (apart.problem or apart.mismatched):

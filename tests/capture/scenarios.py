@@ -251,6 +251,17 @@ def torchscript_gets_the_original():
 
 
 @scenario
+def torch_compile_works_before_and_after_the_rewrite():
+    model, original = Net().eval(), Original().eval()
+    with torch.no_grad():
+        for _ in range(0 if LOSSY else 2):  # Once is enough, and compiling is slow.
+            torch.compiler.reset()
+            close(torch.compile(model, backend="eager")(image()), original(image()))
+            model(image())
+            assert is_rewritten(model)
+
+
+@scenario
 def the_programs_own_apply_is_the_only_one():
     model, original = warmed()
     fast = torchmedic.apply(model, "recipe.toml")

@@ -150,15 +150,18 @@ class _Watched:
 
     def __init__(self, function: FunctionType, name: str) -> None:
         self.__wrapped__ = function
+        # TorchDynamo traces this object's methods, but checks its guards on what `__get__` returns.
+        # So the function too needs the attribute by which they find it.
+        self._unwatched = vars(function)["_unwatched"] = function
         self.is_forward = name in _FORWARD
         self.method = "forward" if self.is_forward else name
         self.stand_in = _StandIn(self)
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
-            return self.__wrapped__
-        if is_dynamo_compiling():
-            return MethodType(self.__wrapped__, module)
+            return self._unwatched
+        if is_dynamo_compiling():  # It cannot trace the making of a bound method.
+            return functools.partial(self.__wrapped__, module)
         call = _thread.call
         if call is None:
             return MethodType(self.stand_in, module)
@@ -170,9 +173,13 @@ class _Watched:
         tracing = is_dynamo_compiling() or torch.jit.is_tracing()
         # A mixin's method may also serve classes that are no modules.
         if tracing or _thread.call is not None or not isinstance(module, nn.Module):
-            return self.__wrapped__(module, *args, **kwargs)
+            return self._unwatched(module, *args, **kwargs)
         call = Call(module, self.method, args, kwargs, self.__wrapped__, computed=self.is_forward)
         return _hand_over(call, _handlers)
+
+    def __getattr__(self, name: str) -> Any:
+        """TorchDynamo takes it from the class's dict, and reads its code and its globals."""
+        return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> Any:
         """A class that is pickled by value gets its plain function back."""

@@ -57,6 +57,8 @@ class Undo:
             weight.data = data if _version(weight) == version else weight.data.to(data.dtype)
             if not weight.is_inference():
                 weight.requires_grad_(trained)
+        # torch.export puts a module's attributes back as it found them, so this may run again.
+        self._weights, self._versions = [], []
 
 
 def _make_ordinary(weight: nn.Parameter) -> None:

@@ -170,7 +170,7 @@ class _Watched:
         return MethodType(self.__wrapped__, module)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tracing = is_dynamo_compiling() or torch.jit.is_tracing()
+        tracing = is_dynamo_compiling() or torch._C._is_tracing()
         # A mixin's method may also serve classes that are no modules.
         if tracing or _thread.call is not None or not isinstance(module, nn.Module):
             return self._unwatched(module, *args, **kwargs)

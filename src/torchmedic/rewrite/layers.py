@@ -20,7 +20,7 @@ from torchmedic.rewrite.placeholder import Placeholder
 from torchmedic.rewrite.plan import Plan
 from torchmedic.rewrite.structure import CONVS, LINEARS, TransposedLinear
 
-LAYERS = (*CONVS, *LINEARS)
+LAYERS: tuple[type[nn.Module], ...] = (*CONVS, *LINEARS)
 
 
 def obstacle(plan: Plan, module: nn.Module) -> str | None:

@@ -130,7 +130,7 @@ class _Recompute(torch.autograd.Function):
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
+    @once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         return None, None, *ctx.call.gradients(ctx.sources, incoming)
 

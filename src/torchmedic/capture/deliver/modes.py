@@ -9,11 +9,12 @@ from torch import nn
 
 
 def mode_readers(model: nn.Module) -> list[nn.Module]:
-    return [
-        module
-        for module in model.modules()
-        if isinstance(module, torch.jit.ScriptModule) or _reads_mode(type(module))
-    ]
+    return [module for module in model.modules() if _depends_on_mode(module)]
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return isinstance(module, torch.jit.ScriptModule) or _reads_mode(kind)
 
 
 def is_training(model: nn.Module) -> bool:

@@ -135,7 +135,7 @@ class Supervisor:
     def _check_model(self) -> None:
         if not self._unwritten.hold():
             self.delivery.end("the program has written to its weights")
-        elif torch.jit.is_tracing() or torch.compiler.is_compiling():
+        elif torch.compiler.is_compiling() or torch._C._is_tracing():
             self.delivery.end("the program traces or exports it")
         elif list(map(_mode, self._mode_readers)) != self._modes:
             modes = zip(self._mode_readers, self._modes, strict=True)

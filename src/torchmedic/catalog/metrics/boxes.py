@@ -29,7 +29,7 @@ class Detections(NamedTuple):
 
 
 def _from_dicts(answer: Answer) -> list[Detections]:
-    images = []
+    images: list[Detections] = []
     for path, boxes in answer.tensors.items():
         if path.endswith(".boxes") and boxes.dim() in (2, 3) and boxes.shape[-1] == 4:
             stem = path.removesuffix("boxes")
@@ -56,7 +56,7 @@ def _from_queries(answer: Answer) -> list[Detections]:
 
 
 def _from_rows(answer: Answer) -> list[Detections]:
-    tables = []
+    tables: list[Tensor] = []
     for tensor in answer.tensors.values():
         if tensor.dim() in (2, 3) and tensor.shape[-1] == _ROW_WIDTH:
             labels = tensor[..., 5]

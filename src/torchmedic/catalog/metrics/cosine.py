@@ -33,7 +33,8 @@ def _cosines(reference: Tensor, output: Tensor) -> Tensor:
     cosines = cosines.nan_to_num(0, 0, 0).clamp(-1, 1)
     cosines[(reference == output).all(-1)] = 1
     counted = lengths[0].isfinite() & ((lengths[0] != 0) | (lengths[1] != 0))
-    return (cosines * counted).sum(-1) / counted.sum(-1)
+    means: Tensor = (cosines * counted).sum(-1) / counted.sum(-1)
+    return means
 
 
 class Cosine(Metric):

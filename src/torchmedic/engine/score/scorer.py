@@ -78,7 +78,7 @@ class Scorer:
 
     def score(self, process: Process, places: Sequence[Place]) -> Score:
         """Of the variant that `process` holds. May raise a `Failure`."""
-        samples = {}
+        samples: dict[Place, Sample] = {}
         for request, rows in _rows_by_request(places).items():
             found = self.session.call(process, ScoreCall(self.metric, request, self.paths[request]))
             samples |= {Place(request, row): found[row] for row in rows}

@@ -301,7 +301,7 @@ class _Collector:
         """Every input's whole output is checked. Layers are too, for as long as the time lasts."""
         times = [self._call_time(reference.planned) for reference in self.references]
         left = min(self.seconds - sum(times), _LAYERS_SHARE * self.seconds)
-        probes = []
+        probes: list[Probe] = []
         for reference, call_time in zip(self.references, times, strict=True):
             planned, found = reference.planned, reference.confirmation
             layers = not planned.ordinary and _LAYERS_COST * call_time <= left

@@ -144,15 +144,14 @@ def _references(task: Task, folder: Path, requests: list) -> list:
     return torch.load(path, mmap=True)
 
 
-def score(task: Task, folder: Path) -> None:
+def score(task: Task, folder: Path, only: list[str] | None) -> None:
     """Crops of one photo, like tokens of one text, count as one sample for the interval."""
     torch.set_num_threads(1)
     requests = torch.load(folder / HELD_OUT, mmap=True)
     references = _references(task, folder, requests)
     for name in contenders.contenders_of(task):
         path = folder / f"score {name}.json"
-        is_tuned = name not in RECIPES or (folder / RECIPES[name]).exists()
-        if path.exists() or not is_tuned:
+        if path.exists() or (only and name not in only):
             continue
         print(f"scoring {name} on {task.name}", file=sys.stderr)
         model, by_source = contenders.load(task, name, folder), defaultdict(list)
@@ -229,6 +228,7 @@ def main() -> None:
     parser.add_argument(
         "--usual-knobs", action="store_true", help="search only each layer's precision, untimed"
     )
+    parser.add_argument("--contenders", nargs="+", help="score only these for now")
     parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
@@ -242,7 +242,7 @@ def main() -> None:
         if "tune" in options.stages:
             tune(task, folder, options.usual_knobs)
         if "score" in options.stages:
-            score(task, folder)
+            score(task, folder, options.contenders)
         if "time" in options.stages:
             measure(task, folder, options.seconds)
     if "print" in options.stages:

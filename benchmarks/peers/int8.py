@@ -49,7 +49,7 @@ STAGES = ("prepare", "tune", "score", "time", "print")
 # The held-out requests that are timed.
 TIMED_REQUESTS = 64
 USUAL_KNOBS = {"kernels": "native", "fuse": "on", "prepack": "on", "threads": 1}
-FITTING_SECONDS = 600
+FITTING_SECONDS = 80
 
 
 def prepare(task: Task, folder: Path) -> None:
@@ -96,7 +96,9 @@ def _fit_precisions(task: Task, folder: Path, target: str) -> tuple[Variant, Var
         exact = _without_idle_knobs(session, workload, Variant(USUAL_KNOBS | layout, info.layers))
         scorer = scorer_for(session, workload, MinScore(task.metric, task.min_score), math.inf)
         search = PrecisionSearch(scorer, info, task.min_score)
-        lossy = search.fit(exact.plus({"quantize": "int8"}), FITTING_SECONDS)
+        # Decoding is bound by reading the weights, so 8-bit inputs would gain it nothing.
+        narrowest = "int8-weights" if task.call == "generate" else "int8"
+        lossy = search.fit(exact.plus({"quantize": narrowest}), FITTING_SECONDS)
         for looks_left in reversed(range(MOST_LOOKS)):
             try:
                 search.confirm(lossy)

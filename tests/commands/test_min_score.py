@@ -132,7 +132,8 @@ def test_tokens_count_each_sequence_up_to_its_end_along_the_originals_text():
         lengths += [text.index(2) + 1 if 2 in text else len(text) for text in texts]
     assert min(lengths) < max(lengths)
 
-    workload = Workload(target(language_model), call="generate")
+    torch.save(requests, "prompts.pt")
+    workload = Workload(target(language_model), call="generate", data="prompts.pt")
     with inprocess.session() as session:
         scorer = scorer_for(session, workload, MinScore("tokens", 0.9), 100)
         places = sorted(scorer.samples)

@@ -99,13 +99,14 @@ class PrecisionSearch:
         return None
 
     def widened_further(self, variant: Variant, seconds: float) -> Variant | None:
-        """For a finalist that was refused: the same with half of its harm. None if it has none."""
+        """For a finalist that was refused: the same with about half of its loss, if possible."""
         precisions, exceptions = ladder(variant.knobs), exceptions_of(variant)
         if not precisions:
             return None
         with self.session.worker_with(self.scorer.workload, variant) as process:
             steps = self.ranking.steps(process, precisions, seconds)
-        count = _steps_to_leave(steps, self.ranking.harm(precisions[0], exceptions) / 2)
+        harm = self.ranking.harm(precisions[0], exceptions)
+        count = _steps_to_leave(steps, self._harm_share(loss_share=0.5) * harm)
         if count == len(steps):
             return None
         self.fitted[self.setting(variant)] = _exceptions(steps[:count])
@@ -154,11 +155,15 @@ class PrecisionSearch:
             raise TooLossy(f"{shortfall}, and no choice of wider layers was found to mend that")
         return _exceptions(steps[:enough])
 
+    def _harm_share(self, loss_share: float) -> float:
+        """Harm is a squared error. A cosine falls as that does, and flips go as its root."""
+        return loss_share**2 if self.scorer.is_share else loss_share
+
     def _guess(self, steps: Sequence[Widening], taken: int, harm: float, score: Score) -> int:
-        """How many steps it takes, if the loss of score goes as the `harm` that is left."""
+        """How many steps it may take, if `harm` is left after those `taken`, and gave `score`."""
         loss = self.scorer.perfect - score.mean + score.standard_error
         share = (self.scorer.perfect - self.min_score) / loss if loss > 0 else 0
-        share = min(share, _MOST_HARM_AFTER_A_MISS)
+        share = min(self._harm_share(share), _MOST_HARM_AFTER_A_MISS)
         return max(taken + 1, _steps_to_leave(steps, share * harm))
 
 

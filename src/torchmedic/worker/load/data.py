@@ -32,7 +32,7 @@ def load_data(
         examples = [
             example
             for item in (saved if isinstance(saved, list) else [saved])
-            for example in _examples(item, parameters(model, method).values(), specs, remarks)
+            for example in _examples(item, _arguments(model, method), specs, remarks)
         ]
         calls = as_calls(examples, f"--data '{path}'")
         for _, value in walk(calls, into_unbuilt=False):
@@ -69,6 +69,15 @@ def _without_arrays(value: Any) -> Any:
 
 def _natural(name: object) -> list[Any]:
     return [int(p) if p.isdecimal() else p for p in re.split(r"(\d+)", str(name))]
+
+
+def _arguments(model: nn.Module, method: str) -> Collection[inspect.Parameter]:
+    """A method such as `generate` hands the keywords that it does not name on to `forward`."""
+    own = parameters(model, method)
+    if method == "forward" or not any(p.kind is p.VAR_KEYWORD for p in own.values()):
+        return own.values()
+    named = [p for p in parameters(model).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return [*own.values(), *(p.replace(default=None) for p in named if p.name not in own)]
 
 
 def _examples(

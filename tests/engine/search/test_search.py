@@ -85,6 +85,13 @@ def test_the_goal_memory_takes_the_leanest_variant_that_is_fast_enough():
     assert doctor(launcher, Goal("memory"))[1].knobs == {"cache": 128}
 
 
+def test_the_goal_memory_rewrites_the_layers_before_it_tries_allocators():
+    run, _, _ = doctor(FakeLauncher(machine(), varying=True), Goal("memory"))
+    tried = [result.knobs for result in run.results if result.stage == "search" and result.knobs]
+    assert "fuse" in tried[0]
+    assert any("allocator" in knobs for knobs in tried)
+
+
 def test_a_faster_variant_over_the_memory_cap_is_refused():
     latency = machine(prepack=("on", 3), denormals=("flush", 1.5))
     launcher = FakeLauncher(latency, lambda knobs: 500 * MIB * ("prepack" in knobs))

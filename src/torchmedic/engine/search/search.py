@@ -63,8 +63,8 @@ class Search:
             reserve = min(scoring, _SCORED_SHARE * state.left())
         state.deadline -= reserve
         # In training the allocator is the likeliest gain, and needs no check of gradients.
-        memory_first = state.goal.name == "memory" or state.info.train
-        for stage in self.space.likely_stages(memory_first):
+        # Otherwise the layers go first under any goal, since they decide what is allocated.
+        for stage in self.space.likely_stages(memory_first=state.info.train):
             self._try(stage, ablations=1)
         self._try(self.space.exact(), ablations=_ABLATIONS)
         ablate(state)

@@ -87,9 +87,8 @@ def test_the_goal_memory_takes_the_leanest_variant_that_is_fast_enough():
 
 def test_the_goal_memory_rewrites_the_layers_before_it_tries_allocators():
     run, _, _ = doctor(FakeLauncher(machine(), varying=True), Goal("memory"))
-    tried = [result.knobs for result in run.results if result.stage == "search" and result.knobs]
-    assert "fuse" in tried[0]
-    assert any("allocator" in knobs for knobs in tried)
+    tried = [name for result in run.results if result.stage == "search" for name in result.knobs]
+    assert tried.index("fuse") < tried.index("allocator")
 
 
 def test_a_faster_variant_over_the_memory_cap_is_refused():

@@ -204,6 +204,17 @@ def test_a_ranking_that_is_cut_short_has_found_the_worst_layer():
     assert rank_layers(LAYERS, measure, has_time=lambda: True) == HARMS
 
 
+def test_a_second_ranking_starts_with_the_worst_layer_of_the_first():
+    measured = []
+
+    def measure(group):
+        measured.append(group)
+        return sum(HARMS[name] if name == "block.2.down" else HARMS[name] / 10 for name in group)
+
+    harms = rank_layers(LAYERS, measure, lambda: len(measured) < 3, expected=HARMS)
+    assert (harms["block.2.down"], harms["block.5.up"]) == pytest.approx((0.02, 0.0005))
+
+
 def test_a_wider_type_that_does_not_help_a_layer_is_passed_over():
     harms = {"int8": {"a": 8.0, "b": 4.0}, "int8-weights": {"a": 7.0, "b": 1.0}}
     steps = [(s.layer, s.precision, s.harm_left) for s in widenings(harms, "float32")]

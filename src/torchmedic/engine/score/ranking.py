@@ -80,7 +80,8 @@ class Ranking:
             return self.scorer.harm(process, places)
 
         deadline = self.session.clock() + seconds
-        harms = rank_layers(self._layers, measure, lambda: self.session.clock() < deadline)
+        latest = next(reversed(self._by_precision.values()), None)
+        harms = rank_layers(self._layers, measure, lambda: self.session.clock() < deadline, latest)
         worst = sorted(harms.items(), key=lambda pair: -pair[1])[:5]
         logger.info("harm in %s: %.3g in all, the most %s", precision, sum(harms.values()), worst)
         self._by_precision[precision] = harms

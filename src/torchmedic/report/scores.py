@@ -78,6 +78,13 @@ def score_sentence(run: Run) -> str:
         return ""
     if score := scoring.get("score"):
         return describe_score(scoring, score, "held-out ")
+    if untried := [c for c in scoring["changes"] if c in run.summary.get("untried", [])]:
+        names = phrases.listed([format_knobs(change) for change in untried])
+        minutes = math.ceil(2 * run.options["budget"] / 60)
+        return (
+            f"The recipe is not lossy: the budget had no room to try {names}. "
+            f"Try --budget {minutes}m."
+        )
     return "The recipe is not lossy: no lossy setting was both faster and seen to reach the score."
 
 

@@ -160,7 +160,9 @@ def test_where_no_mix_reaches_the_score_the_recipe_is_exact():
     assert recipe.variant.knobs == {"threads": 1, "prepack": "on"}
     assert not recipe.verified.keys() & {"weights", "metric"}
     assert rejections(run)["quantize=int8"] == "low-score"
-    assert "not lossy" in view_of(run).assurance
+    assert "not lossy: no lossy setting" in view_of(run).assurance
+    run.summary["untried"] = [{"denormals": "flush"}, {"quantize": "int8"}]
+    assert "no room to try quantize=int8. Try --budget" in view_of(run).assurance
 
 
 @pytest.mark.parametrize(("calls", "rows", "held_out"), [(12, 1, 6), (1, 30, 15)])

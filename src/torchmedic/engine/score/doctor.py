@@ -29,7 +29,7 @@ class DoctorScores:
         self.search = None
         if scorer.min_score is not None:
             self.search = PrecisionSearch(scorer, costs.info, scorer.min_score)
-        self.summary = scorer.describe() | {"dtype": costs.info.dtype}
+        self.summary = scorer.describe() | {"dtype": costs.info.dtype, "changes": list(changes)}
         costs.session.run.summary["scoring"] = self.summary
         # Seconds after the search: for the held-out score, and for the trade.
         self.finalist_time = costs.fork + scorer.seconds / 2 if self.search else 0.0

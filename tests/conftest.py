@@ -1,7 +1,11 @@
+import signal
 import subprocess
 import sys
 
 import pytest
+
+# A shell starts a background job with SIGINT ignored, and every child would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,10 @@ def serving(command, **options):
             yield server
         finally:
             server.send_signal(signal.SIGINT)
-            server.wait(PATIENCE)
+            try:
+                server.wait(PATIENCE)
+            finally:
+                server.kill()
 
 
 @contextmanager

@@ -78,6 +78,11 @@ def test_the_headline_says_where_the_time_goes_if_the_model_takes_a_tenth(doctor
     assert "resize() in job.py" in conclusion
 
 
+def test_the_checked_calls_are_counted_against_all_that_the_program_made(doctor):
+    run = doctor([model("Net", *((start, 0.5) for start in range(112)))], seconds=120)
+    assert "of your 112 real calls" in view_of(run).assurance
+
+
 def test_a_model_that_cannot_be_carried_is_named_and_the_others_are_tuned(doctor):
     stuck = model("Stuck", (0, 6), manifest="", problem="it holds a socket")
     run = doctor([stuck, model("Net", (6, 4))], seconds=10)

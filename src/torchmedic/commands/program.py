@@ -172,6 +172,9 @@ def _join(session: Session, own: Session, name: str) -> None:
     for finding in theirs.findings:
         finding.evidence["model"] = name
     _forget_values([[r.details for r in theirs.results], [f.evidence for f in theirs.findings]])
+    if covered := theirs.summary.get("coverage"):
+        # The workers know only the calls that were saved, which may be a sample.
+        covered["real_calls"] = run.summary["program"]["models"][name]["calls"]
     run.results += theirs.results
     run.comparisons += theirs.comparisons
     run.findings += theirs.findings

@@ -7,7 +7,7 @@ import pytest
 from fakes import FakeLauncher, FakeWorker
 
 from torchmedic.catalog.recipe import load_recipe
-from torchmedic.commands import program
+from torchmedic.commands import doctor_program, program
 from torchmedic.commands.doctor_program import tune_program
 from torchmedic.commands.tuning import DoctorOptions
 from torchmedic.core.errors import TorchmedicError
@@ -18,6 +18,8 @@ from torchmedic.core.runfile import load_run
 from torchmedic.engine.program import timeline
 from torchmedic.report import markdown
 from torchmedic.report.assemble import view_of
+
+LAUNCH_SECONDS = 1.0
 
 
 def model(name, *spans, **fields):
@@ -42,6 +44,7 @@ def doctor(monkeypatch):
         recording = Recording("python job.py", 0.0, seconds, False, models, list(times))
         monkeypatch.setattr("torchmedic.engine.session.Launcher", lambda limit: launcher)
         monkeypatch.setattr(program, "record", lambda session, words: recording)
+        monkeypatch.setattr(doctor_program, "launch_seconds", lambda recipe: LAUNCH_SECONDS)
         options = DoctorOptions(Goal("latency", None, None), (), 2e-2, Path("recipe.toml"))
         with launcher.session(json="run.json") as session:
             tune_program(session, ["python", "job.py", "a secret"], options, rerun=False)
@@ -60,9 +63,9 @@ def test_each_model_gets_its_part_of_one_recipe_and_the_estimate_follows_their_s
     assert recipe.variant.knobs == {"cache": 16}
     assert recipe.models["Small"].verified["speedup"] == pytest.approx(2.5, rel=0.01)
     estimate = run.summary["program"]["estimate"]
-    assert estimate["after"] == pytest.approx(5 + 15 / 2.5, rel=0.01)
+    assert estimate["after"] == pytest.approx(5 + 15 / 2.5 + LAUNCH_SECONDS, rel=0.01)
     view = view_of(run)
-    assert "By estimate, the whole program is then 1.82x" in view.conclusion
+    assert "By estimate, the whole program is then 1.67x" in view.conclusion
     reported = {entry.name for entry in view.entries if entry.reported}
     assert reported == {"Big, before", "Big, after", "Small, before", "Small, after"}
     assert {plot.title.partition(":")[0] for plot in view.plots} == {"Big", "Small"}

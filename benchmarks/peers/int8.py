@@ -49,7 +49,7 @@ STAGES = ("prepare", "tune", "score", "time", "print")
 # The held-out requests that are timed.
 TIMED_REQUESTS = 64
 USUAL_KNOBS = {"kernels": "native", "fuse": "on", "prepack": "on", "threads": 1}
-FITTING_SECONDS = 80
+FITTING_SECONDS = 200
 
 
 def prepare(task: Task, folder: Path) -> None:

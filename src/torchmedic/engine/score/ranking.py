@@ -43,7 +43,6 @@ class Ranking:
             self._layers, self._by_precision = layers, {}
         if missing := [precision for precision in narrow if precision not in self._by_precision]:
             self.session.progress.stage("ranking the layers by the harm that they do")
-            seconds = min(seconds, _MOST_PLANNED_SECONDS / sum(_SHARES))
             places = self._affordable_places(process, _SHARES[0] * seconds)
             shares = dict(zip(narrow, _SHARES, strict=False))
             for precision in missing:

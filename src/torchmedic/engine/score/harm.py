@@ -49,7 +49,7 @@ def rank_layers(
         running = list(itertools.accumulate(weights[name] for name in worst))
         middle = min(len(worst) - 1, max(1, bisect.bisect_right(running, running[-1] / 2)))
         harms |= {half: measure(half) for half in (worst[:middle], worst[middle:])}
-    shares = {}
+    shares: Harms = {}
     for group, harm in harms.items():
         total = sum(weights[name] for name in group)
         shares |= {name: harm * (weights[name] / total) for name in group}

@@ -31,8 +31,11 @@ FLAGS = {
     for flag in (*parameter.opts, *parameter.secondary_opts)
     if flag.startswith("--")
 }
-# Flags of other programs that the manual names.
-FOREIGN_FLAGS = {"--preload", "--idle", "--seconds"}
+# The manual also names flags of gunicorn, and those of the benchmarks' and examples' scripts.
+SCRIPTS = [*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("examples/*.py")]
+FOREIGN_FLAGS = {"--preload"} | {
+    flag for script in SCRIPTS for flag in re.findall(r'"(--[\w-]+)"', script.read_text("utf-8"))
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 

@@ -166,7 +166,8 @@ def test_the_goal_memory_shows_the_trade(capsys):
     )
     launcher.info = replace(launcher.info, kinds={"Conv1d": 4})
     show(view_of(run := run_doctor(launcher, Goal("memory"))))
-    assert next(r.knobs for r in run.results if r.stage == "search" and r.knobs) == {"cache": 16}
+    first, second, *_ = (r.knobs for r in run.results if r.stage == "search" and r.knobs)
+    assert first["kernels"] == "native" and second == {"cache": 16}
     lines = capsys.readouterr().out.splitlines()
     assert "cache=16 400 MiB to 36.0 MiB 1.05x" in " ".join(" ".join(lines).split())
 

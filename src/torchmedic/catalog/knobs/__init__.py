@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # How the doctor's search treats a knob:
 # - "storage" decides which kernels exist, so it is tried first;
 # - "layers" rewrite layers, and pay mostly together, so they are first tried as one combination;
-# - "memory" decides how the heap grows, so it goes first under the goal `memory`;
+# - "memory" decides how the heap grows, and goes first in training;
 # - "runtime" takes the place of torch's layers;
 # - "other" is tried alone, on top of the best so far.
 Group = Literal["storage", "layers", "memory", "runtime", "other"]

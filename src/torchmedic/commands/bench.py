@@ -19,6 +19,7 @@ from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
 from torchmedic.engine.bench import axes, massif
 from torchmedic.engine.bench.cases import measure_case
 from torchmedic.engine.bench.experiment import load_experiment
+from torchmedic.engine.brackets import settle_brackets
 from torchmedic.engine.cluster.bench import on_hosts
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.program.command import Command, checked_words, is_command
@@ -53,6 +54,7 @@ def bench(
     settings, cases, summary = plan(what, inputs, vary, params, train, quick, options)
     with open_session("bench", settings) as session:
         session.run.summary |= summary
+        cases = [replace(case, workload=settle_brackets(session, case.workload)) for case in cases]
         measure_cases(session, cases)
     return session.run
 

@@ -20,6 +20,7 @@ from torchmedic.core.scores import DEFAULT_TOLERANCE, MinScore
 from torchmedic.core.shapes import parse_input
 from torchmedic.core.workload import Workload
 from torchmedic.engine.bench import axes
+from torchmedic.engine.brackets import settle_brackets
 from torchmedic.engine.cluster.sweep import sweep_on_hosts
 from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.score.gate import fingerprint, hold_to_score
@@ -111,7 +112,7 @@ def check(
     else:
         workload = _workload(target, inputs, settings, sweep)
         with open_session("check", settings) as session:
-            check_model(session, workload, loaded)
+            check_model(session, settle_brackets(session, workload), loaded)
     return session.run
 
 

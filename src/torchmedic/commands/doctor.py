@@ -18,6 +18,7 @@ from torchmedic.core.records import Run
 from torchmedic.core.scores import DEFAULT_TOLERANCE
 from torchmedic.core.units import parse_size, parse_time
 from torchmedic.core.workload import Workload
+from torchmedic.engine.brackets import settle_brackets
 from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
@@ -96,7 +97,7 @@ def doctor(
         if isinstance(subject, list):
             tune_program(session, subject, given, rerun)
         elif settings.cluster:
-            tune_each_kind(session, subject, given)
+            tune_each_kind(session, settle_brackets(session, subject), given)
         else:
-            tune(session, subject, given)
+            tune(session, settle_brackets(session, subject), given)
     return session.run

@@ -46,7 +46,7 @@ def describe_coverage(run: Run) -> list[str]:
 
 def _inputs(covered: Coverage) -> str:
     checked, given = covered.real_calls_checked, covered.real_calls
-    probes = count(covered.probes, "generated probe")
+    probes = count(covered.probes, "generated probe") if covered.probes else "no generated probes"
     if not given:
         return f"Checked on {probes} and no real calls; --data adds real ones."
     if checked < given:

@@ -86,7 +86,7 @@ def _steps(run: Run, parts: Parts) -> list[Block]:
     if knobs and "workers" in run.summary:
         needed.append(Step(f"Give your server {server_setup(run, outcome_of(run).after)}."))
     needed += steps.edit_steps(run)
-    lines = [] if needed else ["There is nothing to apply: keep the program as it is."]
+    lines = [] if needed else ["The recipe is empty, so there is nothing to apply."]
     lines += rerun.caution(run)
     for name, part in parts.items():
         lines += [f"{name}: {line}" if len(parts) > 1 else line for line in steps.further(part)]

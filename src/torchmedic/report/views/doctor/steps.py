@@ -15,7 +15,7 @@ from torchmedic.report.views.doctor.search import describe_gain
 
 def blocks(run: Run) -> list[Block]:
     needed = steps(run)
-    nothing = [] if needed else ["There is nothing to apply: keep the model as it is."]
+    nothing = [] if needed else ["The recipe is empty, so there is nothing to apply."]
     return [Steps("", needed), Text("", nothing + further(run))]
 
 

@@ -16,6 +16,7 @@ from torchmedic.core.protocol import load
 from torchmedic.core.recording import RecordedCall, RecordedModel, Recording, TimeSpent
 from torchmedic.core.runfile import load_run
 from torchmedic.engine.program import timeline
+from torchmedic.engine.program.estimate import estimate
 from torchmedic.report import markdown
 from torchmedic.report.assemble import view_of
 
@@ -72,6 +73,13 @@ def test_each_model_gets_its_part_of_one_recipe_and_the_estimate_follows_their_s
     page = markdown.render(view)
     assert "Tiny is not measured" in page and "-- python job.py ..." in page
     assert "secret" not in page + Path("run.json").read_text() + Path("recipe.toml").read_text()
+
+
+def test_no_estimate_is_made_from_a_speed_that_is_inconclusive(doctor):
+    run = doctor([model("Net", (2, 10))], seconds=20)
+    assert estimate(run)["speedup"] > 1
+    run.comparisons = [replace(timing, verdict="inconclusive") for timing in run.comparisons]
+    assert estimate(run) is None
 
 
 def test_the_headline_says_where_the_time_goes_if_the_model_takes_a_tenth(doctor):

@@ -9,7 +9,7 @@ def estimate(run: Run, launch: float = 0.0) -> dict[str, float] | None:
     `launch` is what `torchmedic run` itself takes to start, and is a part of `setup`.
     For a program that trains, `step` is the seconds of one step under the recipe.
     Of a program that had to be stopped, only the work between its waits counts. None where no
-    model got faster, or where the figure is that of a group of workers.
+    model's change of speed could be told from noise, or where it is that of a group of workers.
     """
     program = run.summary["program"]
     time = program["time"]
@@ -25,13 +25,15 @@ def estimate(run: Run, launch: float = 0.0) -> dict[str, float] | None:
         timing = own and run.comparison(own["recipe"]["candidate"])
         if not timing or "workers" in own["summary"]:
             continue
+        if not program["stopped"]:
+            setup += run.result(timing.candidate).value("setup_time") or 0.0
+        if timing.verdict == "inconclusive":
+            continue
         for key in saved:
             saved[key] += time["models"][name] * (1 - 1 / (getattr(timing, key) or timing.speedup))
         if step:
             in_model = step["forward"][name] + step["backward"][name]
             saved_in_a_step += in_model * (1 - 1 / timing.speedup)
-        if not program["stopped"]:
-            setup += run.result(timing.candidate).value("setup_time") or 0.0
     if not saved["speedup"]:
         return None
     figures = {"before": before, "after": before - saved["speedup"] + setup, "setup": setup}

@@ -41,6 +41,10 @@ def test_the_four_questions_are_answered_in_order():
     ]
 
 
+def test_the_title_of_a_model_that_takes_only_text_names_no_shapes():
+    assert view_of(doctor_run(inputs=[])).title == "doctor net.py:build, 1 thread"
+
+
 def test_the_counts_and_what_is_unverified_stand_right_under_the_headline(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "500")
     covered = Coverage(real_calls=90, real_calls_checked=40, probes=7, empty=3)

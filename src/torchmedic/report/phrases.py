@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchmedic.core.records import Finding, Result
+from torchmedic.core.records import Finding, Result, Run
 from torchmedic.core.units import digits, format_size, format_time
 from torchmedic.report.view import Table
 
@@ -39,6 +39,18 @@ def speedup(comparison: Mapping[str, Any]) -> str:
 
 def count(number: float, noun: str) -> str:
     return f"{number:.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def title(run: Run) -> str:
+    """Of a command on one target: the target, the shapes if it takes tensors, and the threads."""
+    summary = run.summary
+    parts = [f"{run.command} {summary.get('target', '')}"]
+    if call := run.options.get("call"):
+        parts[0] += f" --call {call}"
+    if "inputs" in summary:
+        parts.append(" ".join(spec.removesuffix(":float32") for spec in summary["inputs"]))
+        parts.append(count(summary["threads"], "thread"))
+    return ", ".join(filter(None, parts))
 
 
 def listed(items: Sequence[str]) -> str:

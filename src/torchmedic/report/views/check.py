@@ -26,10 +26,6 @@ _CURES = {
 
 def view(run: Run) -> View:
     summary = run.summary
-    title = f"check {summary.get('target', '')}"
-    if "inputs" in summary:
-        inputs = " ".join(text.removesuffix(":float32") for text in summary["inputs"])
-        title += f", {inputs}, {phrases.count(summary['threads'], 'thread')}"
     blocks: list[Block] = [_sweep(run) if summary.get("sweep") else _variants(run)]
     blocks.append(Text("", _scores(run)))
     blocks += [_finding(finding) for finding in run.findings[:_MOST_FINDINGS]]
@@ -38,7 +34,7 @@ def view(run: Run) -> View:
     other_text = [result for result in run.results if _texts_that_differ(result)]
     notes += [same_tokens(result, _label(run, result)) for result in other_text]
     blocks += [_not_judged(run), Text("", notes + describe_coverage(run) + run.notes)]
-    return View(title, _conclusion(run), blocks)
+    return View(phrases.title(run), _conclusion(run), blocks)
 
 
 def _scores(run: Run) -> list[str]:

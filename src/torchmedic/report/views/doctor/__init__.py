@@ -10,7 +10,7 @@ from torchmedic.report.views.doctor import checked, gain, headline, search, step
 def view(run: Run) -> View:
     if len(run.summary.get("kinds", ())) > 1:
         return side_by_side(run)
-    title = headline.title(run)
+    title = phrases.title(run)
     if run.recipe is None:
         conclusion = "The run ended early. Nothing was confirmed, and no recipe was written."
         return View(title, conclusion, [phrases.findings(run.findings), Text("", run.notes)])

@@ -13,17 +13,6 @@ from torchmedic.report.scores import score_sentence
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
 
-def title(run: Run) -> str:
-    summary = run.summary
-    text = f"doctor {summary.get('target', '')}"
-    if call := run.options.get("call"):
-        text += f" --call {call}"
-    if "inputs" in summary:
-        inputs = " ".join(spec.removesuffix(":float32") for spec in summary["inputs"])
-        text += f", {inputs}, {phrases.count(summary['threads'], 'thread')}"
-    return text
-
-
 def conclusion(run: Run) -> str:
     summary = run.summary
     before, after, timing = outcome_of(run)

@@ -7,9 +7,8 @@ from torchmedic.core.records import Knobs, Run
 from torchmedic.core.units import format_time
 from torchmedic.report.program import models, rerun, time
 from torchmedic.report.program.training import step_estimate
-from torchmedic.report.view import Block, Step, Steps, Text, View, filled, section
+from torchmedic.report.view import Block, Step, Text, View, filled, section
 from torchmedic.report.views.doctor import checked, gain, headline, search, steps, wrong
-from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 
 Parts = dict[str, Run]
 
@@ -78,16 +77,12 @@ def _steps(run: Run, parts: Parts) -> list[Block]:
     program, knobs = run.summary["program"], Knobs()
     for part in parts.values():
         knobs |= part.recipe["knobs"] if part.recipe else {}
-    needed = steps.install_steps(knobs)
+    delivery = []
     if knobs:
         command = program["name"] + (" ..." if program["has_arguments"] else "")
         line = f"torchmedic run {shlex.quote(run.summary['recipe'])} -- {command}"
-        needed.append(Step("Start your command through torchmedic, with no edit to it:", [line]))
-    if knobs and "workers" in run.summary:
-        needed.append(Step(f"Give your server {server_setup(run, outcome_of(run).after)}."))
-    needed += steps.edit_steps(run)
-    lines = [] if needed else ["The recipe is empty, so there is nothing to apply."]
-    lines += rerun.caution(run)
+        delivery.append(Step("Start your command through torchmedic, with no edit to it:", [line]))
+    lines = list(rerun.caution(run))
     for name, part in parts.items():
         lines += [f"{name}: {line}" if len(parts) > 1 else line for line in steps.further(part)]
-    return [Steps("", needed), Text("", lines)]
+    return steps.around(run, knobs, delivery, lines)

@@ -14,23 +14,29 @@ from torchmedic.report.views.doctor.search import describe_gain
 
 
 def blocks(run: Run) -> list[Block]:
-    needed = steps(run)
-    nothing = [] if needed else ["The recipe is empty, so there is nothing to apply."]
-    return [Steps("", needed), Text("", nothing + further(run))]
-
-
-def steps(run: Run) -> list[Step]:
     assert run.recipe is not None
-    knobs, path = run.recipe["knobs"], run.summary["recipe"]
-    found = install_steps(knobs)
+    knobs = run.recipe["knobs"]
+    return around(run, knobs, _delivery_steps(run, knobs), further(run))
+
+
+def around(run: Run, knobs: Knobs, delivery: list[Step], advice: list[str]) -> list[Block]:
+    """The whole section, given the steps that bring the recipe to a model or to a program."""
+    needed = _install_steps(knobs) + delivery
+    if knobs and "workers" in run.summary:
+        needed.append(Step(f"Give your server {server_setup(run, outcome_of(run).after)}."))
+    needed += _edit_steps(run)
+    nothing = [] if needed else ["The recipe is empty, so there is nothing to apply."]
+    return [Steps("", needed), Text("", nothing + advice)]
+
+
+def _delivery_steps(run: Run, knobs: Knobs) -> list[Step]:
+    path, found = run.summary["recipe"], []
     if knobs.keys() - _process_settings(knobs).keys():
         code = ["import torchmedic", f"model = torchmedic.apply(model, {path!r})"]
         found.append(Step("In your code, apply the recipe once the model is loaded:", code))
     if run.summary["environment"]:
         found.append(_start_step(run, knobs, path))
-    if knobs and "workers" in run.summary:
-        found.append(Step(f"Give your server {server_setup(run, outcome_of(run).after)}."))
-    return found + edit_steps(run)
+    return found
 
 
 def _process_settings(knobs: Knobs) -> Knobs:
@@ -38,7 +44,7 @@ def _process_settings(knobs: Knobs) -> Knobs:
     return {name: value for name, value in knobs.items() if name in known and known[name].process}
 
 
-def install_steps(knobs: Knobs) -> list[Step]:
+def _install_steps(knobs: Knobs) -> list[Step]:
     known = all_knobs()
     return [
         Step(f"Install what {name}={value} needs, wherever the model will run:", [command])
@@ -61,7 +67,7 @@ def _env_lines(variables: list[str]) -> list[str]:
     return [f"ENV {variable}" for variable in variables]
 
 
-def edit_steps(run: Run) -> list[Step]:
+def _edit_steps(run: Run) -> list[Step]:
     """A finding that needs a change to the user's code gives it on a second line."""
     rules = dict.fromkeys(finding.rule for finding in run.findings if "\nFix" in finding.message)
     if not rules:

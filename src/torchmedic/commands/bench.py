@@ -73,7 +73,7 @@ def _bench_program(
     settings = parse_settings(**options)
     program.refuse_flags(settings, input=inputs, param=params, train=train)
     check_outputs(settings.outputs, tuple(words))
-    variants = _variants(axes.parse_vary(vary), options)
+    variants = axes.variants(axes.parse_vary(vary), settings.threads)
 
     def measure(own: Session, model: RecordedModel, workload: Workload) -> None:
         own.run.summary |= {"what": model.name, "train": workload.train, "quick": quick}
@@ -84,12 +84,6 @@ def _bench_program(
         models = program.worth_measuring(session, recording)
         program.measure_each(session, recording, models, measure)
     return session.run
-
-
-def _variants(varied: axes.Axes, options: dict[str, Any]) -> list[Knobs]:
-    if "threads" in varied and options.get("threads"):
-        raise TorchmedicError("--threads fixes what --vary threads varies", "give one of them")
-    return axes.grid(varied, axes.MOST_VARIANTS, "variants")
 
 
 def _quick(case: BenchCase) -> BenchCase:
@@ -154,16 +148,14 @@ def plan(
     own = {key: value for key, value in options.items() if key not in _SHARED_OPTIONS}
     shared = {key: value for key, value in options.items() if key not in own}
     _check_own(study, name, own)
-    variants = _variants(varied, shared)
+    variants = axes.variants(varied, shared.get("threads"))
     summary: dict[str, Any] = {"what": title, "train": train, "quick": quick}
     if study:
         _refuse(f"the study {study.name}", input=inputs, param=given, train=train > study.trains)
         settings, cases = _study(study, variants, own, shared, summary)
     elif name in all_operators():
         settings = parse_settings(**shared)
-        _refuse(
-            f"the operator {name}", **_files(settings), call=settings.call, callers=settings.callers
-        )
+        _refuse(f"the operator {name}", **_target_flags(settings))
         cases = _operator(all_operators()[name], inputs, variants, given, settings, train)
     else:
         settings = parse_settings(**shared)
@@ -179,8 +171,10 @@ def plan(
     return settings, cases, summary
 
 
-def _files(settings: Settings) -> dict[str, Any]:
-    return {"data": settings.data, "shapes": settings.shapes, "weights": settings.weights}
+def _target_flags(settings: Settings) -> dict[str, Any]:
+    """Those that only a model as the target can take."""
+    names = ("data", "shapes", "weights", "call", "callers")
+    return {name: getattr(settings, name) for name in names}
 
 
 def _refuse(subject: str, **flags: Any) -> None:
@@ -216,9 +210,7 @@ def _study(
         shared["threads"] = threads
     defaults = {key: value for key, value in study.shared.items() if key not in variants[0]}
     settings = parse_settings(**defaults | shared)
-    _refuse(
-        f"the study {study.name}", **_files(settings), call=settings.call, callers=settings.callers
-    )
+    _refuse(f"the study {study.name}", **_target_flags(settings))
     if values.get("massif"):
         massif.require_valgrind()
     if "model" in values:

@@ -62,7 +62,8 @@ def check(
     A list of words is a command. The arguments are the flags of `torchmedic check`.
     """
     settings = parse_settings(sweeping.DEFAULT_BUDGET if sweep else None, **options)
-    grid, folder = _grid(vary, settings), None if repro is None else Path(repro).expanduser()
+    grid = axes.variants(axes.parse_vary(vary), settings.threads)
+    folder = None if repro is None else Path(repro).expanduser()
     if folder:
         check_folder(folder)
     check_outputs(settings.outputs, () if recipe is None else (str(recipe),))
@@ -145,13 +146,6 @@ def _workload(target: str, inputs: Sequence[str], settings: Settings, sweep: boo
         )
     shapes = [list(parse_input(text).largest) for text in given.inputs]
     return operator.workload({"input": shapes[0]} if shapes else {}, settings.seed)
-
-
-def _grid(vary: axes.Given, settings: Settings) -> list[Knobs]:
-    varied = axes.parse_vary(vary)
-    for name in varied.keys() & settings.fixed_knobs:
-        raise TorchmedicError(f"--{name} fixes what --vary {name} varies", "give one of them")
-    return axes.grid(varied, axes.MOST_VARIANTS, "variants")
 
 
 def _cross(usual: list[Knobs], grid: list[Knobs]) -> list[Knobs]:

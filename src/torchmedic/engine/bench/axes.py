@@ -10,6 +10,7 @@ from typing import Any
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.catalog.operators import Operator, show_value
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.records import Knobs
 
 Given = Mapping[str, Any] | Sequence[str] | str
 Axes = dict[str, list[Any]]
@@ -38,6 +39,13 @@ def _axes(given: Given, flag: str) -> Axes:
             )
         axes.setdefault(name.strip(), []).extend(values)
     return axes
+
+
+def variants(varied: Axes, threads: object) -> list[Knobs]:
+    """Each combination of the knobs' values. `threads` is what --threads gave, if anything."""
+    if threads and "threads" in varied:
+        raise TorchmedicError("--threads fixes what --vary threads varies", "give one of them")
+    return grid(varied, MOST_VARIANTS, "variants")
 
 
 def grid(axes: Axes, most: int, what: str) -> list[dict[str, Any]]:

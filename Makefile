@@ -44,4 +44,4 @@ lint: setup
 
 # After a change to the records of a run.
 schema: setup
-	.venv/bin/python -m torchmedic.core.runschema
+	.venv/bin/python -m torchmedic.records.runschema

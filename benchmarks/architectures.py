@@ -22,10 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 import torchmedic
-from torchmedic.rewrite.groups import FusedGroup
-from torchmedic.rewrite.nested import map_tensors, tensors
-from torchmedic.rewrite.switches import fastpath_off
-from torchmedic.rewrite.tuning import plan_of
+from torchmedic.calls.trees import map_tensors, tensors
+from torchmedic.runtime.groups import FusedGroup
+from torchmedic.runtime.switches import fastpath_off
+from torchmedic.runtime.tuning import plan_of
 
 RECIPE = """format = 2
 [knobs]

@@ -73,7 +73,7 @@ def serve(height: int) -> float:
 
 def main() -> None:
     # The workers import this file too, and must find no torchmedic loaded yet.
-    from torchmedic.core.heights import long_tailed_heights
+    from torchmedic.workloads.heights import long_tailed_heights
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("release", type=Path, help="the release's src folder")

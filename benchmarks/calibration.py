@@ -17,16 +17,16 @@ import torch
 from torch import nn
 from torch.utils import benchmark as torch_benchmark
 
-from torchmedic.core.goal import Goal
 from torchmedic.core.machine import cpu_name
-from torchmedic.core.noise import verdict
-from torchmedic.core.records import Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.search.budget import Costs
 from torchmedic.engine.search.confirmation import confirmation_schedule
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.goal import Goal
+from torchmedic.records.noise import verdict
+from torchmedic.records.run import Variant
+from torchmedic.workloads.workload import Workload
 
 REPEATS = (10, 10, 11)
 BURSTS = """

@@ -1,7 +1,7 @@
 """The fake worker's answers to the requests of scoring. As it is, it has no real calls."""
 
-from torchmedic.core.protocol import score
-from torchmedic.core.scores import Sample
+from torchmedic.records.protocol import score
+from torchmedic.records.scores import Sample
 
 ANSWERS = {
     score.ListRealCalls: lambda worker: score.RealCalls([], None),

@@ -1,8 +1,8 @@
 """The fake worker's answers to the requests of the accuracy check."""
 
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.core.protocol import verify
-from torchmedic.core.shapes import parse_input
+from torchmedic.records.protocol import verify
+from torchmedic.workloads.shapes import parse_input
 
 
 def plan_probes(worker):

@@ -5,13 +5,13 @@ import random
 import fake_scores
 import fake_verify
 
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.observation import Observation
-from torchmedic.core.protocol import load, measure, profile
 from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Pending
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.observation import Observation
+from torchmedic.records.protocol import load, measure, profile
 
 
 class FakeLauncher:

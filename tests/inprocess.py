@@ -1,15 +1,15 @@
 """A launcher whose workers are the real worker functions, called in the test's own process."""
 
-from torchmedic.core.channel import decode, encode
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Pending
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.records.channel import decode, encode
 from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.handlers import answer
 from torchmedic.worker.state import State
+from torchmedic.workloads.workload import Workload
 
 
 class Crash(BaseException):

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
-from torchmedic.core.goal import Goal
-from torchmedic.core.workload import Workload
+from torchmedic.records.goal import Goal
+from torchmedic.workloads.workload import Workload
 
 
 def machine(base=0.01, **gains):

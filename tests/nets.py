@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 import torchmedic
+from torchmedic.calls.trees import tensors
 from torchmedic.catalog.recipe import Recipe, save_recipe
-from torchmedic.core.records import Variant
-from torchmedic.rewrite.groups import FusedGroup
-from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.tuning import plan_of, tune
+from torchmedic.records.run import Variant
+from torchmedic.runtime.groups import FusedGroup
+from torchmedic.runtime.tuning import plan_of, tune
 
 FAST = {"layout": "channels_last", "prepack": "on", "fuse": "on"}
 

@@ -4,14 +4,14 @@ from unittest import mock
 
 from torch import nn
 
-from torchmedic.core.channel import decode, encode
-from torchmedic.core.records import Variant
-from torchmedic.core.workload import Workload
+from torchmedic.records.channel import decode, encode
+from torchmedic.records.run import Variant
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.profile import rates
 from torchmedic.worker.profile.observe import observe
 from torchmedic.worker.state import State
+from torchmedic.workloads.workload import Workload
 
 # Measuring these would take most of each test's time.
 MACHINE = {

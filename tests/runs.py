@@ -2,8 +2,8 @@
 
 import statistics
 
-from torchmedic.core.records import Comparison, Metric, Result, Run
 from torchmedic.core.units import MIB
+from torchmedic.records.run import Comparison, Metric, Result, Run
 
 MACHINE = {"host": "a", "cpu": "Some CPU", "torch": "2.13.0", "environment": {}}
 

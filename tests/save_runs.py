@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchmedic.core.runfile import FORMAT
+from torchmedic.records.runfile import FORMAT
 
 MODEL = """
 import torch

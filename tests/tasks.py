@@ -10,11 +10,11 @@ from fakes import FakeLauncher
 from torchmedic.commands.bench import try_case
 from torchmedic.commands.doctor_cluster import _tune
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.workload import Workload, target_file
 from torchmedic.engine.cluster import host
 from torchmedic.engine.cluster.sweep import _sweep
 from torchmedic.engine.verify import sweep
 from torchmedic.engine.verify.repro import free_name
+from torchmedic.workloads.workload import Workload, target_file
 
 
 def pose_as(names, dask_worker):

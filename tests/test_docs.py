@@ -17,8 +17,8 @@ import torchmedic
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.rules import all_rules
 from torchmedic.cli.main import app
-from torchmedic.core.shapes import parse_inputs
 from torchmedic.kernels.registry import all_kernels
+from torchmedic.workloads.shapes import parse_inputs
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = sorted(ROOT.glob("docs/*.md"))

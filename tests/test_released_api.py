@@ -77,7 +77,7 @@ def test_a_released_knob_takes_its_released_values(name):
 
 @pytest.mark.parametrize("name", RELEASED["records"])
 def test_a_returned_run_has_its_released_attributes(name):
-    from torchmedic.core import records
+    from torchmedic.records import run as records
 
     assert set(fields_of(getattr(records, name))) >= set(RELEASED["records"][name])
 

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 import torchmedic
-from torchmedic.core.workload import Workload
-from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.runtimes.engines import import_runtime
-from torchmedic.rewrite.runtimes.export import export_onnx
-from torchmedic.rewrite.runtimes.flat import Flat
+from torchmedic.calls.trees import tensors
+from torchmedic.runtime.runtimes.engines import import_runtime
+from torchmedic.runtime.runtimes.export import export_onnx
+from torchmedic.runtime.runtimes.flat import Flat
 from torchmedic.worker.load.requests import Call, make_requests
 from torchmedic.worker.load.targets import load_target
+from torchmedic.workloads.workload import Workload
 
 
 class Bare(nn.Module):

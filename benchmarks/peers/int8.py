@@ -27,11 +27,7 @@ from int8_suite import TASKS, Task
 import torchmedic
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.recipe import Recipe, load_recipe, save_recipe
-from torchmedic.core.records import Variant, format_knobs
-from torchmedic.core.runfile import load_run
-from torchmedic.core.scores import MinScore, Place, Sample, format_score, summarise
 from torchmedic.core.units import MIB
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.processes.process import Failure
@@ -41,9 +37,13 @@ from torchmedic.engine.score.scorer import scorer_for
 from torchmedic.engine.search.proposals import MOST_LOOKS
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.run import Variant, format_knobs
+from torchmedic.records.runfile import load_run
+from torchmedic.records.scores import MinScore, Place, Sample, format_score, summarise
 from torchmedic.report import phrases
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.verify.generation import recording, teacher_forced
+from torchmedic.workloads.workload import Workload
 
 STAGES = ("prepare", "tune", "score", "time", "print")
 # The held-out requests that are timed.

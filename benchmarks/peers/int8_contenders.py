@@ -10,9 +10,9 @@ from int8_suite import TASKS, Task
 from torch import nn
 
 import torchmedic
-from torchmedic.rewrite.precision import weight_bytes
-from torchmedic.rewrite.runtimes.engines import import_runtime
-from torchmedic.rewrite.tuning import plan_of
+from torchmedic.runtime.precision import weight_bytes
+from torchmedic.runtime.runtimes.engines import import_runtime
+from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.load.requests import Given, as_calls
 
 EAGER, OURS, OURS_IN_FLOAT = "eager", "torchmedic", "torchmedic, float32"

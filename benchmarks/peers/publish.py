@@ -9,9 +9,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from suite import OURS, OURS_FOR_MEMORY, Files, Model
 
-from torchmedic.core.records import Result, Run, format_knobs
-from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
+from torchmedic.records.run import Result, Run, format_knobs
+from torchmedic.records.runfile import load_run
 from torchmedic.report import phrases
 
 # The tables replace what stands between these lines of benchmarks.md.

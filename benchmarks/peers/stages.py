@@ -9,18 +9,18 @@ import torch
 from suite import Files, Model
 
 import torchmedic
+from torchmedic.calls.trees import tensors
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.recipe import load_recipe
-from torchmedic.core.protocol.load import Load
-from torchmedic.core.records import Metric, Variant
-from torchmedic.core.runfile import load_run
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
-from torchmedic.rewrite.entry import recast
-from torchmedic.rewrite.nested import tensors
+from torchmedic.records.protocol.load import Load
+from torchmedic.records.run import Metric, Variant
+from torchmedic.records.runfile import load_run
+from torchmedic.runtime.entry import recast
+from torchmedic.workloads.workload import Workload
 
 
 def _session(files: Files, threads: int, json: Path | None = None) -> Session:

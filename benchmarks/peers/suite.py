@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchmedic.core.heights import long_tailed_heights
-from torchmedic.core.workload import Workload
+from torchmedic.workloads.heights import long_tailed_heights
+from torchmedic.workloads.workload import Workload
 
 PEERS = ("eager", "torch.compile", "ONNX Runtime", "OpenVINO", "ncnn")
 OURS = "torchmedic"

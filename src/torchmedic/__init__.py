@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from torchmedic.commands.check import check
     from torchmedic.commands.doctor import doctor
     from torchmedic.core.errors import TorchmedicError
-    from torchmedic.rewrite.apply import apply
-    from torchmedic.rewrite.denormals import flush_denormals
-    from torchmedic.rewrite.tuning import stats
+    from torchmedic.runtime.apply import apply
+    from torchmedic.runtime.denormals import flush_denormals
+    from torchmedic.runtime.tuning import stats
     from torchmedic.worker.verify.equivalent import assert_equivalent
 
 __all__ = [
@@ -30,13 +30,13 @@ __all__ = [
 
 _HOMES = {
     "TorchmedicError": "core.errors",
-    "apply": "rewrite.apply",
+    "apply": "runtime.apply",
     "assert_equivalent": "worker.verify.equivalent",
     "bench": "commands.bench",
     "check": "commands.check",
     "doctor": "commands.doctor",
-    "flush_denormals": "rewrite.denormals",
-    "stats": "rewrite.tuning",
+    "flush_denormals": "runtime.denormals",
+    "stats": "runtime.tuning",
 }
 
 

@@ -35,8 +35,8 @@ def is_rewritten(model):
 
 def write_recipe(path, *models, knobs=FAST, calls=("forward", "encode")):
     from torchmedic.catalog.recipe import ModelRecipe, Recipe, save_recipe
-    from torchmedic.core.records import Variant
-    from torchmedic.rewrite.identity import identify
+    from torchmedic.records.run import Variant
+    from torchmedic.runtime.identity import identify
 
     tables = {}
     for model in models:

@@ -11,12 +11,12 @@ from torchmedic.commands import doctor_program, program
 from torchmedic.commands.doctor_program import tune_program
 from torchmedic.commands.tuning import DoctorOptions
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.goal import Goal
-from torchmedic.core.protocol import load
-from torchmedic.core.recording import RecordedCall, RecordedModel, Recording, TimeSpent
-from torchmedic.core.runfile import load_run
 from torchmedic.engine.program import timeline
 from torchmedic.engine.program.estimate import estimate
+from torchmedic.records.goal import Goal
+from torchmedic.records.protocol import load
+from torchmedic.records.recording import RecordedCall, RecordedModel, Recording, TimeSpent
+from torchmedic.records.runfile import load_run
 from torchmedic.report import markdown
 from torchmedic.report.assemble import view_of
 

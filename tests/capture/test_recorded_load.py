@@ -6,17 +6,17 @@ from pathlib import Path
 import pytest
 
 from torchmedic.commands.program import measure_each, recorded
-from torchmedic.core.recording import (
+from torchmedic.engine.program.callers import Load, load_of
+from torchmedic.engine.program.steps import typical_step
+from torchmedic.engine.session import Session
+from torchmedic.engine.settings import parse_settings
+from torchmedic.records.recording import (
     BACKWARD,
     OPTIMIZER_STEP,
     RecordedCall,
     RecordedModel,
     Recording,
 )
-from torchmedic.engine.program.callers import Load, load_of
-from torchmedic.engine.program.steps import typical_step
-from torchmedic.engine.session import Session
-from torchmedic.engine.settings import parse_settings
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.recorded import reproduce
 from torchmedic.worker.state import State

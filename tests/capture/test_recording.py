@@ -9,15 +9,15 @@ import pytest
 
 from torchmedic.capture.record.profiler import Profiler
 from torchmedic.commands.program import recorded
-from torchmedic.core.channel import decode
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recording import RECORDED
-from torchmedic.core.workload import Workload
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.channel import decode
+from torchmedic.records.recording import RECORDED
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.recorded import reproduce
 from torchmedic.worker.state import State
+from torchmedic.workloads.workload import Workload
 
 NETS = """
 import pathlib, torch

@@ -12,12 +12,12 @@ from served import Net, write_recipe
 import torchmedic
 from torchmedic.cli import progress
 from torchmedic.core.errors import CommandFailed
-from torchmedic.core.recording import RecordedCall, RecordedModel, Recording
-from torchmedic.core.records import Run
 from torchmedic.engine.program import printed, rerun
 from torchmedic.engine.program.running import record
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.recording import RecordedCall, RecordedModel, Recording
+from torchmedic.records.run import Run
 from torchmedic.report.program import rerun as report
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from torchmedic.catalog.recipe import ModelRecipe, Recipe, save_recipe
-from torchmedic.core.records import Variant
 from torchmedic.engine.program.running import record
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.run import Variant
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -18,10 +18,10 @@ import torch
 from torchmedic.catalog.recipe import ModelRecipe, Recipe, save_recipe
 from torchmedic.commands.program import recorded
 from torchmedic.core import malloc
-from torchmedic.core.records import Variant
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
-from torchmedic.rewrite.identity import identify
+from torchmedic.records.run import Variant
+from torchmedic.runtime.identity import identify
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RUN = [sys.executable, "-m", "torchmedic", "run", "recipe.toml", "--"]

@@ -17,7 +17,7 @@ from torchmedic.cli.user_command import _is_command
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program.command import program_name
 from torchmedic.report.assemble import view_of
-from torchmedic.rewrite.structure import structure_hash
+from torchmedic.runtime.structure import structure_hash
 
 SLEEPER = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(120)"
 

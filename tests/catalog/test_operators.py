@@ -8,11 +8,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from torchmedic.calls.trees import tensors
 from torchmedic.catalog.operators import all_operators, build, get_operator
 from torchmedic.catalog.operators.conv import _output_sides
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.switches import onednn_off
+from torchmedic.runtime.switches import onednn_off
 
 each_operator = pytest.mark.parametrize("operator", all_operators().values(), ids=all_operators())
 

@@ -7,9 +7,10 @@ import pytest
 from torchmedic.catalog.knobs import parse_knobs
 from torchmedic.catalog.rules import Rule, all_rules, diagnose, get_rule
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.evidence import Evidence, Memory, ThreadGrowth, Trial, split_memory, trials
-from torchmedic.core.noise import levels_off, verdict
-from torchmedic.core.observation import (
+from torchmedic.core.units import MIB
+from torchmedic.records.evidence import Evidence, Memory, ThreadGrowth, Trial, split_memory, trials
+from torchmedic.records.noise import levels_off, verdict
+from torchmedic.records.observation import (
     Attention,
     Cure,
     KernelBuilds,
@@ -25,8 +26,7 @@ from torchmedic.core.observation import (
     TinyOperators,
     TrainingMode,
 )
-from torchmedic.core.records import Comparison, Metric, Result, Run
-from torchmedic.core.units import MIB
+from torchmedic.records.run import Comparison, Metric, Result, Run
 
 CHECKED = [name for name, rule in all_rules().items() if rule.check is not Rule.check]
 CONV = LayerProfile(

@@ -15,8 +15,8 @@ from torchmedic.cli.commands.bench import _fails
 from torchmedic.commands.bench import BUILT_IN_TARGETS, plan
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_flags
-from torchmedic.core.protocol.measure import TimeBlock
 from torchmedic.engine.processes.process import Failure
+from torchmedic.records.protocol.measure import TimeBlock
 from torchmedic.report.assemble import view_of
 from torchmedic.report.catalogue import catalogue
 from torchmedic.worker.load.models import BUILT_IN

@@ -16,11 +16,6 @@ import torchmedic
 from torchmedic import TorchmedicError
 from torchmedic.catalog.operators import get_operator
 from torchmedic.commands.check import failed, prepare
-from torchmedic.core.case import describe
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Variant
-from torchmedic.core.runfile import load_run
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
@@ -28,8 +23,13 @@ from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import Reducer
 from torchmedic.engine.verify.shrink import shrink
 from torchmedic.engine.verify.sweep import run_slice
+from torchmedic.records.case import describe
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Variant
+from torchmedic.records.runfile import load_run
 from torchmedic.report.assemble import view_of
 from torchmedic.report.terminal import show
+from torchmedic.workloads.workload import Workload
 
 LAST = ["layout=channels_last"]
 PLANTED = Path(planted.__file__)

@@ -3,12 +3,12 @@
 import inline
 import pytest
 
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.contenders import Launch, TimedBlock
 from torchmedic.report.assemble import view_of
 from torchmedic.report.view import Table
 from torchmedic.worker.load.requests import make_requests
 from torchmedic.worker.load.targets import load_target
+from torchmedic.workloads.workload import Workload
 
 generators = pytest.importorskip("generators")
 

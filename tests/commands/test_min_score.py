@@ -12,15 +12,15 @@ import torchmedic
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.commands.check import failed
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Variant
-from torchmedic.core.scores import MinScore
-from torchmedic.core.workload import Workload
 from torchmedic.engine.score.exceptions import exceptions_of
 from torchmedic.engine.score.precision_search import PrecisionSearch
 from torchmedic.engine.score.scorer import scorer_for
 from torchmedic.kernels.native import library
+from torchmedic.records.run import Variant
+from torchmedic.records.scores import MinScore
 from torchmedic.report.assemble import view_of
-from torchmedic.rewrite.fingerprint import weights_fingerprint
+from torchmedic.runtime.fingerprint import weights_fingerprint
+from torchmedic.workloads.workload import Workload
 
 needs_kernels = pytest.mark.skipif(not library.is_available(), reason="the kernels are not built")
 INT8 = Variant({"quantize": "int8"})

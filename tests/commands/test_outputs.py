@@ -12,14 +12,14 @@ from made_up import machine
 from torchmedic import TorchmedicError, doctor
 from torchmedic.cli.main import main
 from torchmedic.commands import outputs
-from torchmedic.core.observation import Observation
-from torchmedic.core.protocol.load import InspectModel
-from torchmedic.core.protocol.measure import TimeBlock
-from torchmedic.core.protocol.profile import Observe, Profile
 from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.observation import Observation
+from torchmedic.records.protocol.load import InspectModel
+from torchmedic.records.protocol.measure import TimeBlock
+from torchmedic.records.protocol.profile import Observe, Profile
 
 LEAKING = Observation(
     seconds=0.01, kept={"module": "head", "attribute": "history", "per_request": MIB, "calls": 40}

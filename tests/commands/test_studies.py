@@ -10,9 +10,9 @@ from numpy import percentile
 import torchmedic
 from torchmedic.cli.commands.bench import _fails
 from torchmedic.commands.bench import plan
-from torchmedic.core.protocol.measure import TimeBlock
-from torchmedic.core.protocol.verify import CheckOutputs
 from torchmedic.core.units import MIB
+from torchmedic.records.protocol.measure import TimeBlock
+from torchmedic.records.protocol.verify import CheckOutputs
 from torchmedic.report.assemble import view_of
 from torchmedic.report.views.bench.shapes import levels_off
 from torchmedic.worker.verify import gradients

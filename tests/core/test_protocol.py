@@ -4,12 +4,12 @@ import pkgutil
 import fakes
 import pytest
 
-from torchmedic.core import protocol
-from torchmedic.core.channel import decode, encode
-from torchmedic.core.protocol import Request, load, processes, sparse, verify
-from torchmedic.core.records import Variant
-from torchmedic.core.workload import Workload
+from torchmedic.records import protocol
+from torchmedic.records.channel import decode, encode
+from torchmedic.records.protocol import Request, load, processes, sparse, verify
+from torchmedic.records.run import Variant
 from torchmedic.worker.handlers import find_handler
+from torchmedic.workloads.workload import Workload
 
 for found in pkgutil.iter_modules(protocol.__path__):
     importlib.import_module(f"{protocol.__name__}.{found.name}")

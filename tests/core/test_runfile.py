@@ -7,9 +7,9 @@ import pytest
 from runs import run_of, timed
 
 from torchmedic import TorchmedicError
-from torchmedic.core.records import Finding, Metric
-from torchmedic.core.runfile import load_run, save_run, to_data
-from torchmedic.core.runschema import SCHEMA_FILE, schema
+from torchmedic.records.run import Finding, Metric
+from torchmedic.records.runfile import load_run, save_run, to_data
+from torchmedic.records.runschema import SCHEMA_FILE, schema
 
 PATH = Path("run.json")
 

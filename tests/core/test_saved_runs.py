@@ -8,8 +8,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from torchmedic.core.runfile import load_run, to_data
-from torchmedic.core.runschema import schema
+from torchmedic.records.runfile import load_run, to_data
+from torchmedic.records.runschema import schema
 from torchmedic.report import exports, html, markdown, terminal
 from torchmedic.report.assemble import view_of
 from torchmedic.report.compare import Limits, compare

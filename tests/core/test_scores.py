@@ -5,7 +5,7 @@ import random
 import pytest
 from scipy import stats
 
-from torchmedic.core.scores import Place, Sample, format_score, summarise
+from torchmedic.records.scores import Place, Sample, format_score, summarise
 
 
 def summary(scores, count=1, is_share=False, least=None):

@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchmedic.catalog.recipe import load_recipe
-from torchmedic.core import files, shapelog
+from torchmedic.core import files
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.replay import Packed
-from torchmedic.core.shapes import ITEM_BYTES, InputSpec, parse_input
 from torchmedic.core.units import parse_size, parse_time
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.workloads import user_workload
+from torchmedic.workloads import shapelog
+from torchmedic.workloads.replay import Packed
+from torchmedic.workloads.shapes import ITEM_BYTES, InputSpec, parse_input
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 SPELLINGS = [

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import ttest_1samp
 
-from torchmedic.core import noise, stats
+from torchmedic.records import noise, stats
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 times = st.floats(1e-6, 1e3)

@@ -2,8 +2,8 @@ import pytest
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.shapes import parse_input
 from torchmedic.worker.load.requests import Drawn
+from torchmedic.workloads.shapes import parse_input
 
 
 @pytest.mark.parametrize("text", ["1x3x96..384/32x64", "1 x 3 x 96 .. 384 / 32 x 64"])

@@ -3,8 +3,8 @@ from pathlib import Path
 import inprocess
 import pytest
 
-from torchmedic.core.workload import Workload
 from torchmedic.engine.brackets import settle_brackets
+from torchmedic.workloads.workload import Workload
 
 MODELS = """
 import torch

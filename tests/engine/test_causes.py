@@ -10,15 +10,15 @@ from profiled import profile
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.observation import LayerProfile, Observation, OperatorProfile
-from torchmedic.core.records import Comparison, Finding, Result, Run, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.diagnosis import Diagnosis
 from torchmedic.engine.idle_knobs import find_idle_knobs
 from torchmedic.kernels.onednn.operators import supports
+from torchmedic.records.observation import LayerProfile, Observation, OperatorProfile
+from torchmedic.records.run import Comparison, Finding, Result, Run, Variant
 from torchmedic.report.causes import causes
 from torchmedic.report.prospects import prospects
-from torchmedic.rewrite.tuning import plan_of, tune
+from torchmedic.runtime.tuning import plan_of, tune
+from torchmedic.workloads.workload import Workload
 
 needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
 

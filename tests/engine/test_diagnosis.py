@@ -13,16 +13,7 @@ from torchmedic.commands.doctor import doctor
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.goal import Goal
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.observation import LayerProfile, Observation
-from torchmedic.core.protocol.measure import ReadMemory, ServeWindow, TimeBlock, Window
-from torchmedic.core.protocol.profile import Observe, Profile
-from torchmedic.core.records import Variant
-from torchmedic.core.runfile import load_run
 from torchmedic.core.units import MIB
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.contenders import WorkerGroup
 from torchmedic.engine.measure.interleave import interleave
 from torchmedic.engine.measure.schedule import Schedule
@@ -30,8 +21,17 @@ from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.search.serving import splits
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.goal import Goal
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.observation import LayerProfile, Observation
+from torchmedic.records.protocol.measure import ReadMemory, ServeWindow, TimeBlock, Window
+from torchmedic.records.protocol.profile import Observe, Profile
+from torchmedic.records.run import Variant
+from torchmedic.records.runfile import load_run
 from torchmedic.report.assemble import view_of
 from torchmedic.report.terminal import show
+from torchmedic.workloads.workload import Workload
 
 CORES = 4
 LAYER = LayerProfile("fc", "Linear", 0.01, 1.0, "torch linear", 5.0)

@@ -12,14 +12,14 @@ from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.core.goal import Goal
-from torchmedic.core.protocol.load import Load
-from torchmedic.core.protocol.measure import ReadMemory, TimeBlock
-from torchmedic.core.protocol.verify import CheckGradients, GradientReport
 from torchmedic.core.units import MIB
-from torchmedic.core.workload import Workload
+from torchmedic.records.goal import Goal
+from torchmedic.records.protocol.load import Load
+from torchmedic.records.protocol.measure import ReadMemory, TimeBlock
+from torchmedic.records.protocol.verify import CheckGradients, GradientReport
 from torchmedic.report.assemble import view_of
 from torchmedic.report.markdown import render
+from torchmedic.workloads.workload import Workload
 
 REQUEST = 25 * MIB
 

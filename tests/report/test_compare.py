@@ -7,9 +7,9 @@ from runs import MACHINE, run_of, timed
 from scipy import stats
 
 from torchmedic import TorchmedicError
-from torchmedic.core.records import Metric, Result
-from torchmedic.core.runfile import save_run
-from torchmedic.core.unpaired import latency_ratio
+from torchmedic.records.run import Metric, Result
+from torchmedic.records.runfile import save_run
+from torchmedic.records.unpaired import latency_ratio
 from torchmedic.report import markdown
 from torchmedic.report.compare import Limits, compare, parse_limit
 from torchmedic.report.compare_view import view

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from torchmedic.core.coverage import Coverage
-from torchmedic.core.records import Finding
-from torchmedic.core.runfile import load_run, save_run
+from torchmedic.records.coverage import Coverage
+from torchmedic.records.run import Finding
+from torchmedic.records.runfile import load_run, save_run
 from torchmedic.report import markdown, terminal
 from torchmedic.report.assemble import view_of
 from torchmedic.report.view import Heading, Steps, Table, View

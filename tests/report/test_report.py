@@ -15,10 +15,10 @@ from markdown_it import MarkdownIt
 from runs import run_of, timed
 
 from torchmedic import TorchmedicError
-from torchmedic.core.records import Finding, Result
-from torchmedic.core.runfile import load_run, save_run
 from torchmedic.core.units import MIB
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.run import Finding, Result
+from torchmedic.records.runfile import load_run, save_run
 from torchmedic.report import draw, exports, html, markdown, terminal
 from torchmedic.report.assemble import view_of
 from torchmedic.report.view import Step, Steps, Table, Text, View

@@ -12,8 +12,8 @@ from torchmedic.catalog.knobs import get_knob, parse_knobs
 from torchmedic.catalog.knobs.quantize import PRECISIONS
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.files import check_writable, read_toml, write_text
-from torchmedic.core.records import Variant
-from torchmedic.core.shapes import parse_input
+from torchmedic.records.run import Variant
+from torchmedic.workloads.shapes import parse_input
 
 FORMAT = 2
 _HEADER = "# Written by torchmedic doctor. Use it with torchmedic.apply() and torchmedic run.\n"

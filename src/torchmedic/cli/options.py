@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Run
-from torchmedic.core.workload import TARGET_FORMS
+from torchmedic.records.run import Run
+from torchmedic.workloads.workload import TARGET_FORMS
 
 _Measure = Callable[..., Run]
 _Command = Callable[..., None]

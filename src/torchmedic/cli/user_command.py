@@ -9,7 +9,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.workload import SAVED_MODELS
+from torchmedic.workloads.workload import SAVED_MODELS
 
 _ZIP = b"PK"
 

@@ -10,12 +10,7 @@ from torchmedic.catalog.operators import Operator, all_operators, show_params, s
 from torchmedic.catalog.studies import Study, all_studies, flag_of
 from torchmedic.commands import program
 from torchmedic.commands.outputs import open_session
-from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.recording import RecordedModel
-from torchmedic.core.records import Knobs, Result, Run
-from torchmedic.core.shapes import parse_input
-from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
 from torchmedic.engine.bench import axes, massif
 from torchmedic.engine.bench.cases import measure_case
 from torchmedic.engine.bench.experiment import load_experiment
@@ -26,6 +21,11 @@ from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, Settings, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
+from torchmedic.records.bench_case import BenchCase
+from torchmedic.records.recording import RecordedModel
+from torchmedic.records.run import Knobs, Result, Run
+from torchmedic.workloads.shapes import parse_input
+from torchmedic.workloads.workload import TARGET_FORMS, Workload, target_file
 
 BUILT_IN_TARGETS = ("demo", "resnet34-trunk")
 _NO_CHANNELS = ("attention", "softmax", "matmul", "linear", "layer_norm")

@@ -14,11 +14,6 @@ from torchmedic.commands.loss import loss_of_recipe
 from torchmedic.commands.outputs import open_session
 from torchmedic.commands.program import refuse_flags
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Finding, Knobs, Run, Variant, format_knobs
-from torchmedic.core.scores import DEFAULT_TOLERANCE, MinScore
-from torchmedic.core.shapes import parse_input
-from torchmedic.core.workload import Workload
 from torchmedic.engine.bench import axes
 from torchmedic.engine.brackets import settle_brackets
 from torchmedic.engine.cluster.sweep import sweep_on_hosts
@@ -32,6 +27,11 @@ from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.probes import collect_probes
 from torchmedic.engine.verify.repro import Reducer, check_folder
 from torchmedic.engine.workloads import user_workload
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Finding, Knobs, Run, Variant, format_knobs
+from torchmedic.records.scores import DEFAULT_TOLERANCE, MinScore
+from torchmedic.workloads.shapes import parse_input
+from torchmedic.workloads.workload import Workload
 
 # A variant, and whether it is set as users set it rather than through our rewrites.
 Subject = tuple[Variant, bool]

@@ -6,9 +6,9 @@ from dataclasses import replace
 from torchmedic.catalog.recipe import Recipe
 from torchmedic.commands import program
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recording import RecordedModel, Recording
-from torchmedic.core.workload import Workload
 from torchmedic.engine.session import Session
+from torchmedic.records.recording import RecordedModel, Recording
+from torchmedic.workloads.workload import Workload
 
 CheckModel = Callable[[Session, Workload, Recipe | None], None]
 

@@ -13,15 +13,15 @@ from torchmedic.commands.outputs import open_session
 from torchmedic.commands.program import refuse_flags
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.goal import Goal
-from torchmedic.core.records import Run
-from torchmedic.core.scores import DEFAULT_TOLERANCE
 from torchmedic.core.units import parse_size, parse_time
-from torchmedic.core.workload import Workload
 from torchmedic.engine.brackets import settle_brackets
 from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
+from torchmedic.records.goal import Goal
+from torchmedic.records.run import Run
+from torchmedic.records.scores import DEFAULT_TOLERANCE
+from torchmedic.workloads.workload import Workload
 
 GOALS = ("latency", "memory", "throughput")
 PERMISSIONS = ("lossy", "pad", "runtime")

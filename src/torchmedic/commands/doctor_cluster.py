@@ -11,12 +11,12 @@ from torchmedic.catalog.recipe import Recipe, check_replaceable, load_recipe, sa
 from torchmedic.commands.outputs import holding
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import check_outputs
+from torchmedic.workloads.workload import Workload
 
 
 def _tune(workload: Workload, options: DoctorOptions, session: Session) -> Recipe:

@@ -8,13 +8,13 @@ from torchmedic.catalog.recipe import ModelRecipe, Recipe, load_recipe, save_rec
 from torchmedic.commands import program
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recording import RecordedModel
-from torchmedic.core.records import Knobs, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.program.estimate import estimate
 from torchmedic.engine.program.rerun import Rerun, launch_seconds
 from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
+from torchmedic.records.recording import RecordedModel
+from torchmedic.records.run import Knobs, Variant
+from torchmedic.workloads.workload import Workload
 
 # What a recipe says once for all of its models.
 _MACHINE = ("cpu", "torch")

@@ -2,9 +2,9 @@
 
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.core.protocol.load import InspectTorch
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.records.protocol.load import InspectTorch
 
 
 def inspect_machine(session: Session) -> None:

@@ -9,8 +9,8 @@ from torchmedic.catalog.knobs import LOSSY
 from torchmedic.catalog.metrics import USER_FORM, all_metrics, get_metric, is_users_own
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
-from torchmedic.core.scores import MinScore, is_default_tolerance
 from torchmedic.core.units import MIB
+from torchmedic.records.scores import MinScore, is_default_tolerance
 
 _LARGEST_SOURCE = 16 * MIB
 

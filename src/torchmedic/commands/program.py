@@ -6,8 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recording import BUILD_IT_INSTEAD, RECORDED, RecordedModel, Recording
-from torchmedic.core.workload import Workload
 from torchmedic.engine.program import timeline
 from torchmedic.engine.program.callers import load_of
 from torchmedic.engine.program.janitor import removed_afterwards
@@ -16,6 +14,8 @@ from torchmedic.engine.program.steps import typical_step
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
 from torchmedic.engine.workloads import with_callers
+from torchmedic.records.recording import BUILD_IT_INSTEAD, RECORDED, RecordedModel, Recording
+from torchmedic.workloads.workload import Workload
 
 # Each model takes minutes, which one with less than this share of the models' time cannot repay.
 _LEAST_SHARE = 0.01

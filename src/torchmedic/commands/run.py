@@ -32,7 +32,7 @@ def run(path: Path, words: list[str]) -> NoReturn:
         notes, tables = Path(name), list(recipe.models)
         whole_path = str(path.resolve())
         task = {"recipe": whole_path, "tables": tables, "pid": os.getpid()}
-        variables = with_task(variables, "deliver", json.dumps(task)) | {matches.VARIABLE: name}
+        variables = with_task(variables, "inject", json.dumps(task)) | {matches.VARIABLE: name}
         _start_watcher(notes, whole_path, tables)
     # Python ignores these two, and an ignored signal would stay so in the command.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -12,9 +12,9 @@ from torchmedic.checkpoints.shards import Checkpoint, find_checkpoint
 from torchmedic.checkpoints.stored import Stored
 from torchmedic.commands.outputs import open_session
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Finding, Metric, Result, Run
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import check_outputs, parse_settings
+from torchmedic.records.run import Finding, Metric, Result, Run
 
 # Dtypes that may hold floats which cannot be read: six-bit ones, NumPy's records and raw bytes.
 _OPAQUE = re.compile(r"b?float|complex|void|[FC]\d")

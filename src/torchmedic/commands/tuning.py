@@ -8,10 +8,6 @@ from pathlib import Path
 from torchmedic.catalog.knobs import needing
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.goal import Goal
-from torchmedic.core.records import Knobs, Variant, format_knobs
-from torchmedic.core.scores import MinScore, is_default_tolerance
-from torchmedic.core.workload import Workload
 from torchmedic.engine.diagnosis import Diagnosis
 from torchmedic.engine.score.doctor import plan_scores
 from torchmedic.engine.score.exceptions import exceptions_of, with_exceptions
@@ -28,6 +24,10 @@ from torchmedic.engine.thread_growth import measure_thread_growth, thread_growth
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.bypass import check_baseline
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.records.goal import Goal
+from torchmedic.records.run import Knobs, Variant, format_knobs
+from torchmedic.records.scores import MinScore, is_default_tolerance
+from torchmedic.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Records, errors, file formats and statistics. Nothing here imports torch."""
+"""Errors, files, units and the machine. Nothing here imports torch."""

@@ -2,8 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-
-from torchmedic.core.records import Run
+from typing import Any
 
 
 class TorchmedicError(Exception):
@@ -12,8 +11,8 @@ class TorchmedicError(Exception):
     `trace` holds the frames of the user's own code, where that raised.
     """
 
-    # What the command had measured before it failed, if anything.
-    run: Run | None = None
+    # The `Run` that the command had measured before it failed, if anything.
+    run: Any = None
     exit_status = 2
 
     def __init__(self, message: str, hint: str | None = None, trace: str | None = None) -> None:

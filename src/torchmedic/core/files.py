@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.shapes import plain
-from torchmedic.core.units import MIB, format_size
+from torchmedic.core.units import MIB, format_size, plain
 
 MAX_TEXT_BYTES = 256 * MIB
 # Control characters that no editor writes.

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 
 from torchmedic.core.errors import TorchmedicError
@@ -15,6 +16,14 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
 }
+_TYPOGRAPHY = str.maketrans(
+    "×\u2715\u201c\u201d\u2018\u2019", "xx\"\"''", "\u200b\u200e\u200f\u2060\ufeff"
+)
+
+
+def plain(text: str) -> str:
+    """Without what word processors put in: wide digits, odd spaces, curly quotes, a times sign."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
 
 
 def _parse(value: str | float, units: Mapping[str, float], flag: str, like: str) -> float:

@@ -5,11 +5,11 @@ The first release read it as a shape, and commands that were written for that ke
 
 from dataclasses import replace
 
-from torchmedic.core.protocol.load import InspectModel
-from torchmedic.core.shapes import parse_inputs
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.records.protocol.load import InspectModel
+from torchmedic.workloads.shapes import parse_inputs
+from torchmedic.workloads.workload import Workload
 
 _NOTE = "The model takes no list, so the brackets of --input were read as part of one shape."
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.rules import diagnose
-from torchmedic.core.evidence import Evidence, observations, split_memory
 from torchmedic.core.files import write_text
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol.profile import Observe
-from torchmedic.core.records import Finding, Knobs, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.idle_knobs import find_idle_knobs
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.records.evidence import Evidence, observations, split_memory
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol.profile import Observe
+from torchmedic.records.run import Finding, Knobs, Variant
+from torchmedic.workloads.workload import Workload
 
 # The share of the budget that each side may take, and the most seconds that are of any use.
 _ALLOWANCE = {"before": (0.04, 8.0), "after": (0.02, 3.0)}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torchmedic.catalog.knobs import environment, get_knob
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.records import Finding, Knobs, Value, Variant, format_knobs
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.records.run import Finding, Knobs, Value, Variant, format_knobs
+from torchmedic.workloads.workload import Workload
 
 Setting = tuple[str, Value]
 

@@ -17,15 +17,15 @@ from typing import Self
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_temporary_space
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol import Reply, Request
-from torchmedic.core.protocol.load import Build, InspectModel, Rewrite
-from torchmedic.core.records import Knobs, Result, Run, Variant, format_knobs
-from torchmedic.core.runfile import save_run
-from torchmedic.core.workload import RUN_FOLDER_VARIABLE, Workload
 from torchmedic.engine.processes.launcher import Launcher
 from torchmedic.engine.processes.process import Failure, Pending, Process
 from torchmedic.engine.settings import Settings
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol import Reply, Request
+from torchmedic.records.protocol.load import Build, InspectModel, Rewrite
+from torchmedic.records.run import Knobs, Result, Run, Variant, format_knobs
+from torchmedic.records.runfile import save_run
+from torchmedic.workloads.workload import RUN_FOLDER_VARIABLE, Workload
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from torchmedic.catalog.knobs import get_knob
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_writable
 from torchmedic.core.machine import available_memory
-from torchmedic.core.records import Knobs
 from torchmedic.core.units import parse_size, parse_time
-from torchmedic.core.workload import SAVED_MODELS
+from torchmedic.records.run import Knobs
+from torchmedic.workloads.workload import SAVED_MODELS
 
 PathLike = str | os.PathLike[str]
 MAX_REQUESTS = 1_000_000

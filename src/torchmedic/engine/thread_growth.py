@@ -3,16 +3,16 @@
 from dataclasses import asdict, replace
 
 from torchmedic.catalog.rules.thread_growth import CURE, saves
-from torchmedic.core.evidence import ThreadGrowth
 from torchmedic.core.machine import usable_cores
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.noise import TOLERATED_SLOWDOWN
-from torchmedic.core.records import Knobs, Result, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.contenders import Contender
 from torchmedic.engine.measure.interleave import interleave
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.session import Session
+from torchmedic.records.evidence import ThreadGrowth
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.noise import TOLERATED_SLOWDOWN
+from torchmedic.records.run import Knobs, Result, Variant
+from torchmedic.workloads.workload import Workload
 
 # glibc maps a thread's first large blocks and gives them back. It keeps only the later ones.
 _REQUESTS_EACH = 4

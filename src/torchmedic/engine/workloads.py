@@ -9,13 +9,13 @@ from torchmedic.checkpoints.shards import WEIGHT_SUFFIXES, find_checkpoint
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
 from torchmedic.core.machine import usable_cores
-from torchmedic.core.replay import pack
-from torchmedic.core.samples import find_samples, has_preprocessing
-from torchmedic.core.shapelog import read_log
-from torchmedic.core.shapes import InputSpec, check_size, parse_inputs
 from torchmedic.core.units import GIB
-from torchmedic.core.workload import TARGET_FORMS, Workload, target_file
 from torchmedic.engine.settings import Settings, check_outputs
+from torchmedic.workloads.replay import pack
+from torchmedic.workloads.samples import find_samples, has_preprocessing
+from torchmedic.workloads.shapelog import read_log
+from torchmedic.workloads.shapes import InputSpec, check_size, parse_inputs
+from torchmedic.workloads.workload import TARGET_FORMS, Workload, target_file
 
 # Every worker holds the data, so this limit is the lower one.
 MAX_DATA_BYTES = 8 * GIB

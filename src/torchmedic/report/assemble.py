@@ -5,8 +5,8 @@ import pkgutil
 from dataclasses import replace
 from typing import Any
 
-from torchmedic.core.records import Run, format_knobs
 from torchmedic.core.units import format_size
+from torchmedic.records.run import Run, format_knobs
 from torchmedic.report import phrases, program, views
 from torchmedic.report.entries import entries, workload_name
 from torchmedic.report.plots import plots

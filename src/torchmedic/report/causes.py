@@ -6,11 +6,11 @@ from typing import Any
 
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.rules import place
-from torchmedic.core import noise
-from torchmedic.core.evidence import Memory, Trial, observations, trials
-from torchmedic.core.observation import LayerProfile, Observation
-from torchmedic.core.records import Run, format_knobs
 from torchmedic.core.units import digits, format_size, format_time
+from torchmedic.records import noise
+from torchmedic.records.evidence import Memory, Trial, observations, trials
+from torchmedic.records.observation import LayerProfile, Observation
+from torchmedic.records.run import Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.prospects import confirmed_speedup, unreached
 from torchmedic.report.view import Block, Table, Text, filled

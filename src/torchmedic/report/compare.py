@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchmedic.core import noise
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.core.units import MIB
-from torchmedic.core.unpaired import Ratio, latency_ratio, serving_ratio
+from torchmedic.records import noise
+from torchmedic.records.run import Result, Run, format_knobs
+from torchmedic.records.unpaired import Ratio, latency_ratio, serving_ratio
 from torchmedic.report.assemble import machine_facts
 from torchmedic.report.entries import entries
 from torchmedic.report.view import Entry

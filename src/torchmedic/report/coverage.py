@@ -2,10 +2,10 @@
 
 from dataclasses import fields
 
-from torchmedic.core.coverage import Coverage
-from torchmedic.core.records import Result, Run
-from torchmedic.core.shapes import is_companion
+from torchmedic.records.coverage import Coverage
+from torchmedic.records.run import Result, Run
 from torchmedic.report.phrases import count
+from torchmedic.workloads.shapes import is_companion
 
 
 def _coverage(run: Run) -> Coverage | None:

@@ -16,8 +16,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from torchmedic.core.noise import MARGIN
 from torchmedic.core.units import GIB, KIB, MIB
+from torchmedic.records.noise import MARGIN
 from torchmedic.report import phrases
 from torchmedic.report.terminal import printable
 from torchmedic.report.view import Axis, Bars, Chart, Plot, Speedups

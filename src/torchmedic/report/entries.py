@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from torchmedic.core.records import Result, Run, format_knobs
+from torchmedic.records.run import Result, Run, format_knobs
 from torchmedic.report.view import Entry
 
 # The stages that only lead up to a command's figures.

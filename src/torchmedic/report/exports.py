@@ -6,8 +6,8 @@ import json
 import math
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import format_knobs
-from torchmedic.core.unpaired import mean_margin
+from torchmedic.records.run import format_knobs
+from torchmedic.records.unpaired import mean_margin
 from torchmedic.report.entries import format_params
 from torchmedic.report.terminal import printable
 from torchmedic.report.view import View

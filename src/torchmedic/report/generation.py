@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from torchmedic.core.records import Result, Run, Variant, format_knobs
 from torchmedic.core.units import digits
+from torchmedic.records.run import Result, Run, Variant, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchmedic.core.records import Finding, Result, Run
 from torchmedic.core.units import digits, format_size, format_time
+from torchmedic.records.run import Finding, Result, Run
 from torchmedic.report.view import Table
 
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchmedic.core.records import Result, Run, format_knobs
-from torchmedic.core.unpaired import varies
+from torchmedic.records.run import Result, Run, format_knobs
+from torchmedic.records.unpaired import varies
 from torchmedic.report.causes import trades
 from torchmedic.report.scores import trade_plots
 from torchmedic.report.view import Axis, Bars, Chart, Entry, Plot, Series, Speedups

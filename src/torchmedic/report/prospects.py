@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torchmedic.catalog.rules import place
-from torchmedic.core.evidence import observations
-from torchmedic.core.observation import Observation
-from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
+from torchmedic.records.evidence import observations
+from torchmedic.records.observation import Observation
+from torchmedic.records.run import Run
 
 # Good runtimes reach about two thirds of the peak in products, and hide the rest behind them.
 _RUNTIME_SLOWNESS = 1.5

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchmedic.core.records import Comparison, Run, format_knobs
-from torchmedic.core.scores import format_score
 from torchmedic.core.units import format_size
+from torchmedic.records.run import Comparison, Run, format_knobs
+from torchmedic.records.scores import format_score
 from torchmedic.report import phrases
 from torchmedic.report.view import Axis, Block, Chart, Series, Table, Text
 

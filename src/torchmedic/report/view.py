@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from torchmedic.core.records import Comparison, Result
+from torchmedic.records.run import Comparison, Result
 
 
 @dataclass(frozen=True)

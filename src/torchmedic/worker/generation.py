@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.call import Call
 

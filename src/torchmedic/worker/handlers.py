@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
-from torchmedic.core.protocol import Reply, Request
+from torchmedic.records.protocol import Reply, Request
 from torchmedic.worker.state import State
 
 Fields = ParamSpec("Fields")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchmedic.rewrite.forward import Forward
-from torchmedic.rewrite.native.stretches import layer_by_layer
+from torchmedic.runtime.forward import Forward
+from torchmedic.runtime.native.stretches import layer_by_layer
 from torchmedic.worker.load.requests import Call
 
 # Given the module, its own forward function and the call, an interceptor returns the output.

@@ -11,8 +11,8 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from torchmedic.core.channel import Channel
-from torchmedic.core.protocol.processes import Fork, Preload, Reap
+from torchmedic.records.channel import Channel
+from torchmedic.records.protocol.processes import Fork, Preload, Reap
 from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.handlers import answer, handles, import_quickly
 from torchmedic.worker.state import State

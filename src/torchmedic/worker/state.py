@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import nn
 
-    from torchmedic.core.channel import Channel
-    from torchmedic.core.workload import Workload
-    from torchmedic.rewrite.origin import Origin
+    from torchmedic.records.channel import Channel
+    from torchmedic.runtime.origin import Origin
     from torchmedic.worker.load.requests import Call, Requests
     from torchmedic.worker.verify.reference import References
+    from torchmedic.workloads.workload import Workload
 
 
 class State:

@@ -18,13 +18,13 @@ from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands import bench
 from torchmedic.commands import doctor_cluster as doctor
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster import connection, dispatch, sweep
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.report.assemble import view_of
+from torchmedic.workloads.workload import Workload
 
 distributed = pytest.importorskip("distributed")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

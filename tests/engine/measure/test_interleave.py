@@ -3,13 +3,13 @@ import itertools
 import pytest
 from fakes import FakeLauncher
 
-from torchmedic.core.protocol.measure import TimeBlock, WarmUp
-from torchmedic.core.records import Variant
-from torchmedic.core.stats import estimate
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.processes.process import Failure
+from torchmedic.records.protocol.measure import TimeBlock, WarmUp
+from torchmedic.records.run import Variant
+from torchmedic.records.stats import estimate
+from torchmedic.workloads.workload import Workload
 
 SLOW, FAST = Variant(), Variant({"fuse": "on"})
 

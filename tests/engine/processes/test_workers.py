@@ -13,14 +13,14 @@ import torch
 
 from torchmedic.catalog.knobs import all_knobs, environment
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Variant
 from torchmedic.core.units import MIB
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Variant
+from torchmedic.workloads.workload import Workload
 
 TARGET = """
 import ctypes, os, time, torch

@@ -10,15 +10,15 @@ from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.core.goal import Goal
-from torchmedic.core.protocol import load, score, verify
-from torchmedic.core.runfile import load_run, save_run
-from torchmedic.core.scores import DEFAULT_TOLERANCE, MinScore, Sample
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.score.harm import rank_layers, widenings
+from torchmedic.records.goal import Goal
+from torchmedic.records.protocol import load, score, verify
+from torchmedic.records.runfile import load_run, save_run
+from torchmedic.records.scores import DEFAULT_TOLERANCE, MinScore, Sample
 from torchmedic.report.assemble import view_of
 from torchmedic.report.html import render as render_html
+from torchmedic.workloads.workload import Workload
 
 LAYERS = [f"block.{block}.{kind}" for block in range(8) for kind in ("up", "down")]
 HARMS = dict.fromkeys(LAYERS, 1e-4) | {"block.2.down": 0.02, "block.5.up": 0.005}

@@ -6,14 +6,14 @@ import pytest
 from fakes import FakeLauncher
 from made_up import doctor, machine, rejections
 
-from torchmedic.core import noise, stats
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.goal import Goal
-from torchmedic.core.protocol.measure import TimeBlock
 from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.search.budget import BUDGET_CAP, USUAL_BUDGET
 from torchmedic.engine.session import Progress, listener
+from torchmedic.records import noise, stats
+from torchmedic.records.goal import Goal
+from torchmedic.records.protocol.measure import TimeBlock
 from torchmedic.report.assemble import view_of
 
 

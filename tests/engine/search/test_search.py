@@ -11,11 +11,11 @@ from made_up import doctor, machine, rejections
 import torchmedic.engine
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.goal import Goal
-from torchmedic.core.protocol.measure import ChooseKernels, ReadMemory, TimeBlock
-from torchmedic.core.protocol.verify import CheckOutputs
 from torchmedic.core.units import MIB
 from torchmedic.engine.processes.process import Failure
+from torchmedic.records.goal import Goal
+from torchmedic.records.protocol.measure import ChooseKernels, ReadMemory, TimeBlock
+from torchmedic.records.protocol.verify import CheckOutputs
 
 
 def test_gains_are_combined_and_idle_knobs_stay_out():

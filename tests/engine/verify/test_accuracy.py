@@ -6,12 +6,12 @@ import pytest
 import torch
 from inprocess import accuracy_check_for
 
-from torchmedic.core.protocol.verify import CheckOutputs
-from torchmedic.core.records import Variant
+from torchmedic.calls.difference import agrees, allowed_error, difference, flatten
 from torchmedic.engine.processes.process import Failure
 from torchmedic.kernels.onednn import operators as onednn
+from torchmedic.records.protocol.verify import CheckOutputs
+from torchmedic.records.run import Variant
 from torchmedic.worker.verify.blame import LayerCheck
-from torchmedic.worker.verify.difference import agrees, allowed_error, difference, flatten
 
 LAST = {"layout": "channels_last"}
 FAST = LAST | {"prepack": "on", "fuse": "on"}
@@ -138,7 +138,7 @@ def test_a_deliberately_wrong_knob_is_rejected(session, monkeypatch, name):
     def rewrite(plan, value):
         plan.root[0].weight.data = plan.root[0].weight * 1.001
 
-    monkeypatch.setattr("torchmedic.rewrite.passes.prepack.rewrite", rewrite)
+    monkeypatch.setattr("torchmedic.runtime.passes.prepack.rewrite", rewrite)
     accuracy = accuracy_check_for(session, name)
     assert not accuracy.admit(Variant({"prepack": "on"})).passed
     assert found(session) == [("wrong-result", "0")]
@@ -148,7 +148,7 @@ def test_a_knob_that_changes_the_outputs_type_is_rejected(session, monkeypatch):
     def rewrite(plan, value):
         plan.wrap(plan.root, lambda run: lambda x: run(x).double())
 
-    monkeypatch.setattr("torchmedic.rewrite.passes.prepack.rewrite", rewrite)
+    monkeypatch.setattr("torchmedic.runtime.passes.prepack.rewrite", rewrite)
     checked = accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"}))
     assert not checked.passed and "float64" in checked.reason
 
@@ -158,7 +158,7 @@ def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
         plan.origins = {plan.root: plan.origins[plan.root]}
         plan.root[0].weight.data = plan.root[0].weight * 1.01
 
-    monkeypatch.setattr("torchmedic.rewrite.passes.prepack.rewrite", rewrite)
+    monkeypatch.setattr("torchmedic.runtime.passes.prepack.rewrite", rewrite)
     assert not accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"})).passed
     assert found(session) == [("wrong-result", "")]
 

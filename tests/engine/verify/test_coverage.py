@@ -9,18 +9,18 @@ from fakes import FakeLauncher
 
 import torchmedic
 from torchmedic import TorchmedicError
+from torchmedic.calls.difference import flatten
 from torchmedic.commands.check import failed
-from torchmedic.core.protocol.load import Rewrite
-from torchmedic.core.protocol.verify import ConfirmReference
-from torchmedic.core.records import Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.records.protocol.load import Rewrite
+from torchmedic.records.protocol.verify import ConfirmReference
+from torchmedic.records.run import Variant
 from torchmedic.report.assemble import view_of
 from torchmedic.report.coverage import describe_coverage
 from torchmedic.worker.handlers import _HANDLERS
 from torchmedic.worker.verify.comparison import compare
-from torchmedic.worker.verify.difference import flatten
+from torchmedic.workloads.workload import Workload
 
 EXACT, LOSSY = Variant({"prepack": "on"}), Variant({"dtype": "bfloat16"})
 

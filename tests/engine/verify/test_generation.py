@@ -4,16 +4,16 @@ import inprocess
 import pytest
 import torch
 
-from torchmedic.core.records import Run, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.tokens import seconds_for_equal_work, token_metrics
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.records.run import Run, Variant
 from torchmedic.report.generation import refused_for_its_text, same_tokens
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.measure.tokens import time_generation
 from torchmedic.worker.verify.generation import recording, teacher_forced
+from torchmedic.workloads.workload import Workload
 
 generators = pytest.importorskip("generators")
 

@@ -5,9 +5,9 @@ import pytest
 from inprocess import accuracy_check_for
 from nets import FAST
 
-from torchmedic.core.records import Variant
 from torchmedic.kernels.native import library
 from torchmedic.kernels.native.quantized import QuantizedKernel
+from torchmedic.records.run import Variant
 
 pytestmark = pytest.mark.skipif(not library.is_available(), reason="the kernels are not built")
 NATIVE = FAST | {"kernels": "native"}

@@ -14,7 +14,7 @@ from torchmedic.kernels.native.conv import NativeConv
 from torchmedic.kernels.native.linear import NativeLinear
 from torchmedic.kernels.native.winograd import Winograd4
 from torchmedic.kernels.operation import Geometry, Operation
-from torchmedic.rewrite.denormals import flush_denormals
+from torchmedic.runtime.denormals import flush_denormals
 
 pytestmark = pytest.mark.skipif(not library.is_available(), reason="the kernels are not built")
 SAME = Geometry((1, 1), (1, 1), (1, 1), 1)

@@ -7,9 +7,9 @@ import torch
 from nets import FAST, assert_same, randomised, tuned
 from torch import nn
 
-from torchmedic.core.workload import Workload
 from torchmedic.worker.load import inspection
 from torchmedic.worker.state import State
+from torchmedic.workloads.workload import Workload
 
 
 class Meddling(nn.Module):

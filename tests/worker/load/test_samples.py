@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.shapes import parse_input, parse_inputs
-from torchmedic.core.workload import RUN_FOLDER_VARIABLE
 from torchmedic.engine.cluster import uploads
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.workloads import user_workload
 from torchmedic.worker.load import inspection, media, samples, variant
 from torchmedic.worker.state import State
+from torchmedic.workloads.shapes import parse_input, parse_inputs
+from torchmedic.workloads.workload import RUN_FOLDER_VARIABLE
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 BOTH = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8}

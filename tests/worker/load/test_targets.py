@@ -11,9 +11,9 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.protocol.verify import ProbeInput
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.workloads import user_workload
+from torchmedic.records.protocol.verify import ProbeInput
 from torchmedic.worker.load import inspection
 from torchmedic.worker.state import State
 from torchmedic.worker.verify import accuracy

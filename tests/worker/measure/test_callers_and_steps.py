@@ -9,16 +9,16 @@ import pytest
 import torch
 from torch import nn
 
-from torchmedic.core.protocol.measure import ServeWindow, TimeBlock, WarmUp
-from torchmedic.core.records import Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.records.protocol.measure import ServeWindow, TimeBlock, WarmUp
+from torchmedic.records.run import Variant
 from torchmedic.worker.handlers import answer
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure.callers import Callers
 from torchmedic.worker.state import State
+from torchmedic.workloads.workload import Workload
 
 PATIENCE = 60
 

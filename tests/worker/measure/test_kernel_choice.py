@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from torchmedic.core.records import Variant
 from torchmedic.kernels.native import library
+from torchmedic.records.run import Variant
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.measure import kernel_choice
 

@@ -13,10 +13,10 @@ from profiled import Calls, hold, line_of, profile
 from torch import nn
 from torch.nn.utils import prune
 
-from torchmedic.core.records import Variant
 from torchmedic.kernels.onednn.operators import supports
-from torchmedic.rewrite.denormals import flush_denormals
-from torchmedic.rewrite.tuning import plan_of, tune
+from torchmedic.records.run import Variant
+from torchmedic.runtime.denormals import flush_denormals
+from torchmedic.runtime.tuning import plan_of, tune
 from torchmedic.worker.measure import serving
 from torchmedic.worker.profile import onednn_log, rates, subnormals, timer
 from torchmedic.worker.sparse import weights as sparsity

@@ -8,7 +8,7 @@ from pathlib import Path
 from torchmedic.capture.imports import after_import
 from torchmedic.capture.record.log import append
 from torchmedic.capture.record.profiler import Profiler
-from torchmedic.core.recording import KNOWN_ENTRIES, TIMES_LOG, TimeSpent
+from torchmedic.records.recording import KNOWN_ENTRIES, TIMES_LOG, TimeSpent
 
 
 def start(folder: str) -> None:

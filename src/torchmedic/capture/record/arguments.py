@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchmedic.calls.trees import leaves
 from torchmedic.capture.record.sources import is_users
 from torchmedic.core.callbacks import without_callbacks
-from torchmedic.rewrite.nested import leaves
 
 # This runs for every call, so it looks only at the start of a long list.
 _MOST_LEAVES, _MOST_SHAPES = 1024, 8

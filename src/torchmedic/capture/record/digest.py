@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmedic.rewrite.nested import leaves
+from torchmedic.calls.trees import leaves
 
 _MOST_LEAVES, _MOST_VALUES = 256, 4096
 # The same kernels run on both sides, but memory that is aligned otherwise may change a sum's

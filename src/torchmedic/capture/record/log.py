@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from torchmedic.core.channel import encode
-from torchmedic.core.recording import CALLS_LOG, RecordedCall
 from torchmedic.core.units import MIB
+from torchmedic.records.channel import encode
+from torchmedic.records.recording import CALLS_LOG, RecordedCall
 
 # About 100,000 calls. From there on, calls are added up and written once in `_SUM_SECONDS`.
 _MOST_BYTES = 48 * MIB

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.trees import leaves
 from torchmedic.capture.outermost import Call
-from torchmedic.rewrite.identity import Identity, identify
-from torchmedic.rewrite.nested import leaves
+from torchmedic.runtime.identity import Identity, identify
 
 # A program may change a model's layers. Its identity is taken anew after this many times the
 # time that taking it cost.

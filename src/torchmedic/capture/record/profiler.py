@@ -11,7 +11,7 @@ from types import FrameType
 
 from torchmedic.capture.record.log import append
 from torchmedic.capture.record.sources import IMPORT_SYSTEM, is_users
-from torchmedic.core.recording import TIMES_LOG, TimeSpent
+from torchmedic.records.recording import TIMES_LOG, TimeSpent
 
 _TICK = 0.01
 # A process that is killed loses the samples since its last write. Writes get rarer as it ages,

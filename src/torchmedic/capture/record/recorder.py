@@ -25,8 +25,8 @@ from torchmedic.capture.record.profiler import Profiler
 from torchmedic.capture.record.saving import Arguments, Saver, Slot
 from torchmedic.capture.record.snapshots import weights_state
 from torchmedic.capture.record.training import TrainingWatcher
-from torchmedic.core.recording import RecordedCall, Sample
-from torchmedic.rewrite.identity import Identity
+from torchmedic.records.recording import RecordedCall, Sample
+from torchmedic.runtime.identity import Identity
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 

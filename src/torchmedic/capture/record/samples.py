@@ -5,8 +5,8 @@ import random
 import time
 from pathlib import Path
 
-from torchmedic.core.recording import MOST_BYTES, MOST_CALLS, Sample
 from torchmedic.core.units import GIB
+from torchmedic.records.recording import MOST_BYTES, MOST_CALLS, Sample
 
 # For all of the program's processes together. A call has two files.
 _FOLDER_FILES, _FOLDER_BYTES = 16_000, 2 * GIB

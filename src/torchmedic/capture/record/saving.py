@@ -21,8 +21,8 @@ from torchmedic.capture.record import pickling, samples
 from torchmedic.capture.record.arguments import replayable
 from torchmedic.capture.record.digest import Digest, digest
 from torchmedic.capture.record.snapshots import Snapshots
-from torchmedic.core.recording import MOST_BYTES, Sample
-from torchmedic.rewrite.identity import Identity
+from torchmedic.records.recording import MOST_BYTES, Sample
+from torchmedic.runtime.identity import Identity
 
 
 class Outcome(NamedTuple):

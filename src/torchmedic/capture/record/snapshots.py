@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from torchmedic.capture.record import pickling
 from torchmedic.capture.record.log import append
-from torchmedic.core.recording import CALLS_LOG, SavedModel
-from torchmedic.rewrite.identity import Identity, identify
+from torchmedic.records.recording import CALLS_LOG, SavedModel
+from torchmedic.runtime.identity import Identity, identify
 
 # A program may warm a model up before it loads the weights, or hold an ensemble of one structure.
 _MOST_STATES = 3

@@ -14,11 +14,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torchmedic.calls.trees import tensors
 from torchmedic.capture.record.log import CallLog
 from torchmedic.capture.record.profiler import Profiler
-from torchmedic.core.recording import BACKWARD, OPTIMIZER_STEP, RecordedCall
-from torchmedic.rewrite.identity import Identity
-from torchmedic.rewrite.nested import tensors
+from torchmedic.records.recording import BACKWARD, OPTIMIZER_STEP, RecordedCall
+from torchmedic.runtime.identity import Identity
 
 
 class _Thread(threading.local):

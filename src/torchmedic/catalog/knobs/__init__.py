@@ -11,8 +11,8 @@ from torchmedic.catalog import discover
 from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
 
 if TYPE_CHECKING:
-    from torchmedic.core.model_info import ModelInfo
-    from torchmedic.core.records import Knobs, Value
+    from torchmedic.records.model_info import ModelInfo
+    from torchmedic.records.run import Knobs, Value
 
 # How the doctor's search treats a knob:
 # - "storage" decides which kernels exist, so it is tried first;

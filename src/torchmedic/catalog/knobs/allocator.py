@@ -15,9 +15,9 @@ from collections.abc import Mapping
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core import malloc
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
 from torchmedic.core.units import GIB, MIB, format_size
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 # The library's names, and the Debian package that has it.
 _LIBRARIES = {

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from torchmedic.catalog.knobs import Knob, count
 from torchmedic.core import malloc
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 _VARIABLE = "MALLOC_ARENA_MAX"
 

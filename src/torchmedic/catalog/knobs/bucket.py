@@ -7,9 +7,9 @@ MIN/4 to twice MIN. The model sees the padding, so this needs --allow pad and is
 """
 
 from torchmedic.catalog.knobs import Knob, count
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
-from torchmedic.core.shapes import parse_input
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
+from torchmedic.workloads.shapes import parse_input
 
 
 class Bucket(Knob):

@@ -4,8 +4,8 @@ Many CPUs compute with subnormal numbers tens of times more slowly.
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Denormals(Knob):

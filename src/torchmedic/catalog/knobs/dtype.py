@@ -5,8 +5,8 @@ Widening helps where the CPU lacks the model's type. Narrowing loses precision, 
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Dtype(Knob):

@@ -4,8 +4,8 @@ It needs a trace, so it applies to the largest parts of the model that can be tr
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Fuse(Knob):

@@ -10,9 +10,9 @@ from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.machine import hugepage_mode
 from torchmedic.core.malloc import tensors_bypass_malloc
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
 from torchmedic.core.units import MIB
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 def _torch_asks_for_hugepages() -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.machine import cpu_flags
-from torchmedic.core.records import Value
+from torchmedic.records.run import Value
 
 _VARIABLES = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 # The CPU flag that each needs, and then what it is called in each of the variables.

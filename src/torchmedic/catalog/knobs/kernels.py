@@ -6,8 +6,8 @@ take up to four times the memory for weights, and spread a NaN or an infinity ov
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Kernels(Knob):

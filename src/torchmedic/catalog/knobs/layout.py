@@ -5,8 +5,8 @@ blocked runs on oneDNN's own opaque tensors, converting back before any operator
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Layout(Knob):

@@ -4,8 +4,8 @@ The switch is global in torch, so it is off for every thread while a tuned model
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class OneDNN(Knob):

@@ -5,8 +5,8 @@ to give the same weight each time. The layer is then a plain one, so the other k
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Parametrizations(Knob):

@@ -5,8 +5,8 @@ library to oneDNN, which is faster on some CPUs.
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Prepack(Knob):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchmedic.catalog.knobs import Knob
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Value
+from torchmedic.records.run import Value
 
 
 def find_interpreter(given: object, what: str) -> str:

@@ -8,8 +8,8 @@ It needs --allow lossy.
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs, Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Knobs, Value
 
 FLOAT32 = "float32"
 # What a layer may compute in, the narrowest first.

@@ -8,8 +8,8 @@ It is not tried on a model that is entered by another method, such as generate.
 from importlib.util import find_spec
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Runtime(Knob):

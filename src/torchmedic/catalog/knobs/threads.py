@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import Knob, count
 from torchmedic.core.machine import usable_cores
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
 
 
 class Threads(Knob):

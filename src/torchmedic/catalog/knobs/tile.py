@@ -7,10 +7,10 @@ the CPU's cache, and turns many shapes into a few. Strips overlap by exactly the
 import math
 
 from torchmedic.catalog.knobs import Knob, count
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Value
-from torchmedic.core.shapes import parse_input
 from torchmedic.core.units import MIB
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Value
+from torchmedic.workloads.shapes import parse_input
 
 
 class Tile(Knob):

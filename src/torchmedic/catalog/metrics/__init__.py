@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchmedic.catalog import discover
 from torchmedic.core.errors import unknown
-from torchmedic.core.scores import Sample
+from torchmedic.records.scores import Sample
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

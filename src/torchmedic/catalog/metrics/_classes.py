@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from torchmedic.catalog.metrics import Answer, Metric, require_same_shapes
-from torchmedic.core.scores import Sample
+from torchmedic.records.scores import Sample
 
 if TYPE_CHECKING:
     from torch import Tensor

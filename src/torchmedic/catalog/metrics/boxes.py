@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchmedic.catalog.metrics import Answer, Metric, Misfit
-from torchmedic.core.scores import Sample
+from torchmedic.records.scores import Sample
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchmedic.catalog import discover
 from torchmedic.core.errors import unknown
-from torchmedic.core.workload import Workload
+from torchmedic.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -8,9 +8,9 @@ from typing import Any
 from torchmedic.catalog import discover
 from torchmedic.catalog.knobs import all_knobs, suits_training
 from torchmedic.core.errors import unknown
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Finding, Knobs, format_knobs
 from torchmedic.core.units import MIB
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Finding, Knobs, format_knobs
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """How the rules word a cause that lies in the user's own code."""
 
 from torchmedic.catalog.rules import place
-from torchmedic.core.observation import Cure, Observation
 from torchmedic.core.units import format_time
+from torchmedic.records.observation import Cure, Observation
 
 # A cure is timed a few times in one process, so a smaller gain than this is not worth an edit.
 LEAST_GAIN = 1.3

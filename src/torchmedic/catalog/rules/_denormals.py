@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Symptom, place
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Knobs
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Knobs
 
 FLUSH: Knobs = {"denormals": "flush"}
 # A stray value in a layer matters only where flushing is measurably faster.

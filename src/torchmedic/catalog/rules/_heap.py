@@ -1,7 +1,7 @@
 """What the rules on growth share."""
 
-from torchmedic.core.evidence import Memory
 from torchmedic.core.units import MIB
+from torchmedic.records.evidence import Memory
 
 LEAST_BYTES = 32 * MIB
 

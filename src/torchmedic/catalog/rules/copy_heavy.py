@@ -19,8 +19,8 @@ from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.observation import Observation, OperatorProfile
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.observation import Observation, OperatorProfile
 
 _LEAST_SHARE, _LEAST_LINE_SHARE = 0.25, 0.1
 # The mean bytes that a call must read and write for the copy to outweigh the call.

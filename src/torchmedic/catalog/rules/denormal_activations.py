@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._denormals import symptoms
-from torchmedic.core.evidence import Evidence
+from torchmedic.records.evidence import Evidence
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:

@@ -16,9 +16,9 @@ from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom, shape_churn, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, working_set
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Knobs
 from torchmedic.core.units import format_size
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Knobs
 
 _FIXES: list[Knobs] = [{"allocator": name} for name in ("jemalloc", "tcmalloc", "mimalloc")]
 

@@ -17,9 +17,9 @@ give it memory_format=torch.channels_last.
 from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.observation import Observation
-from torchmedic.core.records import Knobs
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.observation import Observation
+from torchmedic.records.run import Knobs
 
 _LEAST_REORDER_SHARE, _LEAST_DROP_SHARE = 0.15, 0.02
 _FIXES: list[Knobs] = [

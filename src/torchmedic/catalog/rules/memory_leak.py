@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.core.evidence import Evidence
 from torchmedic.core.units import MIB, format_size
+from torchmedic.records.evidence import Evidence
 
 # Less than this can hide in memory that the process already had.
 _CLEAR_BYTES = 32 * MIB

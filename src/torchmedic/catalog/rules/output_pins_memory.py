@@ -16,8 +16,8 @@ from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._code import where
-from torchmedic.core.evidence import Evidence
 from torchmedic.core.units import KIB, format_size
+from torchmedic.records.evidence import Evidence
 
 _LEAST_RATIO, _LEAST_BYTES = 4, 32 * KIB
 _EXAMPLE_OUTPUTS = 1000

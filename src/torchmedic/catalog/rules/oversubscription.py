@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Knobs
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Knobs
 
 # Of equal limits, the first is named.
 _LIMITS = {"cores": "the machine has", "affinity": "the affinity mask has"}

@@ -19,7 +19,7 @@ from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._code import sameness
-from torchmedic.core.evidence import Evidence
+from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.2
 _LEAST_GAIN = 1.1

@@ -15,8 +15,8 @@ at the price of holding it.
 from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Knobs
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Knobs
 
 _LEAST_SHARE, _LEAST_FAULTS = 0.2, 1000
 _FIXES: list[Knobs] = [

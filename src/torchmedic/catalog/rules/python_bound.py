@@ -19,7 +19,7 @@ from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
-from torchmedic.core.evidence import Evidence
+from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.5
 _LEAST_IN_A_LOOP, _LEAST_WITHOUT_A_LOOP = 100, 1000

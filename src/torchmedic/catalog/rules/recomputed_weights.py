@@ -18,8 +18,8 @@ from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._code import cost, where
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Knobs
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Knobs
 
 # Lower than for other rules, since the cure is free and opens the layers to faster kernels.
 _LEAST_SHARE = 0.03

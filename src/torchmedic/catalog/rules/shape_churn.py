@@ -20,9 +20,9 @@ from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, unexplained
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Knobs
 from torchmedic.core.units import format_size, format_time
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Knobs
 
 _LEAST_SHARE = 0.05
 _FIXES: list[Knobs] = [{"cache": 16}, {"cache": 128}, {"bucket": "pow2"}, {"kernels": "native"}]

@@ -16,8 +16,8 @@ memory. From float64 it loses precision, and needs --allow lossy.
 from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.records import Knobs
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.run import Knobs
 
 _FLOAT32: Knobs = {"dtype": "float32"}
 

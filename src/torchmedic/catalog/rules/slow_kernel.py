@@ -33,10 +33,10 @@ from torchmedic.catalog.rules import (
     slow_dtype,
 )
 from torchmedic.catalog.rules._code import cost, costs_enough, timed_fix, where
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.observation import LayerProfile, Observation, OperatorProfile
-from torchmedic.core.records import Knobs
 from torchmedic.core.units import digits
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.observation import LayerProfile, Observation, OperatorProfile
+from torchmedic.records.run import Knobs
 
 _MOST_OF_PEAK, _LEAST_SHARE = 0.15, 0.1
 # How many times its least possible time an operator must take, with a faster way and without one.

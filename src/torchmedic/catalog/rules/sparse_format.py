@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.core.evidence import Evidence
-from torchmedic.core.observation import SparseWeight
-from torchmedic.core.records import Knobs
+from torchmedic.records.evidence import Evidence
+from torchmedic.records.observation import SparseWeight
+from torchmedic.records.run import Knobs
 
 _LEAST_GAIN, _LEAST_SHARE = 1.5, 0.05
 

@@ -20,10 +20,10 @@ from dataclasses import asdict
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._heap import LEAST_BYTES
-from torchmedic.core.evidence import Evidence, ThreadGrowth
-from torchmedic.core.noise import memory_noise
-from torchmedic.core.records import Knobs, format_knobs
 from torchmedic.core.units import format_size
+from torchmedic.records.evidence import Evidence, ThreadGrowth
+from torchmedic.records.noise import memory_noise
+from torchmedic.records.run import Knobs, format_knobs
 
 # The doctor measures it beside the model as it is.
 CURE: Knobs = {"arenas": 1}

@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.core.evidence import Evidence
 from torchmedic.core.units import format_size
+from torchmedic.records.evidence import Evidence
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:

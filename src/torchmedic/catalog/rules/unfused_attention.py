@@ -20,7 +20,7 @@ from dataclasses import asdict, replace
 
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
-from torchmedic.core.evidence import Evidence
+from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.1
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torchmedic.catalog import discover
 from torchmedic.catalog.knobs import count
-from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.records.bench_case import BenchCase
 
 # Takes what was typed or passed from Python, and the flag to blame.
 Parser = Callable[[Any, str], Any]

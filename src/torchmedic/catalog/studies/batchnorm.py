@@ -2,7 +2,7 @@
 
 from torchmedic.catalog.operators import get_operator
 from torchmedic.catalog.studies import Option, Study, Values, size
-from torchmedic.core.bench_case import BenchCase
+from torchmedic.records.bench_case import BenchCase
 
 # Channels and side.
 _SIZES = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)]

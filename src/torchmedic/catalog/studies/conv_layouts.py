@@ -2,8 +2,8 @@
 
 from torchmedic.catalog.operators import get_operator
 from torchmedic.catalog.studies import Study, Values
-from torchmedic.core.bench_case import BenchCase
-from torchmedic.core.records import Knobs
+from torchmedic.records.bench_case import BenchCase
+from torchmedic.records.run import Knobs
 
 # Batch, channels in, channels out and groups.
 _SIZES = [(128, 3, 10, 1), (1, 10, 20, 2), (128, 16, 64, 1), (128, 16, 64, 2)]

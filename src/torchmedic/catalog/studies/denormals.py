@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from torchmedic.catalog.studies import Study, Values
-from torchmedic.core.bench_case import BenchCase
-from torchmedic.core.workload import Workload
+from torchmedic.records.bench_case import BenchCase
+from torchmedic.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from torchmedic.catalog.operators import Built

@@ -1,12 +1,12 @@
 """Memory growth and latency under varying input sizes."""
 
 from torchmedic.catalog.studies import Option, Study, Values, size, text
-from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.heights import long_tailed_heights
-from torchmedic.core.records import Knobs
-from torchmedic.core.shapes import parse_input
-from torchmedic.core.workload import Workload
+from torchmedic.records.bench_case import BenchCase
+from torchmedic.records.run import Knobs
+from torchmedic.workloads.heights import long_tailed_heights
+from torchmedic.workloads.shapes import parse_input
+from torchmedic.workloads.workload import Workload
 
 _MOST_REQUESTS = 1_000_000
 # Room for the kernels of a few shapes of a ResNet, where the default keeps those of dozens.

@@ -6,11 +6,11 @@ from typing import Any
 
 from torchmedic.catalog.knobs.python import find_interpreter
 from torchmedic.catalog.studies import Option, Study, Values, one_of, several, size
-from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file
-from torchmedic.core.records import Knobs
-from torchmedic.core.workload import Workload
+from torchmedic.records.bench_case import BenchCase
+from torchmedic.records.run import Knobs
+from torchmedic.workloads.workload import Workload
 
 _MXNET_ENVIRONMENT = Path(".venv-mxnet")
 _SIDES = ("lhs_row_dim", "lhs_col_dim", "rhs_col_dim", "transpose_lhs", "only_storage", "massif")

@@ -6,7 +6,7 @@ import typer
 from torchmedic.catalog.studies import Option, Study, all_studies, flag_of
 from torchmedic.cli import options
 from torchmedic.cli.options import flag
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 
 _WHAT = "A study, an operator, a target or an experiment's TOML file; list shows them."
 

@@ -5,8 +5,8 @@ import typer
 
 from torchmedic.cli import options
 from torchmedic.cli.options import flag
-from torchmedic.core.records import Run
-from torchmedic.core.scores import DEFAULT_TOLERANCE
+from torchmedic.records.run import Run
+from torchmedic.records.scores import DEFAULT_TOLERANCE
 
 
 def _failed(run: Run) -> bool:

@@ -24,7 +24,7 @@ def command(
 
     A rise that noise can explain is shown, and does not fail the gate.
     """
-    from torchmedic.core.runfile import load_run
+    from torchmedic.records.runfile import load_run
     from torchmedic.report.compare import Limits, compare, parse_limit
     from torchmedic.report.compare_view import view
     from torchmedic.report.formats import parse_format, write

@@ -20,7 +20,7 @@ def command(
     ] = False,
 ) -> None:
     """Print a saved run again, or in another format."""
-    from torchmedic.core.runfile import load_run
+    from torchmedic.records.runfile import load_run
     from torchmedic.report.assemble import view_of
     from torchmedic.report.formats import parse_format, write
 

@@ -10,7 +10,7 @@ from typing import Any
 from torchmedic.catalog.knobs import get_knob
 from torchmedic.catalog.operators import Operator, show_value
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Knobs
+from torchmedic.records.run import Knobs
 
 Given = Mapping[str, Any] | Sequence[str] | str
 Axes = dict[str, list[Any]]

@@ -5,12 +5,7 @@ import statistics
 from dataclasses import replace
 
 from torchmedic.catalog.operators import get_operator
-from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol.load import Build, InspectTorch, Rewrite
-from torchmedic.core.protocol.measure import InspectOutput
-from torchmedic.core.records import Metric, Result, Variant
 from torchmedic.core.units import format_duration
 from torchmedic.engine.bench.sparse import measure_sparse
 from torchmedic.engine.measure.interleave import benchmark
@@ -19,6 +14,11 @@ from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.records.bench_case import BenchCase
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol.load import Build, InspectTorch, Rewrite
+from torchmedic.records.protocol.measure import InspectOutput
+from torchmedic.records.run import Metric, Result, Variant
 
 # The memory pass may take this many times as long as a variant is timed in one launch.
 _MEMORY_SHARE = 60

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.protocol import Request
-from torchmedic.core.records import Knobs
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.records.protocol import Request
+from torchmedic.records.run import Knobs
 
 
 def require_valgrind() -> str:

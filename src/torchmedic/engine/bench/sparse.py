@@ -5,26 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchmedic.core.bench_case import BenchCase
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol import Request
-from torchmedic.core.protocol.sparse import (
-    InspectProduct,
-    LoadProduct,
-    PrepareMatrices,
-    ProductInfo,
-    WarmUpProduct,
-)
-from torchmedic.core.records import Knobs, Metric, Result, Variant
 from torchmedic.core.units import format_size
-from torchmedic.core.workload import Workload
 from torchmedic.engine.bench import massif
 from torchmedic.engine.measure.contenders import SparseProduct
 from torchmedic.engine.measure.interleave import interleave
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.records.bench_case import BenchCase
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol import Request
+from torchmedic.records.protocol.sparse import (
+    InspectProduct,
+    LoadProduct,
+    PrepareMatrices,
+    ProductInfo,
+    WarmUpProduct,
+)
+from torchmedic.records.run import Knobs, Metric, Result, Variant
+from torchmedic.workloads.workload import Workload
 
 
 def measure_sparse(session: Session, case: BenchCase, deadline: float) -> list[Result]:

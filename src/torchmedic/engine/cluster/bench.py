@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from torchmedic.core.bench_case import BenchCase
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
+from torchmedic.records.bench_case import BenchCase
 
 _T = TypeVar("_T")
 

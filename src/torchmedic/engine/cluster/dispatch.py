@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster import uploads
 from torchmedic.engine.cluster.connection import Hosts, connect
 from torchmedic.engine.cluster.host import Host, Job, JobResult, run_job
 from torchmedic.engine.session import Session
+from torchmedic.workloads.workload import Workload
 
 ATTEMPTS = 3
 # How long a cluster may have no suitable worker, as it does while a nanny restarts one.

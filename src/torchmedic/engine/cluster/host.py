@@ -20,10 +20,10 @@ from typing import Any
 
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Run
 from torchmedic.engine.cluster.uploads import mirrored, unpack
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
+from torchmedic.records.run import Run
 
 _PR_SET_PDEATHSIG = 1
 _POLL = 0.2

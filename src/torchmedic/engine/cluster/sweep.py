@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 
 from torchmedic.core.files import write_text
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs
-from torchmedic.core.workload import Workload
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.session import Session
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import free_name
 from torchmedic.engine.verify.sweep import sweep
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Knobs
+from torchmedic.workloads.workload import Workload
 
 
 def _sweep(

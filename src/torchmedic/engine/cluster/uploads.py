@@ -9,8 +9,8 @@ from pathlib import Path
 from torchmedic.checkpoints.shards import find_checkpoint
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import GIB, format_size
-from torchmedic.core.workload import Workload, packages_above, target_file
 from torchmedic.engine.workloads import data_files
+from torchmedic.workloads.workload import Workload, packages_above, target_file
 
 # They pass through the memory of this process, of the scheduler and of a Dask worker.
 MAX_LUGGAGE_BYTES = 4 * GIB

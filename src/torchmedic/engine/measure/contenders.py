@@ -6,16 +6,16 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torchmedic.core import stats
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol import Reply, Request, measure, sparse
-from torchmedic.core.protocol.load import Load
-from torchmedic.core.records import Metric, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.schedule import LONG_CALL, Schedule, requests_per_caller
 from torchmedic.engine.measure.tokens import seconds_for_equal_work, token_metrics
 from torchmedic.engine.processes.process import Pending, Process
 from torchmedic.engine.session import Session
+from torchmedic.records import stats
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol import Reply, Request, measure, sparse
+from torchmedic.records.protocol.load import Load
+from torchmedic.records.run import Metric, Variant
+from torchmedic.workloads.workload import Workload
 
 # Per-call samples of one fixed shape are thinned to this many in the run file.
 KEPT_SAMPLES = 2000

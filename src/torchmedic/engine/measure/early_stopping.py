@@ -1,9 +1,9 @@
 """When a benchmark of the search may drop a contender, end early, or go on for longer."""
 
-from torchmedic.core import noise
-from torchmedic.core.records import Comparison
 from torchmedic.engine.measure.contenders import Contender
 from torchmedic.engine.measure.schedule import MIN_ROUNDS
+from torchmedic.records import noise
+from torchmedic.records.run import Comparison
 
 # A benchmark goes on for up to this many times its seconds while a likely winner is undecided.
 PATIENCE = 2.0

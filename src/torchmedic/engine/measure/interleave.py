@@ -5,15 +5,15 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 
-from torchmedic.core import noise, stats
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Comparison, Result, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure import early_stopping
 from torchmedic.engine.measure.contenders import Contender
 from torchmedic.engine.measure.schedule import MIN_ROUNDS, Schedule
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.records import noise, stats
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Comparison, Result, Variant
+from torchmedic.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 

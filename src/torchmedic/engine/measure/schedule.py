@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Comparison
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Comparison
 
 # Fewer blocks than this give an interval too wide to steer by.
 MIN_ROUNDS = 4

@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from torchmedic.core.protocol.measure import Samples
-from torchmedic.core.records import Metric
+from torchmedic.records.protocol.measure import Samples
+from torchmedic.records.run import Metric
 
 
 def token_metrics(samples: Mapping[str, Sequence[float]]) -> dict[str, Metric]:

@@ -13,9 +13,9 @@ from pathlib import Path
 from torchmedic.catalog.knobs import environment
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.machine import require_posix
-from torchmedic.core.protocol.processes import Fork, Preload, Reap
-from torchmedic.core.records import Knobs
 from torchmedic.engine.processes.process import Failure, Process
+from torchmedic.records.protocol.processes import Fork, Preload, Reap
+from torchmedic.records.run import Knobs
 
 _BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 # An idle fork server holds torch's few hundred MiB.

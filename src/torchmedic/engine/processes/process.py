@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
-from torchmedic.core.channel import Channel
-from torchmedic.core.protocol import Reply, Request
-from torchmedic.core.records import ReasonCode, Status
 from torchmedic.core.units import format_size, format_time
+from torchmedic.records.channel import Channel
+from torchmedic.records.protocol import Reply, Request
+from torchmedic.records.run import ReasonCode, Status
 
 logger = logging.getLogger(__name__)
 

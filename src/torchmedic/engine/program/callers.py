@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchmedic.core.recording import RecordedCall, RecordedModel
 from torchmedic.engine.program.timeline import covered
 from torchmedic.engine.settings import MAX_CALLERS
+from torchmedic.records.recording import RecordedCall, RecordedModel
 
 
 class Load(NamedTuple):

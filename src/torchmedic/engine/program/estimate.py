@@ -1,6 +1,6 @@
 """What a recipe should do for a whole program, from each model's share of it and speed-up."""
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 
 
 def estimate(run: Run, launch: float = 0.0) -> dict[str, float] | None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from torchmedic.core.channel import decode, encode
-from torchmedic.core.recording import (
+from torchmedic.records.channel import decode, encode
+from torchmedic.records.recording import (
     BACKWARD,
     CALLS_LOG,
     MOST_BYTES,

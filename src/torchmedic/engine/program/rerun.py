@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchmedic.core import stats
 from torchmedic.core.errors import CommandFailed, TorchmedicError
-from torchmedic.core.recording import Recording
 from torchmedic.core.units import format_duration
 from torchmedic.engine.program import printed
 from torchmedic.engine.program.running import record
 from torchmedic.engine.session import Session
+from torchmedic.records import stats
+from torchmedic.records.recording import Recording
 
 # Two pairs give an interval too wide to say anything. A short command gets more than three.
 _FEWEST_PAIRS, _MOST_PAIRS = 3, 6

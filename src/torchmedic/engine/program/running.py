@@ -18,11 +18,11 @@ import psutil
 from torchmedic.core.bootstrap import with_task
 from torchmedic.core.errors import CommandFailed, TorchmedicError
 from torchmedic.core.machine import require_posix
-from torchmedic.core.recording import CALLS_LOG, KNOWN_ENTRIES, Recording
 from torchmedic.core.units import format_duration
 from torchmedic.engine.program import reading
 from torchmedic.engine.program.command import program_name
 from torchmedic.engine.session import Session
+from torchmedic.records.recording import CALLS_LOG, KNOWN_ENTRIES, Recording
 
 _POLL = 0.05
 # When to say how a program that does not end is stopped.

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from torchmedic.core.recording import RecordedCall, Recording
+from torchmedic.records.recording import RecordedCall, Recording
 
 
 def typical_step(recording: Recording) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from torchmedic.core.recording import Recording, TimeSpent
+from torchmedic.records.recording import Recording, TimeSpent
 
 _LISTED_PLACES = 8
 _EXIT, _WAITS = "Python's exit", "waits for other threads, processes or clients"

@@ -5,14 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Knobs, Variant
-from torchmedic.core.scores import MinScore, format_score
-from torchmedic.core.workload import Workload
 from torchmedic.engine.score import trade
 from torchmedic.engine.score.exceptions import exceptions_of
 from torchmedic.engine.score.precision_search import PrecisionSearch
 from torchmedic.engine.score.scorer import Scorer, scorer_for, suggested_scorer
 from torchmedic.engine.search.budget import Costs
+from torchmedic.records.run import Knobs, Variant
+from torchmedic.records.scores import MinScore, format_score
+from torchmedic.workloads.workload import Workload
 
 # The references of the real calls take this share of a --budget, or without one these seconds.
 # The scores that follow take about five times as long.

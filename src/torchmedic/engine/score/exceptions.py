@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from torchmedic.catalog.knobs import active, get_knob
-from torchmedic.core.records import Knobs, Variant
+from torchmedic.records.run import Knobs, Variant
 
 _KEY = "precision"
 

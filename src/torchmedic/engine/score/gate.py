@@ -3,14 +3,14 @@
 from dataclasses import asdict
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.protocol.load import Build
-from torchmedic.core.protocol.score import FingerprintWeights
-from torchmedic.core.records import Finding, Metric, Result, Variant, format_knobs
-from torchmedic.core.scores import format_score
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.score.scorer import Scorer
 from torchmedic.engine.session import Session
+from torchmedic.records.protocol.load import Build
+from torchmedic.records.protocol.score import FingerprintWeights
+from torchmedic.records.run import Finding, Metric, Result, Variant, format_knobs
+from torchmedic.records.scores import format_score
+from torchmedic.workloads.workload import Workload
 
 
 def fingerprint(session: Session, workload: Workload) -> str:

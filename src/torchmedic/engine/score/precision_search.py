@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 
 from torchmedic.catalog.knobs import LOSSY, needing
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol.score import SetPrecisions
-from torchmedic.core.records import Variant, format_knobs
-from torchmedic.core.scores import Score, format_score
 from torchmedic.engine.processes.process import Process
 from torchmedic.engine.score.exceptions import exceptions_of, ladder, with_exceptions
 from torchmedic.engine.score.harm import Widening
 from torchmedic.engine.score.ranking import Ranking
 from torchmedic.engine.score.scorer import Scorer
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol.score import SetPrecisions
+from torchmedic.records.run import Variant, format_knobs
+from torchmedic.records.scores import Score, format_score
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
-from torchmedic.core.protocol.score import InspectWeights, SetPrecisions
-from torchmedic.core.scores import Place
 from torchmedic.engine.processes.process import Process
 from torchmedic.engine.score.harm import Harms, Widening, rank_layers, widenings
 from torchmedic.engine.score.scorer import Scorer
+from torchmedic.records.protocol.score import InspectWeights, SetPrecisions
+from torchmedic.records.scores import Place
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from torchmedic.catalog.metrics import get_metric, is_users_own
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.protocol.load import Build
-from torchmedic.core.protocol.score import ListRealCalls, MeasureHarm, SaveReference, ScoreCall
-from torchmedic.core.scores import MinScore, Place, Sample, Score, format_score, summarise
 from torchmedic.core.units import GIB
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
+from torchmedic.records.protocol.load import Build
+from torchmedic.records.protocol.score import ListRealCalls, MeasureHarm, SaveReference, ScoreCall
+from torchmedic.records.scores import MinScore, Place, Sample, Score, format_score, summarise
+from torchmedic.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 from torchmedic.catalog.knobs import LOSSY, needing
-from torchmedic.core.protocol.score import InspectWeights
-from torchmedic.core.records import Knobs, Variant, format_knobs
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.processes.process import Failure
@@ -16,6 +14,8 @@ from torchmedic.engine.score.precision_search import PrecisionSearch
 from torchmedic.engine.score.scorer import Scorer
 from torchmedic.engine.search.budget import Costs
 from torchmedic.engine.search.space import changed
+from torchmedic.records.protocol.score import InspectWeights
+from torchmedic.records.run import Knobs, Variant, format_knobs
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import logging
 
 from torchmedic.catalog.knobs import get_knob
-from torchmedic.core import noise
 from torchmedic.engine.search.state import SearchState, Step
+from torchmedic.records import noise
 
 logger = logging.getLogger(__name__)
 

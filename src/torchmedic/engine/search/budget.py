@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 
 from torchmedic.catalog.knobs import active
-from torchmedic.core import noise
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.goal import Goal
 from torchmedic.core.machine import usable_cores
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs
 from torchmedic.core.units import format_duration
 from torchmedic.engine.measure.schedule import least_seconds
 from torchmedic.engine.search.space import SearchSpace, setup_time
 from torchmedic.engine.session import Session
+from torchmedic.records import noise
+from torchmedic.records.goal import Goal
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Knobs
 
 # With no --budget, a model gets what it needs between these.
 USUAL_BUDGET = 180.0

@@ -4,13 +4,13 @@ from typing import Any
 
 from torchmedic.catalog.knobs import active, environment
 from torchmedic.catalog.recipe import Recipe
-from torchmedic.core import noise
-from torchmedic.core.goal import Goal
-from torchmedic.core.records import Knobs, Variant
-from torchmedic.core.rejections import rejection
 from torchmedic.engine.search.budget import Costs, budget_to_settle
 from torchmedic.engine.search.confirmation import Confirmation
 from torchmedic.engine.verify.accuracy import AccuracyReport
+from torchmedic.records import noise
+from torchmedic.records.goal import Goal
+from torchmedic.records.rejections import rejection
+from torchmedic.records.run import Knobs, Variant
 
 
 def objection(

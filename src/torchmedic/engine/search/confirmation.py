@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torchmedic.core import noise
-from torchmedic.core.records import Comparison, Result, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.contenders import Contender, WorkerGroup
 from torchmedic.engine.measure.interleave import benchmark, interleave
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.search.budget import Costs
+from torchmedic.records import noise
+from torchmedic.records.run import Comparison, Result, Variant
+from torchmedic.workloads.workload import Workload
 
 # Only the clock or a verdict should end a confirmation.
 _MOST_LAUNCHES = 1000

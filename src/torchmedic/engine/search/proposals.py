@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from torchmedic.catalog.knobs import active, get_knob
-from torchmedic.core.protocol.load import Build
-from torchmedic.core.protocol.measure import ChooseKernels
-from torchmedic.core.records import Knobs, Layers, Variant, format_knobs
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.score.precision_search import TooLossy
 from torchmedic.engine.search.space import changed, groups, undoing
 from torchmedic.engine.search.state import SearchState
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
+from torchmedic.records.protocol.load import Build
+from torchmedic.records.protocol.measure import ChooseKernels
+from torchmedic.records.run import Knobs, Layers, Variant, format_knobs
 
 logger = logging.getLogger(__name__)
 

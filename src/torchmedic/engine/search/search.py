@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchmedic.catalog.knobs import active
-from torchmedic.core import noise
-from torchmedic.core.records import Knobs, Result, Variant, format_knobs
 from torchmedic.engine.score.exceptions import ladder
 from torchmedic.engine.search import proposals
 from torchmedic.engine.search.ablation import ablate, ablation_time
@@ -16,6 +14,8 @@ from torchmedic.engine.search.proposals import Proposal
 from torchmedic.engine.search.space import SearchSpace, changed, compatible, setup_time
 from torchmedic.engine.search.state import SearchState, Step
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
+from torchmedic.records import noise
+from torchmedic.records.run import Knobs, Result, Variant, format_knobs
 
 logger = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.records import Knobs, Variant
 from torchmedic.core.units import format_size
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.contenders import WorkerGroup
 from torchmedic.engine.measure.interleave import interleave
 from torchmedic.engine.measure.schedule import MIN_ROUNDS, Schedule
 from torchmedic.engine.search.budget import Costs
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
+from torchmedic.records.run import Knobs, Variant
+from torchmedic.workloads.workload import Workload
 
 _MOST_SPLITS = 5
 

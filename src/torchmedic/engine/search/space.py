@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from torchmedic.catalog.knobs import Group, active, all_knobs, get_knob, suits_training
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.records import Knobs, Value, Variant
 from torchmedic.engine.score.exceptions import with_exceptions
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.run import Knobs, Value, Variant
 
 # A knob's later values, such as a third allocator, seldom beat its first two.
 _LIKELY_VALUES = 2

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchmedic.catalog.knobs import active, get_knob
-from torchmedic.core import noise, stats
-from torchmedic.core.goal import saving
-from torchmedic.core.records import Comparison, Knobs, Result, Variant, format_knobs
-from torchmedic.core.rejections import RejectionCode, rejection
-from torchmedic.core.workload import Workload
 from torchmedic.engine.measure.early_stopping import PATIENCE
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.score.precision_search import PrecisionSearch
 from torchmedic.engine.search.budget import LATER_SETUPS, Costs
 from torchmedic.engine.search.space import setup_time
+from torchmedic.records import noise, stats
+from torchmedic.records.goal import saving
+from torchmedic.records.rejections import RejectionCode, rejection
+from torchmedic.records.run import Comparison, Knobs, Result, Variant, format_knobs
+from torchmedic.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 

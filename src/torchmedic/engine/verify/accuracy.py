@@ -8,20 +8,20 @@ from typing import Any
 
 from torchmedic.catalog.knobs import LOSSY, active, get_knob, needing
 from torchmedic.core.faults import Fault
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol.verify import (
+from torchmedic.engine.processes.process import Failure, Process
+from torchmedic.engine.score.scorer import Scorer
+from torchmedic.engine.session import Session
+from torchmedic.engine.verify.probes import Probe
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol.verify import (
     CheckGradients,
     CheckOptions,
     CheckOutputs,
     GradientReport,
     OutputReport,
 )
-from torchmedic.core.records import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
-from torchmedic.core.workload import Workload
-from torchmedic.engine.processes.process import Failure, Process
-from torchmedic.engine.score.scorer import Scorer
-from torchmedic.engine.session import Session
-from torchmedic.engine.verify.probes import Probe
+from torchmedic.records.run import Finding, Knobs, Layers, Metric, Result, Variant, format_knobs
+from torchmedic.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 

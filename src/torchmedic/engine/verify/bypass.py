@@ -1,8 +1,8 @@
 """Checks the model as it is and, if torch itself is wrong on it, looks for a way round that."""
 
 from torchmedic.catalog.knobs import all_knobs
-from torchmedic.core.records import Variant, format_knobs
 from torchmedic.engine.verify.accuracy import AccuracyCheck
+from torchmedic.records.run import Variant, format_knobs
 
 
 def check_baseline(accuracy: AccuracyCheck, baseline: Variant) -> Variant:

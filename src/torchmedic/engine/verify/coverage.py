@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from torchmedic.core.coverage import Unverified
-from torchmedic.core.protocol.verify import OriginalRun, OutputSummary
-from torchmedic.core.shapes import InputSpec
+from torchmedic.records.coverage import Unverified
+from torchmedic.records.protocol.verify import OriginalRun, OutputSummary
+from torchmedic.workloads.shapes import InputSpec
 
 
 def why_unverified(runs: Sequence[OriginalRun]) -> Unverified | None:

@@ -9,13 +9,17 @@ import math
 import uuid
 from dataclasses import asdict, dataclass, field, replace
 
-from torchmedic.core.coverage import Coverage
 from torchmedic.core.faults import Fault
 from torchmedic.core.machine import usable_cores
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol import Reply, Request
-from torchmedic.core.protocol.load import Build
-from torchmedic.core.protocol.verify import (
+from torchmedic.core.units import GIB
+from torchmedic.engine.processes.process import Failure, Process
+from torchmedic.engine.session import Session
+from torchmedic.engine.verify import coverage
+from torchmedic.records.coverage import Coverage
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol import Reply, Request
+from torchmedic.records.protocol.load import Build
+from torchmedic.records.protocol.verify import (
     ConfirmReference,
     FindDropout,
     OriginalRun,
@@ -26,13 +30,9 @@ from torchmedic.core.protocol.verify import (
     RunOriginal,
     SecondReference,
 )
-from torchmedic.core.records import Finding
-from torchmedic.core.shapes import parse_input
-from torchmedic.core.units import GIB
-from torchmedic.core.workload import Workload
-from torchmedic.engine.processes.process import Failure, Process
-from torchmedic.engine.session import Session
-from torchmedic.engine.verify import coverage
+from torchmedic.records.run import Finding
+from torchmedic.workloads.shapes import parse_input
+from torchmedic.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchmedic.catalog.knobs import environment, get_knob
-from torchmedic.core.case import Case, describe, script, tensors_of
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_writable, write_text
-from torchmedic.core.protocol.verify import AttemptCase, CaptureCase, ProbeInput
-from torchmedic.core.records import Finding, Variant
-from torchmedic.core.workload import Workload
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
 from torchmedic.engine.verify.shrink import shrink
+from torchmedic.records.case import Case, describe, script, tensors_of
+from torchmedic.records.protocol.verify import AttemptCase, CaptureCase, ProbeInput
+from torchmedic.records.run import Finding, Variant
+from torchmedic.workloads.workload import Workload
 
 # The mean and spread of the first tensor, in the order in which they replace the user's values.
 _VALUES = ([0, 1], [1, 0.01], [1, 0.001], [4, 1])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import Any
 
-from torchmedic.core.case import Case, is_tensor, tensors_of
+from torchmedic.records.case import Case, is_tensor, tensors_of
 
 # A number in a case: its container, its key there, and whether it is a tensor's size.
 _Slot = tuple[Any, Any, bool]

@@ -9,12 +9,12 @@ from typing import Any
 
 from torchmedic.catalog.knobs import active
 from torchmedic.catalog.operators import Operator, get_operator
-from torchmedic.core.protocol.verify import Sweep, SweptVariant
-from torchmedic.core.records import Finding, Knobs, Metric, Variant, format_knobs
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import Reducer
+from torchmedic.records.protocol.verify import Sweep, SweptVariant
+from torchmedic.records.run import Finding, Knobs, Metric, Variant, format_knobs
 
 DEFAULT_BUDGET = 60.0
 # Each --seed has this many configurations to itself.

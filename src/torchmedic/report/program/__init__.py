@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 from torchmedic.report.entries import entries
 from torchmedic.report.plots import plots as plots_of_model
 from torchmedic.report.program import doctor, models, time

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Callable
 
-from torchmedic.core.records import Knobs, Run
 from torchmedic.core.units import format_time
+from torchmedic.records.run import Knobs, Run
 from torchmedic.report.program import models, rerun, time
 from torchmedic.report.program.training import step_estimate
 from torchmedic.report.view import Block, Step, Text, View, filled, section

@@ -3,9 +3,9 @@
 import statistics
 from typing import Any
 
-from torchmedic.core import noise
-from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
+from torchmedic.records import noise
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
 

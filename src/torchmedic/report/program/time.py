@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.program.training import step_blocks
 from torchmedic.report.view import Block, Table, Text

@@ -1,7 +1,7 @@
 """A program that trains: the time of a step, as recorded and under the recipe."""
 
-from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from torchmedic.core.records import Finding, Result, Run, Variant, format_knobs
-from torchmedic.core.scores import format_score
+from torchmedic.records.run import Finding, Result, Run, Variant, format_knobs
+from torchmedic.records.scores import format_score
 from torchmedic.report import phrases
 from torchmedic.report.coverage import describe_coverage
 from torchmedic.report.generation import same_tokens

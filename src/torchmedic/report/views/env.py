@@ -1,7 +1,7 @@
 """The machine."""
 
-from torchmedic.core.records import Run
 from torchmedic.core.units import format_size
+from torchmedic.records.run import Run
 from torchmedic.report.view import Table, View
 
 

@@ -3,7 +3,7 @@
 import shlex
 
 from torchmedic.checkpoints.floats import KINDS, NARROW
-from torchmedic.core.records import Result, Run
+from torchmedic.records.run import Result, Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text, View
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from torchmedic.core.model_info import is_generating as is_generating
-from torchmedic.rewrite.nested import leaves
+from torchmedic.calls.trees import leaves
+from torchmedic.records.model_info import is_generating as is_generating
 
 _IMMUTABLE = (bool, int, float, str, bytes, type(None))
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.checkpoints.contents import Unbuilt, walk
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.shapes import InputSpec, as_arguments
-from torchmedic.rewrite.nested import map_tensors, tensors
-from torchmedic.rewrite.structure import dtype_name, float_dtype
+from torchmedic.runtime.structure import dtype_name, float_dtype
 from torchmedic.worker.load.requests import Call, as_calls, parameters
 from torchmedic.worker.load.tensorfiles import from_numpy, load_tensors
+from torchmedic.workloads.shapes import InputSpec, as_arguments
 
 
 def load_data(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.rewrite.structure import dtype_name
+from torchmedic.runtime.structure import dtype_name
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.preprocessing import Kind, Preprocessing
 

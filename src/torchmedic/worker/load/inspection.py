@@ -13,18 +13,18 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from torchmedic.calls import layout
+from torchmedic.calls.trees import leaves, tensors
 from torchmedic.catalog.knobs import require_in_effect
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.model_info import ModelInfo
-from torchmedic.core.protocol.load import InspectModel, InspectTorch, TorchBuild
-from torchmedic.core.recording import RECORDED
-from torchmedic.core.records import Knobs, Layers
-from torchmedic.core.workload import Workload
 from torchmedic.kernels.native import library
 from torchmedic.kernels.onednn import operators
-from torchmedic.rewrite import layout, parametrizations
-from torchmedic.rewrite.nested import leaves, tensors
-from torchmedic.rewrite.structure import CONVS, LINEARS, dtype_name, float_dtype, structure_hash
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol.load import InspectModel, InspectTorch, TorchBuild
+from torchmedic.records.recording import RECORDED
+from torchmedic.records.run import Knobs, Layers
+from torchmedic.runtime import parametrizations
+from torchmedic.runtime.structure import CONVS, LINEARS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
@@ -34,6 +34,7 @@ from torchmedic.worker.load.sizes import check_sizes
 from torchmedic.worker.load.training import time_step
 from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
+from torchmedic.workloads.workload import Workload
 
 # Libraries that are slow to import and start no threads, so forks can share one import.
 _PRELOAD = ("torchvision", "timm", "transformers", "sentence_transformers")

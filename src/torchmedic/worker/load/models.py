@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.heights import long_tailed_heights
 from torchmedic.worker.load.hubs import Target
+from torchmedic.workloads.heights import long_tailed_heights
 
 
 def _conv_norm(before: int, after: int, size: int, stride: int = 1) -> nn.Sequential:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchmedic.core.shapes import is_companion
-from torchmedic.rewrite.nested import leaves, tensors
+from torchmedic.calls.trees import leaves, tensors
 from torchmedic.worker.load.requests import Call, parameters
+from torchmedic.workloads.shapes import is_companion
 
 _DECLARED_AS = ("pad_token_id", "padding_idx", "pad_idx", "pad_id", "pad_index")
 # These masks say which position may attend to which, and nothing about padding.

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.layout import FORMATS
+from torchmedic.calls.trees import map_tensors
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.records import Knobs, Value, Variant
-from torchmedic.core.shapes import InputSpec
-from torchmedic.rewrite.copying import clone
-from torchmedic.rewrite.entry import Run
-from torchmedic.rewrite.layout import FORMATS
-from torchmedic.rewrite.nested import map_tensors
-from torchmedic.rewrite.plan import Plan
-from torchmedic.rewrite.switches import fastpath_off
-from torchmedic.rewrite.tuning import plan_of, run_passes, tune
-from torchmedic.rewrite.verified import VerifiedInputs
+from torchmedic.records.run import Knobs, Value, Variant
+from torchmedic.runtime.copying import clone
+from torchmedic.runtime.entry import Run
+from torchmedic.runtime.plan import Plan
+from torchmedic.runtime.switches import fastpath_off
+from torchmedic.runtime.tuning import plan_of, run_passes, tune
+from torchmedic.runtime.verified import VerifiedInputs
 from torchmedic.worker.load.requests import Call
+from torchmedic.workloads.shapes import InputSpec
 
 _FOR_GOOD = ExitStack()
 

@@ -13,15 +13,15 @@ from torch import nn
 from torchmedic.capture.record import pickling
 from torchmedic.capture.record.digest import digest, mismatch
 from torchmedic.capture.record.saving import Outcome
-from torchmedic.core.channel import decode
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.recording import BUILD_IT_INSTEAD, RECORDED, Manifest, RecordedCall
-from torchmedic.core.workload import Workload
+from torchmedic.records.channel import decode
+from torchmedic.records.recording import BUILD_IT_INSTEAD, RECORDED, Manifest, RecordedCall
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.repeatable import Generators
+from torchmedic.workloads.workload import Workload
 
 # Calls are reproduced for this long. The second shows state that the first has left behind.
 _REPRODUCING_SECONDS, _FEWEST_REPRODUCED = 2.0, 2

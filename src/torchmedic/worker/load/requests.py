@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.trees import tensors
 from torchmedic.core.callbacks import without_callbacks
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.replay import Listed, Packed, Shapes, pick
-from torchmedic.core.shapes import InputSpec, as_arguments, envelope, parse_input
-from torchmedic.core.workload import Workload
-from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.structure import dtype_name, float_dtype
+from torchmedic.runtime.structure import dtype_name, float_dtype
 from torchmedic.worker.load import lengths
 from torchmedic.worker.load.call import Call as Call
 from torchmedic.worker.load.call import count_elements as count_elements
 from torchmedic.worker.load.call import is_generating
 from torchmedic.worker.load.hubs import Target
+from torchmedic.workloads.replay import Listed, Packed, Shapes, pick
+from torchmedic.workloads.shapes import InputSpec, as_arguments, envelope, parse_input
+from torchmedic.workloads.workload import Workload
 
 # The mean and the spread of each kind of probe. A constant would make a norm divide 0 by 0.
 PROBES = {"random": (0.0, 1.0), "flat": (1.0, 0.01), "offset": (4.0, 1.0)}

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
+from torchmedic.calls.trees import tensors
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import read_text
-from torchmedic.core.samples import SampleFiles
-from torchmedic.core.shapes import InputSpec, parse_input
 from torchmedic.core.units import MIB
-from torchmedic.core.workload import RUN_FOLDER_VARIABLE, Workload
-from torchmedic.rewrite.nested import tensors
 from torchmedic.worker.load import media
 from torchmedic.worker.load.preprocessing import Kind, Preprocessing, Preprocessor
+from torchmedic.workloads.samples import SampleFiles
+from torchmedic.workloads.shapes import InputSpec, parse_input
+from torchmedic.workloads.workload import RUN_FOLDER_VARIABLE, Workload
 
 # Every worker holds all the requests, and no check has time for more than these.
 MAX_REQUESTS = 1000

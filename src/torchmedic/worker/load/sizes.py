@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.shapes import InputSpec, parse_input
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.load.requests import Drawn
 from torchmedic.worker.state import State
+from torchmedic.workloads.shapes import InputSpec, parse_input
 
 # How many steps above its smallest size a range is tried. Each doubling meets one more stride.
 _OFFSETS = (1, 2, 3, 4, 8, 16)

@@ -15,10 +15,7 @@ import torch
 from torch import nn
 
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.recording import RECORDED
-from torchmedic.core.samples import find_samples, has_preprocessing
-from torchmedic.core.shapes import parse_input
-from torchmedic.core.workload import TARGET_FORMS, Workload, packages_above, target_file
+from torchmedic.records.recording import RECORDED
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load import hubs, models
 from torchmedic.worker.load.checkpoint import load_weights
@@ -27,6 +24,9 @@ from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.load.requests import require_method
 from torchmedic.worker.load.samples import load_samples
 from torchmedic.worker.load.saved import load_saved
+from torchmedic.workloads.samples import find_samples, has_preprocessing
+from torchmedic.workloads.shapes import parse_input
+from torchmedic.workloads.workload import TARGET_FORMS, Workload, packages_above, target_file
 
 _POINT_TO_GENERATE = (
     "This model generates, and only one pass of its forward was measured. "

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.rewrite.nested import map_tensors, tensors
 from torchmedic.worker.load.call import Call
 
 

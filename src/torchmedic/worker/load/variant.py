@@ -9,17 +9,16 @@ from torch import nn
 
 from torchmedic.catalog.knobs import active, require_in_effect
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.core.protocol.load import Build, Load, Rewrite
-from torchmedic.core.recording import RECORDED
-from torchmedic.core.records import Variant
-from torchmedic.core.workload import Workload
-from torchmedic.rewrite.origin import Origin
-from torchmedic.rewrite.placeholder import Placeholder
-from torchmedic.rewrite.plan import Plan
-from torchmedic.rewrite.structure import set_eval
-from torchmedic.rewrite.training import tune_for_training
-from torchmedic.rewrite.training.ordinary import with_same_tensors
-from torchmedic.rewrite.tuning import plan_of, tune
+from torchmedic.records.protocol.load import Build, Load, Rewrite
+from torchmedic.records.recording import RECORDED
+from torchmedic.records.run import Variant
+from torchmedic.runtime.origin import Origin
+from torchmedic.runtime.placeholder import Placeholder
+from torchmedic.runtime.plan import Plan
+from torchmedic.runtime.structure import set_eval
+from torchmedic.runtime.training import tune_for_training
+from torchmedic.runtime.training.ordinary import with_same_tensors
+from torchmedic.runtime.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import Requests, make_requests
@@ -27,6 +26,7 @@ from torchmedic.worker.load.targets import load_target
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
+from torchmedic.workloads.workload import Workload
 
 
 @handles(Build)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from torchmedic.core.workload import Workload
 from torchmedic.worker.load.call import Call
+from torchmedic.workloads.workload import Workload
 
 T = TypeVar("T")
 

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.core.protocol.measure import ChooseKernels
-from torchmedic.core.records import Layers, Variant
+from torchmedic.calls.trees import tensors
 from torchmedic.kernels.kernel import Kernel
 from torchmedic.kernels.registry import candidates
-from torchmedic.rewrite.native.stretches import layer_by_layer
-from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.packed import PackedLayer
-from torchmedic.rewrite.tuning import plan_of, tune
+from torchmedic.records.protocol.measure import ChooseKernels
+from torchmedic.records.run import Layers, Variant
+from torchmedic.runtime.native.stretches import layer_by_layer
+from torchmedic.runtime.packed import PackedLayer
+from torchmedic.runtime.tuning import plan_of, tune
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 

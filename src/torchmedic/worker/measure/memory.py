@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchmedic.core import malloc
 from torchmedic.core.heap import release_free_memory
-from torchmedic.core.protocol.measure import ReadMemory
+from torchmedic.records.protocol.measure import ReadMemory
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 

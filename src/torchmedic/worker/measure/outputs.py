@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.core.protocol.measure import InspectOutput, OutputInfo
-from torchmedic.rewrite.layout import FORMATS
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.difference import dense, flatten
+from torchmedic.calls.layout import FORMATS
+from torchmedic.calls.trees import tensors
+from torchmedic.records.protocol.measure import InspectOutput, OutputInfo
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.timing import grad_mode
 from torchmedic.worker.profile.kernels import watch_kernels
 from torchmedic.worker.state import State
-from torchmedic.worker.verify.difference import dense, flatten
 
 _OPERATORS_KEPT = 8
 

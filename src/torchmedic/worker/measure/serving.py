@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from torchmedic.core.protocol.measure import Footprint, ReadFootprint, ServeWindow, Window
+from torchmedic.records.protocol.measure import Footprint, ReadFootprint, ServeWindow, Window
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure import memory
 from torchmedic.worker.measure.callers import callers_of

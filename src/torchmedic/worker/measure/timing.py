@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchmedic.core.protocol.measure import Samples, ServeLargest, TimeBlock, WarmUp
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.trees import tensors
+from torchmedic.records.protocol.measure import Samples, ServeLargest, TimeBlock, WarmUp
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.call import is_generating
 from torchmedic.worker.load.requests import Call, count_elements

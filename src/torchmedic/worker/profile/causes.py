@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from torchmedic.core.observation import Attention, Cure, Observation, Promotion
+from torchmedic.records.observation import Attention, Cure, Observation, Promotion
 from torchmedic.worker.profile import tables
 from torchmedic.worker.profile.cures.alternatives import alternatives
 from torchmedic.worker.profile.cures.attention import FusedAttention

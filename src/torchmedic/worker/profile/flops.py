@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.trees import tensors
 
 _PRODUCTS = {"mm", "bmm", "matmul", "mv", "_sparse_mm"}
 _PRODUCTS_WITH_SUM = {"addmm", "baddbmm", "addmv", "_sparse_addmm"}

@@ -6,8 +6,8 @@ from collections import deque
 
 from torch import nn
 
-from torchmedic.core.observation import Leak
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.trees import tensors
+from torchmedic.records.observation import Leak
 from torchmedic.worker.profile.memory_tracker import MemoryTracer, MemoryTracker, size_of
 from torchmedic.worker.profile.tracing import Subject
 

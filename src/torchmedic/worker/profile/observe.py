@@ -9,13 +9,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.observation import Observation
-from torchmedic.core.protocol.profile import Observe, Profile
+from torchmedic.calls.trees import tensors
 from torchmedic.kernels.onednn import operators as onednn
-from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.structure import dtype_name, float_dtype
-from torchmedic.rewrite.tuning import plan_of
-from torchmedic.rewrite.weights import own_tensors
+from torchmedic.records.observation import Observation
+from torchmedic.records.protocol.profile import Observe, Profile
+from torchmedic.runtime.structure import dtype_name, float_dtype
+from torchmedic.runtime.tuning import plan_of
+from torchmedic.runtime.weights import own_tensors
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.requests import Given
 from torchmedic.worker.profile import onednn_costs, rates, reach, tables, training_mode

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from torchmedic.core.observation import KernelBuilds
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.trees import tensors
+from torchmedic.records.observation import KernelBuilds
 from torchmedic.worker.load.requests import Call, Requests
 from torchmedic.worker.profile import onednn_log, rates
 from torchmedic.worker.profile.onednn_log import Event

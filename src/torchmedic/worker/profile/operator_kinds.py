@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.core.observation import OperatorKind
+from torchmedic.records.observation import OperatorKind
 from torchmedic.worker.profile import flops
 from torchmedic.worker.profile.onednn_log import Event
 from torchmedic.worker.profile.tracing import OperatorCall

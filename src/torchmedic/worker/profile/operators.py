@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchmedic.core.observation import OperatorKind
+from torchmedic.records.observation import OperatorKind
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile import flops, onednn_log
 from torchmedic.worker.profile.cures.alternatives import alternatives

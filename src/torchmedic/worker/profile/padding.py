@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.observation import Cure, Padding
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.trees import tensors
+from torchmedic.records.observation import Cure, Padding
 from torchmedic.worker.load.requests import Call, parameters
 from torchmedic.worker.profile import rates
 from torchmedic.worker.profile.cures.compare import difference

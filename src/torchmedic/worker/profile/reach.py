@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import nn
 
-from torchmedic.core.observation import LayerProfile
-from torchmedic.rewrite.layers import LAYERS
-from torchmedic.rewrite.native.modules import has_kernel
-from torchmedic.rewrite.plan import Plan
+from torchmedic.records.observation import LayerProfile
+from torchmedic.runtime.layers import LAYERS
+from torchmedic.runtime.native.modules import has_kernel
+from torchmedic.runtime.plan import Plan
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.timer import PYTHON, Timings
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.observation import TrainingMode
+from torchmedic.records.observation import TrainingMode
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.memory_tracker import size_of
 from torchmedic.worker.profile.rates import fastest

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.difference import flatten
+from torchmedic.calls.trees import tensors
 from torchmedic.catalog.metrics import Answer
-from torchmedic.rewrite.nested import tensors
 from torchmedic.worker.load.call import Call
-from torchmedic.worker.verify.difference import flatten
 from torchmedic.worker.verify.expected import output_masks
 from torchmedic.worker.verify.generation import Generated, Steps, recording, teacher_forced
 from torchmedic.worker.verify.repeatable import buffers_kept, seed_all

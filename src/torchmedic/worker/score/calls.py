@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmedic.calls.difference import dense
+from torchmedic.calls.trees import leaves
 from torchmedic.catalog.metrics import (
     USER_FORM,
     Answer,
@@ -21,15 +23,14 @@ from torchmedic.catalog.metrics import (
     is_users_own,
 )
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.protocol.score import (
+from torchmedic.records.protocol.score import (
     ListRealCalls,
     MeasureHarm,
     RealCalls,
     SaveReference,
     ScoreCall,
 )
-from torchmedic.core.scores import Sample
-from torchmedic.rewrite.nested import leaves
+from torchmedic.records.scores import Sample
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.load.padding import find_padding_id
@@ -37,7 +38,6 @@ from torchmedic.worker.load.requests import Given
 from torchmedic.worker.score.answers import Asker, as_one_pass
 from torchmedic.worker.score.function import UserMetric
 from torchmedic.worker.state import State
-from torchmedic.worker.verify.difference import dense
 from torchmedic.worker.verify.generation import Steps
 
 

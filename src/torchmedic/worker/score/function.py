@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmedic.catalog.metrics import Answer, Metric
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.scores import Sample
+from torchmedic.records.scores import Sample
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.targets import import_name
 

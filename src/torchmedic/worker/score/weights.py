@@ -1,14 +1,14 @@
 """The weights that a worker holds: their size, their precision and their fingerprint."""
 
-from torchmedic.core.protocol.score import (
+from torchmedic.records.protocol.score import (
     FingerprintWeights,
     InspectWeights,
     SetPrecisions,
     Weights,
 )
-from torchmedic.rewrite import precision
-from torchmedic.rewrite.fingerprint import weights_fingerprint
-from torchmedic.rewrite.tuning import plan_of
+from torchmedic.runtime import precision
+from torchmedic.runtime.fingerprint import weights_fingerprint
+from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 

@@ -9,8 +9,8 @@ import scipy.io
 import scipy.sparse
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.protocol.sparse import PrepareMatrices
 from torchmedic.core.units import format_size
+from torchmedic.records.protocol.sparse import PrepareMatrices
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from torchmedic.core.protocol.measure import Samples
-from torchmedic.core.protocol.sparse import (
+from torchmedic.records.protocol.measure import Samples
+from torchmedic.records.protocol.sparse import (
     InspectProduct,
     LoadProduct,
     ProductInfo,
     TimeProducts,
     WarmUpProduct,
 )
-from torchmedic.core.records import Knobs
+from torchmedic.records.run import Knobs
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.idle import settle

@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from torchmedic.calls.difference import floor
 from torchmedic.core.faults import Fault
-from torchmedic.core.protocol.verify import (
+from torchmedic.records.protocol.verify import (
     CheckGradients,
     CheckOptions,
     CheckOutputs,
@@ -23,14 +24,13 @@ from torchmedic.core.protocol.verify import (
     RunOriginal,
     SecondReference,
 )
-from torchmedic.rewrite.origin import Origin
+from torchmedic.runtime.origin import Origin
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.padding import padded_share
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.load.variant import apply_empty_recipe
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.confirm import confirm
-from torchmedic.worker.verify.difference import floor
 from torchmedic.worker.verify.dropout import find_dropout
 from torchmedic.worker.verify.expected import Expected, ask_original, summarise_outputs
 from torchmedic.worker.verify.generation import (

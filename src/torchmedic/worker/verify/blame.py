@@ -8,17 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchmedic.core.faults import Difference, Fault
-from torchmedic.core.protocol.verify import CheckOptions
-from torchmedic.rewrite.denormals import denormal_mode
-from torchmedic.rewrite.nested import leaves, map_tensors, tensors
-from torchmedic.rewrite.origin import Origin
-from torchmedic.rewrite.structure import is_builtin
-from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.profile.kernels import watch_kernels
-from torchmedic.worker.verify.comparison import Masks, compare
-from torchmedic.worker.verify.difference import (
+from torchmedic.calls.difference import (
     PLAIN_MULTIPLE,
     Flat,
     agrees,
@@ -28,6 +18,16 @@ from torchmedic.worker.verify.difference import (
     sensitivity_limit,
     snapshot,
 )
+from torchmedic.calls.trees import leaves, map_tensors, tensors
+from torchmedic.core.faults import Difference, Fault
+from torchmedic.records.protocol.verify import CheckOptions
+from torchmedic.runtime.denormals import denormal_mode
+from torchmedic.runtime.origin import Origin
+from torchmedic.runtime.structure import is_builtin
+from torchmedic.worker.hooks import intercepted
+from torchmedic.worker.load.requests import Call
+from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.verify.comparison import Masks, compare
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import buffers_kept, copy_call
 

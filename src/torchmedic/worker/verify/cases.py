@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from torchmedic.core.case import Case, script
-from torchmedic.core.protocol.verify import AttemptCase, CaptureCase, ProbeInput
-from torchmedic.rewrite.layout import FORMATS, dimension_order
-from torchmedic.rewrite.structure import dtype_name
+from torchmedic.calls.layout import FORMATS, dimension_order
+from torchmedic.records.case import Case, script
+from torchmedic.records.protocol.verify import AttemptCase, CaptureCase, ProbeInput
+from torchmedic.runtime.structure import dtype_name
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call

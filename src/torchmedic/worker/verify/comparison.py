@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmedic.calls.difference import Flat, difference
 from torchmedic.core.faults import Difference
-from torchmedic.worker.verify.difference import Flat, difference
 from torchmedic.worker.verify.ties import in_expected_order
 
 # For each output that has a value at every position of a padded input, where the padding is.

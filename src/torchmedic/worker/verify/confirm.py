@@ -5,12 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchmedic.core.faults import Difference
-from torchmedic.core.protocol.verify import Agreement, CheckOptions, SecondReference
-from torchmedic.rewrite.origin import Origin
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.comparison import compare, with_masked_from
-from torchmedic.worker.verify.difference import (
+from torchmedic.calls.difference import (
     PLAIN_MULTIPLE,
     Flat,
     allowed_error,
@@ -18,6 +13,11 @@ from torchmedic.worker.verify.difference import (
     is_discrete,
     sensitivity_limit,
 )
+from torchmedic.core.faults import Difference
+from torchmedic.records.protocol.verify import Agreement, CheckOptions, SecondReference
+from torchmedic.runtime.origin import Origin
+from torchmedic.worker.load.requests import Call
+from torchmedic.worker.verify.comparison import compare, with_masked_from
 from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import seed_all

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchmedic.calls.trees import tensors
 from torchmedic.core.faults import Fault
-from torchmedic.rewrite.nested import tensors
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import new_fault

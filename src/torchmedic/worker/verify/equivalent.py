@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.trees import tensors
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Fault
-from torchmedic.core.protocol.verify import CheckOptions
-from torchmedic.rewrite.nested import tensors
-from torchmedic.rewrite.tuning import plan_of
+from torchmedic.records.protocol.verify import CheckOptions
+from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.load.requests import Call, as_calls
 from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.expected import Expected, ask_original, types_of

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.protocol.verify import Agreement, OutputSummary
-from torchmedic.rewrite.layout import dimension_order
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.difference import Flat, floor, is_discrete
+from torchmedic.calls.layout import dimension_order
+from torchmedic.calls.trees import tensors
+from torchmedic.records.protocol.verify import Agreement, OutputSummary
 from torchmedic.worker.load.padding import padded_positions
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.difference import Flat, floor, is_discrete
 from torchmedic.worker.verify.repeatable import Generators, run_once, seed_all
 
 

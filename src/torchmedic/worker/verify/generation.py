@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.protocol.verify import OutputReport, TokenReport
+from torchmedic.calls.difference import difference, floor
+from torchmedic.records.protocol.verify import OutputReport, TokenReport
 from torchmedic.worker.generation import watching_steps
 from torchmedic.worker.load.call import Call
 from torchmedic.worker.verify.blame import new_fault
-from torchmedic.worker.verify.difference import difference, floor
 from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.repeatable import run_once
 from torchmedic.worker.verify.verdict import VariantCheck

@@ -13,19 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmedic.core.faults import Difference, Fault
-from torchmedic.rewrite.nested import map_tensors, tensors
-from torchmedic.rewrite.origin import Origin
-from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.profile.kernels import watch_kernels
-from torchmedic.worker.verify.blame import new_fault
-from torchmedic.worker.verify.difference import (
+from torchmedic.calls.difference import (
     allowed_error,
     dense,
     difference,
     largest,
 )
+from torchmedic.calls.trees import map_tensors, tensors
+from torchmedic.core.faults import Difference, Fault
+from torchmedic.runtime.origin import Origin
+from torchmedic.worker.hooks import intercepted
+from torchmedic.worker.load.requests import Call
+from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.reference import (
     References,
     plain_kernels,

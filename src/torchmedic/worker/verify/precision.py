@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchmedic.calls.difference import difference, flatten, is_discrete, sensitivity_limit
+from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.rewrite.nested import map_tensors, tensors
-from torchmedic.rewrite.origin import Origin
+from torchmedic.runtime.origin import Origin
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.comparison import Masks, compare
-from torchmedic.worker.verify.difference import difference, flatten, is_discrete, sensitivity_limit
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.repeatable import copy_call
 

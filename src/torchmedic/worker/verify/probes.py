@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from torch import nn
 
-from torchmedic.core.protocol.verify import PlannedProbe, ProbeInput, ProbePlan
-from torchmedic.core.replay import pick
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.difference import dense, largest
+from torchmedic.calls.trees import tensors
+from torchmedic.records.protocol.verify import PlannedProbe, ProbeInput, ProbePlan
 from torchmedic.worker.load.padding import find_padding_id, pad, padded_share
 from torchmedic.worker.load.requests import Call, Drawn, Given, Requests, count_elements
-from torchmedic.worker.verify.difference import dense, largest
 from torchmedic.worker.verify.unequal import unequal_shapes
+from torchmedic.workloads.replay import pick
 
 # Each costs a file and two round trips, however quick the model is.
 _MOST_REAL_CALLS = 1000

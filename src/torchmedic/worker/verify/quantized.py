@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.difference import difference, flatten, floor, largest
 from torchmedic.core.faults import Fault
 from torchmedic.kernels.native.quantized import QuantizedKernel
 from torchmedic.kernels.operation import add_and_activate
-from torchmedic.rewrite.native.stretches import layer_by_layer
-from torchmedic.rewrite.tuning import plan_of
+from torchmedic.runtime.native.stretches import layer_by_layer
+from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.hooks import replaced
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.difference import difference, flatten, floor, largest
 from torchmedic.worker.verify.repeatable import buffers_kept
 
 # In a generation these are the prompt and the first step. Later steps only repeat that.

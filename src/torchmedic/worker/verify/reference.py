@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchmedic.rewrite.copying import clone
-from torchmedic.rewrite.denormals import denormal_mode
-from torchmedic.rewrite.nested import map_tensors
-from torchmedic.rewrite.origin import Origin
-from torchmedic.rewrite.structure import float_dtype
-from torchmedic.rewrite.switches import fastpath_off, onednn_off
+from torchmedic.calls.difference import Flat, agrees, dense, flatten, snapshot
+from torchmedic.calls.trees import map_tensors
+from torchmedic.runtime.copying import clone
+from torchmedic.runtime.denormals import denormal_mode
+from torchmedic.runtime.origin import Origin
+from torchmedic.runtime.structure import float_dtype
+from torchmedic.runtime.switches import fastpath_off, onednn_off
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.difference import Flat, agrees, dense, flatten, snapshot
 from torchmedic.worker.verify.repeatable import Generators, buffers_kept, copy_call, run_once
 from torchmedic.worker.verify.widening import staying_wide
 

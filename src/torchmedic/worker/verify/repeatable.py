@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchmedic.rewrite.nested import tensors
+from torchmedic.calls.difference import Flat, flatten, snapshot
+from torchmedic.calls.trees import tensors
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.difference import Flat, flatten, snapshot
 
 
 class Generators:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from torchmedic.calls.difference import Flat, difference, flatten
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.difference import Flat, difference, flatten
 from torchmedic.worker.verify.repeatable import buffers_kept, copy_call, run_once
 
 # This many outputs are kept: enough to see a variant that takes turns between a few buffers.

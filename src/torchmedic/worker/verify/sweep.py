@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
+from torchmedic.calls.difference import allowed_error, difference
 from torchmedic.catalog.operators import get_operator
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.faults import Fault
-from torchmedic.core.protocol.verify import CheckOptions, ProbeInput, Sweep, SweptVariant
-from torchmedic.core.records import Variant
-from torchmedic.rewrite.origin import Origin
+from torchmedic.records.protocol.verify import CheckOptions, ProbeInput, Sweep, SweptVariant
+from torchmedic.records.run import Variant
+from torchmedic.runtime.origin import Origin
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
 from torchmedic.worker.verify import accuracy
-from torchmedic.worker.verify.difference import allowed_error, difference
 from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.reference import References
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmedic.worker.verify.difference import Flat, largest
+from torchmedic.calls.difference import Flat, largest
 
 # Matching compares every row with every other.
 _MOST_ROWS = 2000

@@ -7,8 +7,8 @@ bound by that, and may send a portrait page, or a query that is longer than its 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torchmedic.core.shapes import is_companion
 from torchmedic.worker.load.requests import Drawn
+from torchmedic.workloads.shapes import is_companion
 
 # An input's number, and one of its dimensions.
 Place = tuple[int, int]

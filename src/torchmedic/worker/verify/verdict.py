@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.difference import Flat, difference, flatten, snapshot
+from torchmedic.calls.trees import leaves, tensors
 from torchmedic.core.faults import Difference
-from torchmedic.core.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
-from torchmedic.rewrite.nested import leaves, tensors
-from torchmedic.rewrite.origin import Origin
+from torchmedic.records.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
+from torchmedic.runtime.origin import Origin
 from torchmedic.worker.generation import first_steps
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
 from torchmedic.worker.verify.comparison import compare
-from torchmedic.worker.verify.difference import Flat, difference, flatten, snapshot
 from torchmedic.worker.verify.expected import Expected, layouts_of, types_of
 from torchmedic.worker.verify.gradients import GradientCheck, differentiate
 from torchmedic.worker.verify.quantized import check_quantized_layers

@@ -1,6 +1,6 @@
 """What `bench` measured. Three studies have a view of their own beside this file."""
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Text, View
 from torchmedic.report.views.bench import denormals, shapes, sparse, times

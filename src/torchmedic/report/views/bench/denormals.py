@@ -1,8 +1,8 @@
 """The denormals study."""
 
 from torchmedic.catalog.studies.denormals import SUBNORMAL
-from torchmedic.core.records import Run
 from torchmedic.core.units import format_time
+from torchmedic.records.run import Run
 from torchmedic.report.view import Block
 from torchmedic.report.views.bench.rows import (
     COMPARED,

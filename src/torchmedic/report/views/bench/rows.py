@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torchmedic.core.records import Comparison, Result, Run, format_knobs
+from torchmedic.records.run import Comparison, Result, Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.view import Table
 

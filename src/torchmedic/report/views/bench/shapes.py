@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Sequence
 
-from torchmedic.core.buckets import padded_size
-from torchmedic.core.records import Run
 from torchmedic.core.units import MIB, format_size
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
 from torchmedic.report.views.bench.rows import COMPARED, VARIANT, Row, error, metric, speedup, table
+from torchmedic.workloads.buckets import padded_size
 
 _EVERY = 100
 # Fewer requests say nothing of a trend.

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from torchmedic.core.records import Run
 from torchmedic.core.units import digits, format_size
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
 from torchmedic.report.views.bench.rows import COMPARED, Column, Row, error, metric, table

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.generation import speed_blocks
 from torchmedic.report.view import Block, Text

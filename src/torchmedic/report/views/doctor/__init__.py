@@ -1,6 +1,6 @@
 """The doctor's report, which answers four questions in order. Each has a file here."""
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.kinds import side_by_side
 from torchmedic.report.view import Text, View, section

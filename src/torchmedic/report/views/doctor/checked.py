@@ -1,6 +1,6 @@
 """How far was it checked? The counts stand beside the headline, and the rest is here."""
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.coverage import explain_coverage
 from torchmedic.report.scores import score_method

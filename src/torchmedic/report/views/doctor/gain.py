@@ -1,8 +1,8 @@
 """What did I gain? The figures before and after, and what the recipe does for them."""
 
 from torchmedic.catalog.knobs import all_knobs
-from torchmedic.core.records import Result, Run
 from torchmedic.core.units import digits
+from torchmedic.records.run import Result, Run
 from torchmedic.report import phrases
 from torchmedic.report.generation import speed_blocks
 from torchmedic.report.scores import trade_blocks

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torchmedic.core import noise
-from torchmedic.core.goal import Goal, saving
-from torchmedic.core.records import Result, Run, format_knobs
 from torchmedic.core.units import format_size, format_time
+from torchmedic.records import noise
+from torchmedic.records.goal import Goal, saving
+from torchmedic.records.run import Result, Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.coverage import summarise_coverage
 from torchmedic.report.generation import refused_for_its_text, same_tokens

@@ -1,6 +1,6 @@
 """What the report adds where the model was called from several threads, or trained."""
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 
 

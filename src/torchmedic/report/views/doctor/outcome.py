@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torchmedic.core.records import Comparison, Result, Run
+from torchmedic.records.run import Comparison, Result, Run
 from torchmedic.report import phrases
 
 

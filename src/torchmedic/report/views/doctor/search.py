@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from torchmedic.core import noise
-from torchmedic.core.records import Run, format_knobs
 from torchmedic.core.units import format_size
+from torchmedic.records import noise
+from torchmedic.records.run import Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table
 

@@ -3,7 +3,7 @@
 import shlex
 
 from torchmedic.catalog.knobs import all_knobs
-from torchmedic.core.records import Knobs, Run, format_knobs
+from torchmedic.records.run import Knobs, Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.generation import refused_for_its_text
 from torchmedic.report.prospects import prospects

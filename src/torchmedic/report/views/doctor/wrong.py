@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torchmedic.core.records import Run
+from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.causes import causes
 from torchmedic.report.view import Block, Text

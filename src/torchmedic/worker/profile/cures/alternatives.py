@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.rewrite import layout
+from torchmedic.calls import layout
 from torchmedic.worker.profile import flops
 from torchmedic.worker.profile.cures.compare import Candidate
 from torchmedic.worker.profile.tracing import OperatorCall, flat_tensors

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmedic.core.observation import Cure
+from torchmedic.records.observation import Cure
 from torchmedic.worker.profile import rates
 from torchmedic.worker.profile.tracing import flat_tensors
 

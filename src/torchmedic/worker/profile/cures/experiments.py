@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from torchmedic.rewrite.nested import map_tensors, tensors
+from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.cures.compare import Candidate
 from torchmedic.worker.profile.cures.recording import Experiment

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torchmedic.core.observation import Cure
+from torchmedic.records.observation import Cure
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.cures.compare import Candidate, compare
 from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject

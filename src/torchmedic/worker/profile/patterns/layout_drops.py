@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchmedic.rewrite import layout
+from torchmedic.calls import layout
 from torchmedic.worker.profile import flops, rates
 from torchmedic.worker.profile.tracing import OperatorCall
 

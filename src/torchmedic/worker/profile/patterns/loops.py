@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchmedic.core.observation import TinyOperators
+from torchmedic.records.observation import TinyOperators
 from torchmedic.worker.profile.memory_tracker import owner
 from torchmedic.worker.profile.timer import PYTHON, Timings
 from torchmedic.worker.profile.tracing import OperatorCall, Site

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchmedic.core.observation import RecomputedWeights
-from torchmedic.rewrite.parametrizations import describe
+from torchmedic.records.observation import RecomputedWeights
+from torchmedic.runtime.parametrizations import describe
 from torchmedic.worker.profile import flops
 from torchmedic.worker.profile.memory_tracker import owner
 from torchmedic.worker.profile.timer import Timings

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchmedic.core.observation import PinnedOutput
-from torchmedic.rewrite.nested import leaves
+from torchmedic.calls.trees import leaves
+from torchmedic.records.observation import PinnedOutput
 from torchmedic.worker.profile.memory_tracker import MemoryTracker, owner, size_of
 from torchmedic.worker.profile.tracing import OperatorCall, Site
 

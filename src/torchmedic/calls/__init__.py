@@ -1,0 +1,1 @@
+"""A call of a model: its trees of tensors, their layout, and the one comparison of outputs."""

@@ -1,0 +1,1 @@
+"""The typed run, the worker protocol and the recording. Nothing here imports torch."""

@@ -1,0 +1,60 @@
+"""Requests that give a worker its model."""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+from torchmedic.records.model_info import ModelInfo
+from torchmedic.records.protocol import Request
+from torchmedic.records.run import Knobs, Variant
+from torchmedic.workloads.workload import Workload
+
+
+class TorchBuild(TypedDict):
+    version: str
+    threads: int
+    isa: str
+    onednn: str | None
+    onednn_dtypes: list[str]
+    # The instruction set that they use, or why there are none.
+    native_kernels: str
+
+
+@dataclass(frozen=True)
+class Build(Request[None]):
+    """Hold the user's own model, as it is."""
+
+    handled_in = "load.variant"
+    workload: Workload
+
+
+@dataclass(frozen=True)
+class Rewrite(Request[None]):
+    """After `Build`, hold a variant beside the original."""
+
+    handled_in = "load.variant"
+    variant: Variant
+
+
+@dataclass(frozen=True)
+class Load(Request[float]):
+    """Hold nothing but the variant, ready to be measured. Gives the seconds of its rewrite."""
+
+    handled_in = "load.variant"
+    workload: Workload
+    variant: Variant
+
+
+@dataclass(frozen=True)
+class InspectModel(Request[ModelInfo]):
+    """Build the model, and take a first look at it."""
+
+    handled_in = "load.inspection"
+    workload: Workload
+    knobs: Knobs
+
+
+@dataclass(frozen=True)
+class InspectTorch(Request[TorchBuild]):
+    """What this worker's torch offers."""
+
+    handled_in = "load.inspection"

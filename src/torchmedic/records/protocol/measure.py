@@ -1,0 +1,121 @@
+"""Requests for time and memory. `Load` comes first, unless a request says otherwise."""
+
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+from torchmedic.records.protocol import Request
+from torchmedic.records.run import Layers, Variant
+
+
+class Samples(TypedDict):
+    """One entry for each timed request."""
+
+    latency: list[float]
+    # Only where the requests differ, or in a replay.
+    elements: NotRequired[list[int]]
+    # Only in a replay.
+    rss: NotRequired[list[int]]
+    # Only where calls overlap, and one for the whole block: the seconds from its start to its end.
+    elapsed: NotRequired[list[float]]
+    # Only where some call generates: the seconds to its first token, and the tokens that it wrote.
+    first_token: NotRequired[list[float]]
+    tokens: NotRequired[list[int]]
+
+
+@dataclass(frozen=True)
+class Window:
+    latency: list[float]
+    # From the start of the window, less the time spent making inputs.
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A worker's proportional share of anonymous memory, and the files that it has resident."""
+
+    own: int
+    files: int
+
+
+@dataclass(frozen=True)
+class OutputInfo:
+    heap_peak: int | None
+    output_max: float
+    # For the result's details: the output's layout, and perhaps the kernel and the profile.
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class WarmUp(Request[float]):
+    """Make the first call. Gives its seconds."""
+
+    handled_in = "measure.timing"
+
+
+@dataclass(frozen=True)
+class TimeBlock(Request[Samples]):
+    """Time `count` requests from number `start`, after one untimed call if `lead` is set."""
+
+    handled_in = "measure.timing"
+    start: int
+    count: int
+    replay: bool
+    lead: bool
+
+
+@dataclass(frozen=True)
+class ServeLargest(Request[None]):
+    """Serve the largest request, for its mark on peak memory."""
+
+    handled_in = "measure.timing"
+
+
+@dataclass(frozen=True)
+class ReadMemory(Request[dict[str, int]]):
+    """The bytes of each memory metric, by its name in the run file."""
+
+    handled_in = "measure.memory"
+
+
+@dataclass(frozen=True)
+class ServeWindow(Request[Window]):
+    """Serve back to back from `begin`, on the system's monotonic clock.
+
+    With a `count`, the workers of a group take that many requests from the file `queue` between
+    them. Without one, each serves for `seconds`.
+    """
+
+    handled_in = "measure.serving"
+    begin: float
+    seconds: float
+    queue: str
+    start: int
+    count: int | None
+
+
+@dataclass(frozen=True)
+class ReadFootprint(Request[Footprint]):
+    """The memory that this worker adds to its group."""
+
+    handled_in = "measure.serving"
+
+
+@dataclass(frozen=True)
+class InspectOutput(Request[OutputInfo]):
+    """After `Rewrite`: what one untimed call gives, holds and runs."""
+
+    handled_in = "measure.outputs"
+    profile: bool
+
+
+@dataclass(frozen=True)
+class ChooseKernels(Request[Layers]):
+    """After `Build`: time each layer on each of its kernels, and give hints for the fastest.
+
+    `lean` rules out the kernels that make weights larger.
+    """
+
+    handled_in = "measure.kernel_choice"
+    variant: Variant
+    seconds: float
+    lean: bool = False

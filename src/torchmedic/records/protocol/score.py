@@ -1,0 +1,82 @@
+"""Requests that score a lossy variant on the user's real calls."""
+
+from dataclasses import dataclass
+
+from torchmedic.records.protocol import Request
+from torchmedic.records.scores import Sample
+
+
+@dataclass(frozen=True)
+class RealCalls:
+    # The numbers of the user's requests. One that repeats an earlier one is left out.
+    distinct: list[int]
+    # The metric that suits the model's output, if one does.
+    suitable_metric: str | None
+
+
+@dataclass(frozen=True)
+class ListRealCalls(Request[RealCalls]):
+    """After `Build`."""
+
+    handled_in = "score.calls"
+
+
+@dataclass(frozen=True)
+class SaveReference(Request[list[Sample]]):
+    """After `Build`: save at `path` what the metric needs of the original's output.
+
+    Gives the samples of that output against itself.
+    """
+
+    handled_in = "score.calls"
+    metric: str
+    request: int
+    path: str
+
+
+@dataclass(frozen=True)
+class ScoreCall(Request[list[Sample]]):
+    """After `Rewrite`: compare the variant with the reference at `path`."""
+
+    handled_in = "score.calls"
+    metric: str
+    request: int
+    path: str
+
+
+@dataclass(frozen=True)
+class MeasureHarm(Request[list[float]]):
+    """After `Rewrite`: for each sample, a smooth measure of how far the variant is off."""
+
+    handled_in = "score.calls"
+    metric: str
+    request: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    # The bytes that the variant holds, and the precision of each layer that can have its own.
+    size: int
+    precisions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class InspectWeights(Request[Weights]):
+    """After `Rewrite`."""
+
+    handled_in = "score.weights"
+
+
+@dataclass(frozen=True)
+class SetPrecisions(Request[None]):
+    """After `Rewrite`: give these layers these precisions."""
+
+    handled_in = "score.weights"
+    precisions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class FingerprintWeights(Request[str]):
+    """After `Build`."""
+
+    handled_in = "score.weights"

@@ -1,0 +1,62 @@
+"""Requests of the sparse study. They need NumPy and SciPy, but not torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchmedic.records.protocol import Request
+from torchmedic.records.protocol.measure import Samples
+from torchmedic.records.run import Knobs
+
+
+@dataclass
+class ProductInfo:
+    # Bytes, by the metric's name. None where the heap cannot be tracked.
+    sizes: dict[str, int | None]
+    build_time: float
+    details: dict[str, Any]
+    # None where only the storage was measured.
+    error: float | None = None
+
+
+@dataclass(frozen=True)
+class PrepareMatrices(Request[dict[str, float]]):
+    """Save both sides and their product from float64. Gives their sizes, as params."""
+
+    handled_in = "sparse.matrices"
+    params: dict[str, Any]
+    seed: int
+    folder: str
+    room: int
+
+
+@dataclass(frozen=True)
+class InspectProduct(Request[ProductInfo]):
+    """One variant's exact bytes, and its product's error."""
+
+    handled_in = "sparse.product"
+    params: dict[str, Any]
+    knobs: Knobs
+
+
+@dataclass(frozen=True)
+class LoadProduct(Request[None]):
+    """Hold one variant's two sides, ready to be multiplied."""
+
+    handled_in = "sparse.product"
+    params: dict[str, Any]
+    knobs: Knobs
+
+
+@dataclass(frozen=True)
+class WarmUpProduct(Request[float]):
+    """Multiply once. Gives the seconds."""
+
+    handled_in = "sparse.product"
+
+
+@dataclass(frozen=True)
+class TimeProducts(Request[Samples]):
+    """Time `count` products, after an untimed one."""
+
+    handled_in = "sparse.product"
+    count: int

@@ -1,0 +1,65 @@
+"""A run on example inputs, which shows whether the model is a pure function of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchmedic.calls.trees import map_tensors, tensors
+from torchmedic.core.errors import Unavailable
+from torchmedic.runtime.guards import Guards
+from torchmedic.runtime.runtimes.flat import Flat
+from torchmedic.runtime.runtimes.state import PythonState
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    # The output, with an empty tensor in the place of each tensor.
+    template: Any
+    # For each input that holds ids, by its index, the size of the table that they look up.
+    table_sizes: dict[int, int]
+
+
+class _Lookups(TorchFunctionMode):
+    def __init__(self, inputs: tuple[Tensor, ...]) -> None:
+        super().__init__()
+        self._inputs = {x.data_ptr(): (index, x.numel()) for index, x in enumerate(inputs)}
+        self.table_sizes: dict[int, int] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.embedding:
+            index, count = self._inputs.get(args[0].data_ptr(), (0, None))
+            if count == args[0].numel():
+                self.table_sizes[index] = len(args[1])
+        return func(*args, **(kwargs or {}))
+
+
+def run_trial(flat: Flat, outside: PythonState) -> TrialRun:
+    """`flat` is a copy that may be spoilt. The globals that it reads are added to `outside`."""
+    example, own = flat.example_inputs(), PythonState(Guards())
+    own.add_model(flat.model)
+    own.add(example)
+    with torch.random.fork_rng(devices=[]):
+        generator = torch.get_rng_state()
+        with outside.watching_globals():
+            output = flat.nested(*example)
+        if not own.guards.hold() or not outside.guards.hold():
+            raise Unavailable(
+                "the model changes its state or its inputs, which a runtime would not"
+            )
+        again = flat(*example)
+        with _Lookups(example) as lookups:
+            flat(*example)
+        drew = not torch.equal(generator, torch.get_rng_state())
+    pairs = zip(tensors(output), again, strict=True)
+    if drew or not all(map(_agree, pairs)):
+        raise Unavailable("the model draws random numbers, which a runtime would not repeat")
+    return TrialRun(map_tensors(lambda tensor: tensor.new_empty(0), output), lookups.table_sizes)
+
+
+def _agree(pair: tuple[Tensor, Tensor]) -> bool:
+    one, other = pair
+    return one.shape == other.shape and bool(torch.isclose(one, other, equal_nan=True).all())

@@ -57,6 +57,12 @@ def test_keys_that_a_later_version_adds_are_ignored():
     assert load_run(PATH) == sample()
 
 
+def test_a_summary_keeps_the_keys_and_values_of_another_release():
+    summary = {"later": {"a": [1]}, "outcome": "undreamt-of", "rejected": [{"knobs": {}}]}
+    PATH.write_text(json.dumps(to_data(sample()) | {"summary": summary}))
+    assert load_run(PATH).summary == summary
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -1,12 +1,12 @@
 """Subnormal, NaN and infinite values by their bits, which no flush-to-zero mode can hide."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-KINDS = ("subnormal", "nan", "infinite")
+KINDS: Final = ("subnormal", "nan", "infinite")
 Array = NDArray[Any]
 
 

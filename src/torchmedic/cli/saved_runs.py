@@ -12,7 +12,7 @@ _BAD_VALUE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 @contextmanager
 def blaming_damage(*paths: Path) -> Iterator[None]:
-    """Loading cannot check a run's summary, samples and details, whose keys are each command's own.
+    """Loading does not check a run's summary, samples and details, which differ between releases.
 
     So damage to those shows only when a report reads them.
     """

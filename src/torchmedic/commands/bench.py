@@ -24,6 +24,7 @@ from torchmedic.engine.workloads import user_workload
 from torchmedic.records.bench_case import BenchCase
 from torchmedic.records.recording import RecordedModel
 from torchmedic.records.run import Knobs, Result, Run
+from torchmedic.records.summary import Summary
 from torchmedic.workloads.shapes import parse_input
 from torchmedic.workloads.workload import TARGET_FORMS, Workload, target_file
 
@@ -130,7 +131,7 @@ def plan(
     train: bool,
     quick: bool,
     options: dict[str, Any],
-) -> tuple[Settings, list[BenchCase], dict[str, Any]]:
+) -> tuple[Settings, list[BenchCase], Summary]:
     """Everything that can be settled and checked without a worker."""
     if not isinstance(what, str | os.PathLike):
         raise TorchmedicError(
@@ -149,7 +150,7 @@ def plan(
     shared = {key: value for key, value in options.items() if key not in own}
     _check_own(study, name, own)
     variants = axes.variants(varied, shared.get("threads"))
-    summary: dict[str, Any] = {"what": title, "train": train, "quick": quick}
+    summary: Summary = {"what": title, "train": train, "quick": quick}
     if study:
         _refuse(f"the study {study.name}", input=inputs, param=given, train=train > study.trains)
         settings, cases = _study(study, variants, own, shared, summary)
@@ -200,7 +201,7 @@ def _study(
     variants: list[Knobs],
     own: dict[str, Any],
     shared: dict[str, Any],
-    summary: dict[str, Any],
+    summary: Summary,
 ) -> tuple[Settings, list[BenchCase]]:
     if study.name == "shapes" and "requests" in shared:
         own.setdefault("n", shared["requests"])

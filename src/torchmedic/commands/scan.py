@@ -85,7 +85,8 @@ def _count(session: Session, shard: Path, tensors: list[Stored]) -> list[Stored]
 
 
 def _conclude(run: Run, checkpoint: Checkpoint, flushing: bool) -> None:
-    for kind in (*KINDS, "values"):
+    run.summary["values"] = sum(result.value("values") or 0 for result in run.results)
+    for kind in KINDS:
         run.summary[kind] = sum(result.value(kind) or 0 for result in run.results)
     for result in run.results:
         name, counts = result.workload, {k: int(result.value(k) or 0) for k in (*KINDS, "values")}

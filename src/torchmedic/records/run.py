@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-Value = str | int
-Knobs = dict[str, Value]
+from torchmedic.records.summary import Knobs as Knobs
+from torchmedic.records.summary import Summary
+from torchmedic.records.summary import Value as Value
+
 Layers = dict[str, dict[str, Any]]
 Status = Literal["ok", "skipped", "failed", "crashed", "timeout"]
 # Why a result's status is not "ok". docs/formats.md explains each.
@@ -120,8 +122,7 @@ class Finding:
 class Run:
     """Everything that one command measured.
 
-    `summary` holds what the command concluded, under keys of its own. `recipe` names the
-    doctor's knobs and the two results that confirm them.
+    `recipe` names the doctor's knobs and the two results that confirm them.
     """
 
     command: str
@@ -133,7 +134,7 @@ class Run:
     comparisons: list[Comparison] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     recipe: dict[str, Any] | None = None
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: Summary = field(default_factory=Summary)
     notes: list[str] = field(default_factory=list)
 
     def result(self, id: str) -> Result:

@@ -67,6 +67,8 @@ class RunFile(Run):
     comparisons: list[Comparison]
     findings: list[Finding]
     recipe: SavedRecipe | None = None  # type: ignore[assignment]
+    # Not checked against `Summary`, whose keys and values differ from release to release.
+    summary: dict[str, Any] = field(default_factory=dict)  # type: ignore[assignment]
     # JSON has no NaN or infinity. These are the paths to the strings that stand for them.
     non_finite: list[list[str | int]] = field(default_factory=list)
 

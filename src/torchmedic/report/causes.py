@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.rules import place
@@ -11,6 +10,7 @@ from torchmedic.records import noise
 from torchmedic.records.evidence import Memory, Trial, observations, trials
 from torchmedic.records.observation import LayerProfile, Observation
 from torchmedic.records.run import Run, format_knobs
+from torchmedic.records.summary import Summary
 from torchmedic.report import phrases
 from torchmedic.report.prospects import confirmed_speedup, unreached
 from torchmedic.report.view import Block, Table, Text, filled
@@ -116,7 +116,7 @@ def _kinds(seen: Observation) -> str:
     return f"By kind of layer, the time goes to {phrases.listed(parts)}."
 
 
-def _memory(summary: dict[str, Any]) -> list[str]:
+def _memory(summary: Summary) -> list[str]:
     sides = {side: Memory(**data) for side, data in summary.get("memory", {}).items()}
     if "before" not in sides:
         return []

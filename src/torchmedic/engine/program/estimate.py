@@ -21,7 +21,7 @@ def estimate(run: Run, launch: float = 0.0) -> dict[str, float] | None:
         setup += launch
     step, saved_in_a_step = program.get("step"), 0.0
     for name, facts in program["models"].items():
-        own = facts.get("run")
+        own = facts.get("run", {})
         timing = own and run.comparison(own["recipe"]["candidate"])
         if not timing or "workers" in own["summary"]:
             continue

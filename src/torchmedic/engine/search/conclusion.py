@@ -6,16 +6,15 @@ from torchmedic.catalog.knobs import active, environment
 from torchmedic.catalog.recipe import Recipe
 from torchmedic.engine.search.budget import Costs, budget_to_settle
 from torchmedic.engine.search.confirmation import Confirmation
+from torchmedic.engine.search.state import rejection
 from torchmedic.engine.verify.accuracy import AccuracyReport
 from torchmedic.records import noise
 from torchmedic.records.goal import Goal
-from torchmedic.records.rejections import rejection
 from torchmedic.records.run import Knobs, Variant
+from torchmedic.records.summary import Rejection
 
 
-def objection(
-    goal: Goal, knobs: Knobs, confirmed: Confirmation, cures: bool
-) -> dict[str, Any] | None:
+def objection(goal: Goal, knobs: Knobs, confirmed: Confirmation, cures: bool) -> Rejection | None:
     """Why the winner with these `knobs` may not be the recipe; None if it may."""
     before, after, timing = confirmed.before, confirmed.after, confirmed.timing
     if after.status != "ok" or timing is None:

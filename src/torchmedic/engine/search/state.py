@@ -14,8 +14,8 @@ from torchmedic.engine.search.budget import LATER_SETUPS, Costs
 from torchmedic.engine.search.space import setup_time
 from torchmedic.records import noise, stats
 from torchmedic.records.goal import saving
-from torchmedic.records.rejections import RejectionCode, rejection
 from torchmedic.records.run import Comparison, Knobs, Result, Variant, format_knobs
+from torchmedic.records.summary import Rejection, RejectionCode
 from torchmedic.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,15 @@ logger = logging.getLogger(__name__)
 _SHARE_OF_A_BENCHMARK = 0.25
 # Time to spare buys each worker more timing, and so tells smaller gains from noise.
 _SHARE_OF_A_WORKER = 0.015
+
+
+def rejection(
+    knobs: Knobs, code: RejectionCode, reason: str, timing: Comparison | None = None
+) -> Rejection:
+    entry = Rejection(knobs=knobs, reason_code=code, reason=reason)
+    if timing:
+        entry |= {"speedup": timing.speedup, "low": timing.low, "high": timing.high}
+    return entry
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class SearchState:
         self.start = self.best = start
         # The speed-up of `best` so far: only an estimate, and never reported.
         self.speedup = 1.0
-        self.rejected: list[dict[str, Any]] = []
+        self.rejected: list[Rejection] = []
         # What each knob of `best` adds to the others.
         self.contributions: list[dict[str, Any]] = []
         # Set where --min-score judges the lossy variants.

@@ -80,7 +80,7 @@ def _steps(run: Run, parts: Parts) -> list[Block]:
     delivery = []
     if knobs:
         command = program["name"] + (" ..." if program["has_arguments"] else "")
-        line = f"torchmedic run {shlex.quote(run.summary['recipe'])} -- {command}"
+        line = f"torchmedic run {shlex.quote(str(run.summary['recipe']))} -- {command}"
         delivery.append(Step("Start your command through torchmedic, with no edit to it:", [line]))
     lines = list(rerun.caution(run))
     for name, part in parts.items():

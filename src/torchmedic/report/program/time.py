@@ -4,6 +4,7 @@ from typing import Any
 
 from torchmedic.core.units import format_time
 from torchmedic.records.run import Run
+from torchmedic.records.summary import Program
 from torchmedic.report import phrases
 from torchmedic.report.program.training import step_blocks
 from torchmedic.report.view import Block, Table, Text
@@ -51,7 +52,7 @@ def blocks(run: Run) -> list[Block]:
     return [Table(title, [], rows), *step_blocks(run), Text("", notes)]
 
 
-def _autograd(program: dict[str, Any]) -> list[str]:
+def _autograd(program: Program) -> list[str]:
     return [
         f"The program calls {name} with autograd on, and never uses the gradients. Wrap the call "
         "in torch.inference_mode(), as the measurements here do."

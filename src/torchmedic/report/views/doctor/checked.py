@@ -17,15 +17,15 @@ def blocks(run: Run) -> list[Block]:
     return [Text("", lines + [note for note in run.notes if note not in said_above])]
 
 
-def _error(run: Run, check: str) -> float | None:
-    return run.result(run.summary[check]).value("error") if run.summary.get(check) else None
+def _error(run: Run, check: str | None) -> float | None:
+    return run.result(check).value("error") if check else None
 
 
 def _errors(run: Run) -> list[str]:
-    sides = {"with the recipe": _error(run, "gate")}
+    sides = {"with the recipe": _error(run, run.summary.get("gate"))}
     # Without a float64 copy the model is its own reference, and its error of 0 would say nothing.
     if run.summary.get("coverage", {}).get("float64") != 0:
-        sides["as the model is"] = _error(run, "baseline_gate")
+        sides["as the model is"] = _error(run, run.summary.get("baseline_gate"))
     errors = [
         f"{phrases.error(error)} {side}" for side, error in sides.items() if error is not None
     ]

@@ -30,7 +30,7 @@ def around(run: Run, knobs: Knobs, delivery: list[Step], advice: list[str]) -> l
 
 
 def _delivery_steps(run: Run, knobs: Knobs) -> list[Step]:
-    path, found = run.summary["recipe"], []
+    path, found = str(run.summary["recipe"]), []
     if knobs.keys() - _process_settings(knobs).keys():
         code = ["import torchmedic", f"model = torchmedic.apply(model, {path!r})"]
         found.append(Step("In your code, apply the recipe once the model is loaded:", code))

@@ -75,6 +75,24 @@ def test_each_model_gets_its_part_of_one_recipe_and_the_estimate_follows_their_s
     assert "secret" not in page + Path("run.json").read_text() + Path("recipe.toml").read_text()
 
 
+def test_an_edited_recipe_is_kept_and_the_doctors_own_output_is_not(doctor):
+    def copies():
+        run = doctor([model("Big", (2, 10)), model("Small", (12, 5))], seconds=20)
+        return markdown.render(view_of(run)), sorted(Path().glob("recipe.backup*"))
+
+    recipe = Path("recipe.toml")
+    assert copies()[1] == []
+    recipe.write_bytes(recipe.read_bytes().replace(b"\n", b"\r\n"))  # As git may check it out.
+    assert copies()[1] == []
+    edits = [recipe.read_text() + "# Slower on the old hosts.\n", "format = 1\n"]
+    for number, edited in enumerate(edits, 1):
+        recipe.write_text(edited)
+        page, kept = copies()
+        assert [copy.read_text() for copy in kept] == edits[:number]
+        assert f"kept as recipe.backup-{number}.toml" in page
+        assert list(load_recipe(recipe).models) == ["Big", "Small"]
+
+
 def test_no_estimate_is_made_from_a_speed_that_is_inconclusive(doctor):
     run = doctor([model("Net", (2, 10))], seconds=20)
     assert estimate(run)["speedup"] > 1

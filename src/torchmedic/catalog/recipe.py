@@ -3,6 +3,7 @@
 A program's recipe has these once for each of its models, and its process settings at the top.
 """
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from torchmedic.catalog.knobs import get_knob, parse_knobs
 from torchmedic.catalog.knobs.quantize import PRECISIONS
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.core.files import check_writable, read_toml, write_text
+from torchmedic.core.files import check_writable, keep_copy, read_text, read_toml, write_text
 from torchmedic.records.run import Variant
 from torchmedic.workloads.shapes import parse_input
 
@@ -238,7 +239,19 @@ def _settings_tables(recipe: Recipe | ModelRecipe) -> dict[str, Any]:
     return tables
 
 
-def save_recipe(recipe: Recipe, path: Path) -> None:
+def _with_checksum(text: str) -> str:
+    """The first line tells the doctor's own output from a file that someone has edited."""
+    checksum = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+    return f"# Checksum {checksum}. Once you edit this file, the doctor keeps a copy.\n{text}"
+
+
+def _is_unedited(path: Path) -> bool:
+    text = read_text(path, "recipe")
+    return text == _with_checksum(text.partition("\n")[2])
+
+
+def save_recipe(recipe: Recipe, path: Path) -> Path | None:
+    """Gives the copy of the file that it replaces, unless that was its own unedited output."""
     import tomli_w
 
     data = {"format": recipe.format} | _settings_tables(recipe)
@@ -251,4 +264,6 @@ def save_recipe(recipe: Recipe, path: Path) -> None:
     # One line a list keeps a model's shape hints readable. Strings hold no raw line break.
     compact = lines.replace("[\n", "[").replace(",\n]", "]").replace(",\n", ", ")
     check_replaceable(path)
-    write_text(path, _HEADER + compact)
+    copy = keep_copy(path) if path.exists() and not _is_unedited(path) else None
+    write_text(path, _with_checksum(_HEADER + compact))
+    return copy

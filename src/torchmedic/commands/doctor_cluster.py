@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchmedic.catalog.recipe import Recipe, check_replaceable, load_recipe, save_recipe
-from torchmedic.commands.outputs import holding
+from torchmedic.catalog.recipe import Recipe, check_replaceable, load_recipe
+from torchmedic.commands.outputs import holding, write_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
@@ -66,7 +66,7 @@ def tune_each_kind(session: Session, workload: Workload, options: DoctorOptions)
                 errors.append(outcome.failure())
                 kinds[index]["error"] = outcome.error[0]
                 continue
-            save_recipe(outcome.value, paths[index])
+            write_recipe(session, outcome.value, paths[index])
             summary = theirs.summary | {"recipe": str(paths[index])}
             if len(cpus) == 1:
                 run.recipe, run.summary = theirs.recipe, summary | {"hosts": run.summary["hosts"]}

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchmedic.catalog.knobs import active
-from torchmedic.catalog.recipe import ModelRecipe, Recipe, load_recipe, save_recipe
+from torchmedic.catalog.recipe import ModelRecipe, Recipe, load_recipe
 from torchmedic.commands import program
+from torchmedic.commands.outputs import write_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program.estimate import estimate
@@ -73,7 +74,7 @@ class _Tuner:
                 model.class_name, tuple(model.methods), variant, own
             )
         # Saved after each model, so that an interrupt loses no part that is confirmed.
-        save_recipe(self.recipe(), self._options.recipe)
+        write_recipe(session, self.recipe(), self._options.recipe)
 
     def recipe(self) -> Recipe:
         return Recipe(Variant(self._process or {}), self._machine, models=self._parts)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import write_text
 from torchmedic.engine.session import Session
@@ -49,6 +50,13 @@ def open_session(
             if session.has_measured:
                 error.run = session.run
             raise
+
+
+def write_recipe(session: Session, recipe: Recipe, path: Path) -> None:
+    if copy := save_recipe(recipe, path):
+        note = f"The earlier {path} may hold your edits, so it is kept as {copy}."
+        session.run.notes.append(note)
+        session.progress.announce(note)  # An interrupt may leave no report.
 
 
 def _write_html(session: Session) -> None:

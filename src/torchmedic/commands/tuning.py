@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchmedic.catalog.knobs import needing
-from torchmedic.catalog.recipe import Recipe, save_recipe
+from torchmedic.catalog.recipe import Recipe
+from torchmedic.commands.outputs import write_recipe
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.diagnosis import Diagnosis
 from torchmedic.engine.score.doctor import plan_scores
@@ -118,7 +119,7 @@ class _Tuning:
         held = winner.variant if winner else self.baseline
         if search:
             self._summarise(search, held)
-        save_recipe(self._with_evidence_of_loss(recipe, held), self.options.recipe)
+        write_recipe(self.session, self._with_evidence_of_loss(recipe, held), self.options.recipe)
         if winner:
             self.diagnosis.observe("after", winner.variant)
         if search and self.scores:

@@ -1,10 +1,12 @@
 """Reading the files that users write, and writing ours so that nothing is lost."""
 
 import errno
+import itertools
 import json
 import math
 import os
 import re
+import shutil
 import tempfile
 import tomllib
 from contextlib import suppress
@@ -117,6 +119,17 @@ def write_text(path: Path, text: str) -> None:
         raise TorchmedicError(f"cannot write '{path}': {error.strerror}") from None
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def keep_copy(path: Path) -> Path:
+    """Copy `name.toml` to the first of `name.backup-1.toml`, `name.backup-2.toml`… that is free."""
+    names = (path.with_stem(f"{path.stem}.backup-{number}") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    try:
+        shutil.copy(path, copy)
+    except OSError as error:
+        raise TorchmedicError(f"cannot keep a copy of '{path}': {error.strerror}") from None
+    return copy
 
 
 def _scratch(path: Path) -> Path:

@@ -16,7 +16,7 @@ from typer.main import get_command
 import torchmedic
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.rules import all_rules
-from torchmedic.cli.main import app
+from torchmedic.cli.app import app
 from torchmedic.kernels.registry import all_kernels
 from torchmedic.workloads.shapes import parse_inputs
 

@@ -11,7 +11,7 @@ import typer
 
 import torchmedic
 from torchmedic.catalog.knobs import get_knob
-from torchmedic.cli.main import app
+from torchmedic.cli.app import app
 
 SAVED = Path(__file__).parent / "data" / "released-api.json"
 RELEASED = json.loads(SAVED.read_text())

@@ -4,10 +4,11 @@ The names in `__all__` are the whole public interface; every submodule is privat
 first use, so that the command line and the measuring functions never import torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
+# Every Python under `torchmedic run` imports this file, and `typing` would slow its start.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from torchmedic.commands.bench import bench
     from torchmedic.commands.check import check
     from torchmedic.commands.doctor import doctor
@@ -40,7 +41,9 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -121,7 +121,7 @@ def test_a_model_of_another_structure_is_named_at_exit():
 def test_a_recipe_that_matched_nothing_says_so_once(words, status):
     done = run(*words)
     assert (done.returncode, done.stdout) == (status, "")
-    assert done.stderr.count("matched nothing: no Net was seen being called") == 1
+    assert done.stderr.count("matched nothing: no Python that torchmedic reached imported") == 1
 
 
 def test_a_command_that_cannot_start_gets_only_its_error():
@@ -146,12 +146,6 @@ def test_the_users_own_sitecustomize_runs_and_torch_is_not_imported(monkeypatch)
     plain = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert plain.stdout.startswith("7 False")
     assert run(sys.executable, "-c", script).stdout == plain.stdout
-
-
-def test_a_recipe_without_models_puts_nothing_into_python():
-    Path("recipe.toml").write_text('format = 1\n[knobs]\nfuse = "on"\n')
-    done = run(sys.executable, "-c", "import sys; print('torchmedic' in sys.modules)")
-    assert (done.stdout, done.stderr) == ("False\n", "")
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_bad_input_gets_one_message_and_status_2(cli, words, message):
 
 def test_the_parent_never_imports_torch():
     script = (
-        "import sys, torchmedic, torchmedic.cli.main, torchmedic.catalog.knobs as knobs;"
+        "import sys, torchmedic, torchmedic.cli.app, torchmedic.catalog.knobs as knobs;"
         "torchmedic.doctor, torchmedic.check, torchmedic.bench, knobs.all_knobs();"
         "sys.exit('torch' in sys.modules)"
     )

@@ -5,7 +5,6 @@ A program's recipe has these once for each of its models, and its process settin
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,12 @@ from torchmedic.catalog.knobs import get_knob, parse_knobs
 from torchmedic.catalog.knobs.quantize import PRECISIONS
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.files import check_writable, keep_copy, read_text, read_toml, write_text
+from torchmedic.records.recipe import FORMAT
+from torchmedic.records.recipe import ModelRecipe as ModelRecipe
+from torchmedic.records.recipe import Recipe as Recipe
 from torchmedic.records.run import Variant
 from torchmedic.workloads.shapes import parse_input
 
-FORMAT = 2
 _HEADER = "# Written by torchmedic doctor. Use it with torchmedic.apply() and torchmedic run.\n"
 
 Rule = tuple[str, Callable[[Any], bool]]
@@ -80,46 +81,6 @@ _LAYER: dict[str, Rule] = {
 _LAYER_IN_FORMAT_1 = _LAYER | {
     "kernel": _one_of("onednn", "torch", "conv", "winograd2", "winograd4")
 }
-
-
-@dataclass(frozen=True)
-class ModelRecipe:
-    """The part of a program's recipe for the models of one class and `verified["structure"]`."""
-
-    class_name: str
-    # The methods that the program enters the model by.
-    calls: tuple[str, ...] = ("forward",)
-    variant: Variant = field(default_factory=Variant)
-    verified: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    variant: Variant = field(default_factory=Variant)
-    verified: dict[str, Any] = field(default_factory=dict)
-    # From format 2 on, the hash in `structure` covers the parameters' dtypes.
-    format: int = FORMAT
-    # By the names that reports call them. With these, `variant` holds only process settings.
-    models: dict[str, ModelRecipe] = field(default_factory=dict)
-
-    def find(self, class_name: str, structure: str) -> str | None:
-        """The name of the table in `models` for such a model."""
-        for name, model in self.models.items():
-            if (model.class_name, model.verified["structure"]) == (class_name, structure):
-                return name
-        return None
-
-    def of_model(self, name: str) -> "Recipe":
-        """All that holds for one of `models`, as a recipe for that model alone."""
-        model = self.models[name]
-        variant = Variant(self.variant.knobs | model.variant.knobs, model.variant.layers)
-        verified = self.verified | model.verified | {"calls": list(model.calls)}
-        return Recipe(variant, verified, self.format)
-
-    @property
-    def is_for_forward(self) -> bool:
-        """Whether the verified inputs are arguments of `forward`, and not of another method."""
-        return list(self.verified.get("calls", ["forward"])) == ["forward"]
 
 
 def _check_table(table: Any, rules: dict[str, Rule], where: str) -> None:

@@ -1,84 +1,30 @@
-"""The entry point, and the one place where errors become messages and exit statuses."""
+"""The entry point. The time that `run` takes to start is the program's, so it imports little."""
 
-import signal
+import os
 import sys
-from typing import Annotated, NoReturn
 
-import typer
+from torchmedic.commands.launch import become, run_environment
+from torchmedic.core.bootstrap import standard_library_first
 
-from torchmedic.catalog import discover
-from torchmedic.cli.user_command import TakesCommand
-from torchmedic.core.errors import TorchmedicError
-
-_TAKE_A_COMMAND = ("doctor", "check", "bench")
-
-app = typer.Typer(
-    help="Make a PyTorch program faster on a CPU, and check that its answers stay the same.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for _command in discover("torchmedic.cli.commands", "command"):
-    _name = _command.__module__.rpartition(".")[2]
-    app.command(_name, cls=TakesCommand if _name in _TAKE_A_COMMAND else None)(_command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"torchmedic {version('torchmedic')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
-    ] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show whole tracebacks.")] = False,
-) -> None:
-    pass
-
-
-def _fail(error: Exception, debug: bool) -> NoReturn:
-    import traceback
-
-    from torchmedic.core.files import NO_ROOM
-    from torchmedic.report.terminal import printable
-
-    if isinstance(error, OSError) and error.errno in NO_ROOM:
-        known = TorchmedicError(
-            f"cannot write {error.filename or 'a file'}: {error.strerror}",
-            "free some space for the output and in the temporary folder, which TMPDIR sets",
-        )
-    elif not isinstance(error, TorchmedicError):
-        message = f"unexpected {type(error).__name__}: {error}"
-        known = TorchmedicError(message, "this is a bug in torchmedic; --debug shows where")
-    else:
-        known = error
-    trace = known.trace or ""
-    if debug:
-        in_worker = getattr(error.__cause__, "details", {}).get("debug", "")
-        trace = in_worker or "".join(traceback.format_exception(error))
-    print(printable(f"{trace}error: {known}"), file=sys.stderr)
-    sys.exit(known.exit_status)
+_VERBOSITIES = {(): "normal", ("--quiet",): "quiet", ("--verbose",): "verbose"}
 
 
 def main() -> None:
-    # --debug may stand anywhere before a "--", after which the words are another command's.
     words = sys.argv[1:]
+    if words[:1] != ["run"]:
+        _run_command(words)
+        return
     end = words.index("--") if "--" in words else len(words)
-    ours = [word for word in words[:end] if word != "--debug"]
-    endings = [signal.SIGTERM, signal.SIGHUP] if hasattr(signal, "SIGHUP") else [signal.SIGTERM]
-    for name in endings:
-        if signal.getsignal(name) is signal.SIG_DFL:  # Under nohup, a hang-up stays ignored.
-            signal.signal(name, signal.default_int_handler)
-    try:
-        app(ours + words[end:], prog_name="torchmedic")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except Exception as error:
-        _fail(error, debug=len(ours) < end)
+    verbosity, command = _VERBOSITIES.get(tuple(words[1:end])), words[end + 1 :]
+    # A script's folder may be on the path here too, by PYTHONPATH or `python -m`.
+    with standard_library_first():
+        if verbosity and command and os.name == "posix":
+            # It returns only if the command cannot start, which the long way then explains.
+            become(command, run_environment(verbosity))
+        _run_command(words)
+
+
+def _run_command(words: list[str]) -> None:
+    from torchmedic.cli.app import run_command
+
+    run_command(words)

@@ -58,3 +58,19 @@ class TakesCommand(TyperCommand):
                 raise TorchmedicError(
                     "your own command must come after --", f"write: {shlex.join(mended)}"
                 )
+
+
+class Runs(TakesCommand):
+    """All words after `--` are the command, and a word before it is the recipe."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        self._refuse_python_as_target(args[:end])
+        rest = TyperCommand.parse_args(self, ctx, args[:end])
+        if not args[end + 1 :] or ctx.params["words"]:
+            raise TorchmedicError(
+                "run takes at most one recipe, and your own command after --",
+                "write it like: torchmedic run -- python predict.py",
+            )
+        ctx.params["words"] = args[end + 1 :]
+        return rest

@@ -1,17 +1,30 @@
-"""The variables that get a module of `capture` into a command's Python processes."""
+"""Gets a module of `capture` into a command's Python processes.
 
-import json
+Each of them imports this file as it starts, so it imports only what Python has loaded by then.
+"""
+
 import os
-from collections.abc import Mapping
-from pathlib import Path
+import sys
 
-# The folder of our sitecustomize.py, which reads the two variables below.
-_STARTUP = str(Path(__file__).resolve().parents[1] / "capture" / "startup")
-_TASKS, _PROBLEMS = "TORCHMEDIC_TASKS", "TORCHMEDIC_PROBLEMS"
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from pathlib import Path
+    from types import ModuleType
+
+# The folder of our sitecustomize.py, which reads the three variables below.
+_STARTUP = os.path.realpath(f"{__file__}/../../capture/startup")
+_TASKS, _ARGUMENT, _PROBLEMS = "TORCHMEDIC_TASKS", "TORCHMEDIC_TASK_{}", "TORCHMEDIC_PROBLEMS"
+# For `core/matches.py`: the command's process id, a colon, and the file.
+MATCHES = "TORCHMEDIC_MATCHES"
+
+
+def is_off() -> bool:
+    return os.environ.get("TORCHMEDIC", "").strip().lower() in ("off", "0", "false", "no")
 
 
 def with_task(
-    base: Mapping[str, str], task: str, argument: str, problems: Path | None = None
+    base: "Mapping[str, str]", task: str, argument: str, problems: "Path | None" = None
 ) -> dict[str, str]:
     """`base`, changed so that each Python calls `torchmedic.capture.TASK.start(argument)` first.
 
@@ -22,9 +35,55 @@ def with_task(
     folders = base["PYTHONPATH"].split(os.pathsep) if base.get("PYTHONPATH") else []
     others = [folder for folder in folders if folder != _STARTUP]
     environment["PYTHONPATH"] = os.pathsep.join([_STARTUP, *others])
-    earlier = json.loads(base.get(_TASKS, "{}"))
-    earlier.pop(task, None)
-    environment[_TASKS] = json.dumps({task: argument} | earlier)
+    environment[_TASKS] = " ".join(dict.fromkeys([task, *base.get(_TASKS, "").split()]))
+    environment[_ARGUMENT.format(task)] = argument
     if problems:
         environment[_PROBLEMS] = str(problems)
     return environment
+
+
+def say(message: str) -> None:
+    """A line on stderr. Unlike a Python warning it never raises, even where stderr is closed."""
+    try:
+        sys.stderr.write(f"torchmedic: {message}\n")
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):
+        pass
+
+
+class standard_library_first:
+    """Within it, `import html` is Python's own, even where the user has an html.py.
+
+    Before it and after it, the program's imports find what they would find without torchmedic.
+    """
+
+    def __enter__(self) -> None:
+        library = os.path.dirname(os.__file__)  # noqa: PTH120
+        ahead = sys.path[: sys.path.index(library)] if library in sys.path else []
+        self._shadowed = {name for folder in ahead for name in _standard_names_in(folder)}
+        self._path, self._theirs = sys.path, self._take_shadowed()
+        if self._shadowed:
+            sys.path = sys.path[len(ahead) :] + ahead
+
+    def __exit__(self, *error: object) -> None:
+        self._take_shadowed()
+        sys.modules.update(self._theirs)
+        sys.path = self._path
+
+    def _take_shadowed(self) -> "dict[str, ModuleType]":
+        names = [name for name in list(sys.modules) if name.partition(".")[0] in self._shadowed]
+        return {name: sys.modules.pop(name) for name in names}
+
+
+def _standard_names_in(folder: str) -> set[str]:
+    """A folder with no __init__.py shadows nothing, and nothing shadows a built-in module."""
+    try:
+        entries = os.listdir(folder or ".")  # noqa: PTH208
+    except OSError:
+        return set()
+    return {
+        name
+        for entry in entries
+        if (name := entry.removesuffix(".py")) in sys.stdlib_module_names
+        if entry != name or os.access(f"{folder or '.'}/{name}/__init__.py", os.F_OK)
+    }.difference(sys.builtin_module_names)

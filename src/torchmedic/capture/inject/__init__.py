@@ -1,27 +1,43 @@
-"""Rewrites a program's models under `torchmedic run`. Only this file may load before torch."""
+"""Speeds up a program's models under `torchmedic run`. Only this file may load before torch."""
 
 import atexit
-import json
 import os
-from pathlib import Path
 
 from torchmedic.capture.imports import after_import
-from torchmedic.core import matches
+from torchmedic.core.bootstrap import MATCHES, is_off, say, standard_library_first
 
 
 def start(argument: str) -> None:
-    task = json.loads(argument)
+    if is_off():
+        return
+    after_import("torch", lambda: _watch_models(argument))
+    if os.environ.get(MATCHES):
+        atexit.register(_conclude, *os.environ[MATCHES].split(":", 1))
 
-    def watch_models() -> None:
-        from torchmedic.capture.inject.matching import watch_for
 
-        watch_for(Path(task["recipe"]))
+def _watch_models(argument: str) -> None:
+    """It runs within the program's `import torch`, which must succeed whatever happens here."""
+    with standard_library_first():
+        from torchmedic.core import matches
 
-    def conclude() -> None:
-        # Forked children inherit this function, and end before the command does.
-        if os.getpid() == task["pid"] and notes:
-            matches.conclude(Path(notes), task["recipe"], task["tables"])
+        try:
+            from torchmedic.capture.inject.matching import watch_for
+            from torchmedic.records.run_options import RunOptions
 
-    notes = os.environ.get(matches.VARIABLE)
-    after_import("torch", watch_models)
-    atexit.register(conclude)
+            watch_for(RunOptions.decode(argument))
+        except Exception as error:
+            say(f"cannot start ({type(error).__name__}: {error}); the program runs as written")
+            matches.note(matches.WATCHING, matched=False)
+        else:
+            matches.note(matches.WATCHING)
+
+
+def _conclude(command_pid: str, notes: str) -> None:
+    # Children come here too, and end before the command does.
+    if os.getpid() == int(command_pid):
+        with standard_library_first():
+            from pathlib import Path
+
+            from torchmedic.core import matches
+
+            matches.conclude(Path(notes))

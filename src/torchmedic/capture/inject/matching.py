@@ -14,10 +14,9 @@ from torch import nn
 from torchmedic.capture.inject.delivery import Delivery
 from torchmedic.capture.inject.supervisor import Supervisor
 from torchmedic.capture.outermost import Call, watch
-from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.core import matches
-from torchmedic.core.errors import TorchmedicError
-from torchmedic.runtime.calls import warn
+from torchmedic.records.recipe import Recipe
+from torchmedic.records.run_options import RunOptions
 from torchmedic.runtime.fork import end_threads_before_fork
 from torchmedic.runtime.forward import Forward, Method
 from torchmedic.runtime.identity import identify
@@ -25,12 +24,10 @@ from torchmedic.runtime.identity import identify
 _OUR_CALLERS = ("torchmedic.runtime.", "torchmedic.worker.")
 
 
-def watch_for(path: Path) -> None:
-    try:
-        matcher = _Matcher(load_recipe(path), path)
-    except TorchmedicError as error:  # It has changed since the command started.
-        warn(f"{error.message}; no model is rewritten in this process")
+def watch_for(options: RunOptions) -> None:
+    if not (options.recipe and options.recipe.models and options.recipe_path):
         return
+    matcher = _Matcher(options.recipe, options.recipe_path)
     watch(matcher.handle, matcher.entry_methods, matcher.notice)
     matcher.notice_eval()
     # What is registered first runs last, and rewriting starts the threads that must end.

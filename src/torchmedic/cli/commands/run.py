@@ -3,15 +3,28 @@ from typing import Annotated
 
 import typer
 
+from torchmedic.cli.options import Metric, MinScore, flag
+
 
 def command(
-    recipe: Annotated[Path, typer.Argument(metavar="RECIPE")],
-    words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    recipe: Annotated[Path | None, typer.Argument(metavar="[RECIPE]", show_default=False)] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...")] = None,
+    quantize: Annotated[
+        str | None,
+        flag("--quantize", "PRECISION", "Accept a loss for speed: int8, int8-weights or bfloat16."),
+    ] = None,
+    metric: Metric = None,
+    min_score: MinScore = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only warnings.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Also say why a call is left to torch.")
+    ] = False,
 ) -> None:
-    """Run a command under a recipe: its process settings, and its models rewritten.
+    """Run your own command, with its models made faster and their answers checked.
 
-    Models are rewritten if the recipe was made from a command, by doctor -- COMMAND.
+    It needs no recipe. One from the doctor adds process settings and its measured choices.
+    TORCHMEDIC=off runs the command untouched.
     """
     from torchmedic.commands.run import run
 
-    run(recipe, words)
+    run(words or [], recipe, quantize, metric, min_score, quiet, verbose)

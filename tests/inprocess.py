@@ -7,7 +7,7 @@ from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
 from torchmedic.records.channel import decode, encode
 from torchmedic.worker.failures import describe_failure
-from torchmedic.worker.handlers import answer
+from torchmedic.worker.routes import answer
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 

@@ -41,7 +41,7 @@ from torchmedic.records.run import Variant, format_knobs
 from torchmedic.records.runfile import load_run
 from torchmedic.records.scores import MinScore, Place, Sample, format_score, summarise
 from torchmedic.report import phrases
-from torchmedic.worker.load.call import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.verify.generation import recording, teacher_forced
 from torchmedic.workloads.workload import Workload
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchmedic.catalog.metrics import Misfit, get_metric
-from torchmedic.worker.load.call import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.score.answers import Asker
 from torchmedic.worker.score.calls import _suitable_metric
 

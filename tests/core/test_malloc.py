@@ -35,7 +35,7 @@ sys.modules["torch"] = types.SimpleNamespace(empty=Tensor, uint8=None)
 from torchmedic.catalog.knobs.allocator import KNOB
 from torchmedic.catalog.knobs.hugepages import KNOB as HUGEPAGES
 from torchmedic.worker.measure.heap import heap_peak
-from torchmedic.worker.measure.memory import live
+from torchmedic.worker.memory import live
 
 found = {"in effect": [value for value in KNOB.choices if KNOB.read_back(value) is None]}
 found["live"] = live()

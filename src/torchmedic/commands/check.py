@@ -18,7 +18,7 @@ from torchmedic.engine.bench import axes
 from torchmedic.engine.brackets import settle_brackets
 from torchmedic.engine.cluster.sweep import sweep_on_hosts
 from torchmedic.engine.program.command import Command, checked_words, is_command
-from torchmedic.engine.score.gate import fingerprint, hold_to_score
+from torchmedic.engine.score.min_score import fingerprint, hold_to_score
 from torchmedic.engine.score.scorer import scorer_for
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings

@@ -10,9 +10,9 @@ from torchmedic.catalog.recipe import Recipe
 from torchmedic.commands.outputs import write_recipe
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.diagnosis import Diagnosis
-from torchmedic.engine.score.doctor import plan_scores
+from torchmedic.engine.doctor_scores import plan_scores
 from torchmedic.engine.score.exceptions import exceptions_of, with_exceptions
-from torchmedic.engine.score.gate import fingerprint
+from torchmedic.engine.score.min_score import fingerprint
 from torchmedic.engine.search import conclusion
 from torchmedic.engine.search.budget import Costs, check_budget, settle_budget
 from torchmedic.engine.search.confirmation import Confirmation, confirm

@@ -1,17 +1,23 @@
 """The whole view of a run: its command's own part, and what every run has."""
 
-import importlib
-import pkgutil
 from dataclasses import replace
 from typing import Any
 
 from torchmedic.core.units import format_size
 from torchmedic.records.run import Run, format_knobs
-from torchmedic.report import phrases, program, views
+from torchmedic.report import phrases, program
 from torchmedic.report.entries import entries, workload_name
 from torchmedic.report.plots import plots
 from torchmedic.report.view import Block, Entry, Table, Text, View, filled
+from torchmedic.report.views import bench, check, doctor, env, scan
 
+_VIEWS = {
+    "bench": bench.view,
+    "check": check.view,
+    "doctor": doctor.view,
+    "env": env.view,
+    "scan": scan.view,
+}
 _MOST_ROWS = 2000
 _SHOWN = {
     "latency_mean": "mean latency",
@@ -64,19 +70,15 @@ def _origin(machine: dict[str, Any]) -> str:
 
 
 def _own_view(run: Run) -> View | None:
-    """Each command has its view in `views/`, under the command's name.
-
-    There is none for another command, or for a run that lacks the summary which its view reads.
-    """
-    if run.command not in {module.name for module in pkgutil.iter_modules(views.__path__)}:
+    """None for an unknown command, or for a run that lacks the summary which its view reads."""
+    if run.command not in _VIEWS:
         return None
     try:
-        view: View = importlib.import_module(f"{views.__name__}.{run.command}").view(run)
+        return _VIEWS[run.command](run)
     except (LookupError, StopIteration):
         if run.complete and run.summary:
             raise
         return None
-    return view
 
 
 def _plain_view(run: Run, named: list[Entry]) -> View:

@@ -1,7 +1,7 @@
 """A view as one HTML file that loads nothing and runs nothing."""
 
 import base64
-from importlib.resources import files
+from pathlib import Path
 
 import jinja2
 
@@ -34,7 +34,7 @@ def render(view: View) -> str:
         keep_trailing_newline=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    page = files("torchmedic.report").joinpath("page.html").read_text(encoding="utf-8")
+    page = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     return environment.from_string(page).render(
         view=view,
         picture=_picture,

@@ -4,7 +4,6 @@ It loads our package by its folder alone. Adding the folder above to `sys.path` 
 in the parent's torch.
 """
 
-import importlib
 import importlib.util
 import sys
 from pathlib import Path
@@ -18,4 +17,6 @@ if __name__ == "__main__":
     spec.loader.exec_module(sys.modules["torchmedic"])
     descriptor, parent = map(int, sys.argv[1:])
     del sys.argv[1:]  # User code may parse its arguments on import.
-    importlib.import_module("torchmedic.worker.loop").serve(descriptor, parent)
+    from torchmedic.worker.loop import serve
+
+    serve(descriptor, parent)

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchmedic.calls.trees import map_tensors, tensors
+from torchmedic.worker.call import Call
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.call import Call
 
 # Gets the logits of a step, and may return others for `generate` to choose from.
 OnStep = Callable[[Tensor], Tensor | None]

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchmedic.runtime.forward import Forward
 from torchmedic.runtime.native.stretches import layer_by_layer
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 
 # Given the module, its own forward function and the call, an interceptor returns the output.
 Interceptor = Callable[[nn.Module, Callable[..., Any], Call], Any]

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import importlib
 import os
 import resource
 import signal
@@ -12,9 +13,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from torchmedic.records.channel import Channel
+from torchmedic.records.protocol import verify
 from torchmedic.records.protocol.processes import Fork, Preload, Reap
 from torchmedic.worker.failures import describe_failure
-from torchmedic.worker.handlers import answer, handles, import_quickly
+from torchmedic.worker.handlers import handles
+from torchmedic.worker.routes import answer, import_handlers, importing
 from torchmedic.worker.state import State
 
 _PR_SET_PDEATHSIG = 1
@@ -42,9 +45,11 @@ def serve(descriptor: int, parent: int) -> NoReturn:
 @handles(Preload)
 def preload(state: State, modules: list[str]) -> None:
     """Import what the forks will need. Nothing may compute: a fork of an OpenMP pool can hang."""
-    for name in ("torch", f"{__package__}.load.variant", *modules):
-        with suppress(Exception):  # The fork that needs it will report why.
-            import_quickly(name)
+    with suppress(Exception):  # The fork that needs it will report why.
+        import_handlers(verify.__name__)
+    for name in modules:
+        with suppress(Exception), importing():
+            importlib.import_module(name)
     gc.freeze()  # A collection in a fork would write to, and so copy, every page of these.
 
 

@@ -10,8 +10,7 @@ if TYPE_CHECKING:
 
     from torchmedic.records.channel import Channel
     from torchmedic.runtime.origin import Origin
-    from torchmedic.worker.load.requests import Call, Requests
-    from torchmedic.worker.verify.reference import References
+    from torchmedic.worker.call import Call, Requests
     from torchmedic.workloads.workload import Workload
 
 
@@ -33,7 +32,6 @@ class State:
         self.remarks: list[str] = []
         # The modules that the target handed over in training mode.
         self.in_training: list[str] = []
-        self.references: References | None = None
         self.memory: dict[str, int] = {}
 
     def note(self, **info: Any) -> None:

@@ -18,7 +18,7 @@ from torchmedic.records.protocol.verify import ConfirmReference
 from torchmedic.records.run import Variant
 from torchmedic.report.assemble import view_of
 from torchmedic.report.coverage import describe_coverage
-from torchmedic.worker.handlers import _HANDLERS
+from torchmedic.worker.handlers import HANDLERS
 from torchmedic.worker.verify.comparison import compare
 from torchmedic.workloads.workload import Workload
 
@@ -60,7 +60,7 @@ def plant(monkeypatch):
         def rewrite(state, variant):
             state.model, state.origins = Changed(state.original), {}
 
-        monkeypatch.setitem(_HANDLERS, Rewrite, rewrite)
+        monkeypatch.setitem(HANDLERS, Rewrite, rewrite)
 
     return planted
 

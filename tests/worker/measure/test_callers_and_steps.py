@@ -13,10 +13,10 @@ from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
 from torchmedic.records.protocol.measure import ServeWindow, TimeBlock, WarmUp
 from torchmedic.records.run import Variant
-from torchmedic.worker.handlers import answer
 from torchmedic.worker.load import variant
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure.callers import Callers
+from torchmedic.worker.routes import answer
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 

@@ -19,7 +19,7 @@ from torchmedic.runtime.denormals import flush_denormals
 from torchmedic.runtime.tuning import plan_of, tune
 from torchmedic.worker.measure import serving
 from torchmedic.worker.profile import onednn_log, rates, subnormals, timer
-from torchmedic.worker.sparse import weights as sparsity
+from torchmedic.worker.profile import sparse_weights as sparsity
 
 needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
 

@@ -42,7 +42,6 @@ def run_slice(
     for knobs in variants:
         groups.setdefault(format_knobs(active(knobs, process=True)), []).append(knobs)
     found: Slice = {"variants": [], "failures": []}
-    accuracy.session.launcher.preload(["torchmedic.worker.verify.sweep"])
     clock = accuracy.session.clock
     end = clock() + seconds
     for number, group in enumerate(groups.values()):

@@ -5,12 +5,10 @@ marked `@handles(TheRequest)` takes the request's fields as arguments, so the ty
 both ends. Requests and replies hold JSON data and dataclasses that need no torch.
 """
 
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 Reply = TypeVar("Reply")
 
 
 class Request(Generic[Reply]):
-    # The module under `torchmedic.worker` that has the handler. It is imported on first use,
-    # so a worker needs only the libraries of the requests that it gets.
-    handled_in: ClassVar[str]
+    """A new module of handlers is listed in worker/routes.py."""

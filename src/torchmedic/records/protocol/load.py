@@ -23,7 +23,6 @@ class TorchBuild(TypedDict):
 class Build(Request[None]):
     """Hold the user's own model, as it is."""
 
-    handled_in = "load.variant"
     workload: Workload
 
 
@@ -31,7 +30,6 @@ class Build(Request[None]):
 class Rewrite(Request[None]):
     """After `Build`, hold a variant beside the original."""
 
-    handled_in = "load.variant"
     variant: Variant
 
 
@@ -39,7 +37,6 @@ class Rewrite(Request[None]):
 class Load(Request[float]):
     """Hold nothing but the variant, ready to be measured. Gives the seconds of its rewrite."""
 
-    handled_in = "load.variant"
     workload: Workload
     variant: Variant
 
@@ -48,7 +45,6 @@ class Load(Request[float]):
 class InspectModel(Request[ModelInfo]):
     """Build the model, and take a first look at it."""
 
-    handled_in = "load.inspection"
     workload: Workload
     knobs: Knobs
 
@@ -56,5 +52,3 @@ class InspectModel(Request[ModelInfo]):
 @dataclass(frozen=True)
 class InspectTorch(Request[TorchBuild]):
     """What this worker's torch offers."""
-
-    handled_in = "load.inspection"

@@ -49,14 +49,11 @@ class OutputInfo:
 class WarmUp(Request[float]):
     """Make the first call. Gives its seconds."""
 
-    handled_in = "measure.timing"
-
 
 @dataclass(frozen=True)
 class TimeBlock(Request[Samples]):
     """Time `count` requests from number `start`, after one untimed call if `lead` is set."""
 
-    handled_in = "measure.timing"
     start: int
     count: int
     replay: bool
@@ -67,14 +64,10 @@ class TimeBlock(Request[Samples]):
 class ServeLargest(Request[None]):
     """Serve the largest request, for its mark on peak memory."""
 
-    handled_in = "measure.timing"
-
 
 @dataclass(frozen=True)
 class ReadMemory(Request[dict[str, int]]):
     """The bytes of each memory metric, by its name in the run file."""
-
-    handled_in = "measure.memory"
 
 
 @dataclass(frozen=True)
@@ -85,7 +78,6 @@ class ServeWindow(Request[Window]):
     them. Without one, each serves for `seconds`.
     """
 
-    handled_in = "measure.serving"
     begin: float
     seconds: float
     queue: str
@@ -97,14 +89,11 @@ class ServeWindow(Request[Window]):
 class ReadFootprint(Request[Footprint]):
     """The memory that this worker adds to its group."""
 
-    handled_in = "measure.serving"
-
 
 @dataclass(frozen=True)
 class InspectOutput(Request[OutputInfo]):
     """After `Rewrite`: what one untimed call gives, holds and runs."""
 
-    handled_in = "measure.outputs"
     profile: bool
 
 
@@ -115,7 +104,6 @@ class ChooseKernels(Request[Layers]):
     `lean` rules out the kernels that make weights larger.
     """
 
-    handled_in = "measure.kernel_choice"
     variant: Variant
     seconds: float
     lean: bool = False

@@ -9,7 +9,6 @@ from torchmedic.records.protocol import Request
 class Preload(Request[None]):
     """Import these modules beside torch."""
 
-    handled_in = "loop"
     modules: list[str]
 
 
@@ -17,12 +16,9 @@ class Preload(Request[None]):
 class Fork(Request[int]):
     """Start a worker on the socket and the log file that come with this request. Gives its pid."""
 
-    handled_in = "loop"
-
 
 @dataclass(frozen=True)
 class Reap(Request[int]):
     """Wait for a fork to end. Gives its exit code."""
 
-    handled_in = "loop"
     pid: int

@@ -20,7 +20,6 @@ class Observe(Request[Profile]):
     With `baseline` it is the user's own model that is profiled, and searched for causes.
     """
 
-    handled_in = "profile.observe"
     seconds: float
     baseline: bool
     # About what one request takes, to plan with.

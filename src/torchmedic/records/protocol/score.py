@@ -18,8 +18,6 @@ class RealCalls:
 class ListRealCalls(Request[RealCalls]):
     """After `Build`."""
 
-    handled_in = "score.calls"
-
 
 @dataclass(frozen=True)
 class SaveReference(Request[list[Sample]]):
@@ -28,7 +26,6 @@ class SaveReference(Request[list[Sample]]):
     Gives the samples of that output against itself.
     """
 
-    handled_in = "score.calls"
     metric: str
     request: int
     path: str
@@ -38,7 +35,6 @@ class SaveReference(Request[list[Sample]]):
 class ScoreCall(Request[list[Sample]]):
     """After `Rewrite`: compare the variant with the reference at `path`."""
 
-    handled_in = "score.calls"
     metric: str
     request: int
     path: str
@@ -48,7 +44,6 @@ class ScoreCall(Request[list[Sample]]):
 class MeasureHarm(Request[list[float]]):
     """After `Rewrite`: for each sample, a smooth measure of how far the variant is off."""
 
-    handled_in = "score.calls"
     metric: str
     request: int
 
@@ -64,19 +59,14 @@ class Weights:
 class InspectWeights(Request[Weights]):
     """After `Rewrite`."""
 
-    handled_in = "score.weights"
-
 
 @dataclass(frozen=True)
 class SetPrecisions(Request[None]):
     """After `Rewrite`: give these layers these precisions."""
 
-    handled_in = "score.weights"
     precisions: dict[str, str]
 
 
 @dataclass(frozen=True)
 class FingerprintWeights(Request[str]):
     """After `Build`."""
-
-    handled_in = "score.weights"

@@ -22,7 +22,6 @@ class ProductInfo:
 class PrepareMatrices(Request[dict[str, float]]):
     """Save both sides and their product from float64. Gives their sizes, as params."""
 
-    handled_in = "sparse.matrices"
     params: dict[str, Any]
     seed: int
     folder: str
@@ -33,7 +32,6 @@ class PrepareMatrices(Request[dict[str, float]]):
 class InspectProduct(Request[ProductInfo]):
     """One variant's exact bytes, and its product's error."""
 
-    handled_in = "sparse.product"
     params: dict[str, Any]
     knobs: Knobs
 
@@ -42,7 +40,6 @@ class InspectProduct(Request[ProductInfo]):
 class LoadProduct(Request[None]):
     """Hold one variant's two sides, ready to be multiplied."""
 
-    handled_in = "sparse.product"
     params: dict[str, Any]
     knobs: Knobs
 
@@ -51,12 +48,9 @@ class LoadProduct(Request[None]):
 class WarmUpProduct(Request[float]):
     """Multiply once. Gives the seconds."""
 
-    handled_in = "sparse.product"
-
 
 @dataclass(frozen=True)
 class TimeProducts(Request[Samples]):
     """Time `count` products, after an untimed one."""
 
-    handled_in = "sparse.product"
     count: int

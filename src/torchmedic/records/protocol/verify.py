@@ -56,8 +56,6 @@ class ProbePlan:
 class PlanProbes(Request[ProbePlan]):
     """After `Build`: the inputs that are worth checking."""
 
-    handled_in = "verify.accuracy"
-
 
 @dataclass(frozen=True)
 class OutputSummary:
@@ -89,7 +87,6 @@ class RunOriginal(Request[OriginalRun]):
     With `plain`, the plain path stands in, for an input on which the model's own kernels crash.
     """
 
-    handled_in = "verify.accuracy"
     probe: ProbeInput
     path: str
     plain: bool = False
@@ -116,7 +113,6 @@ class SecondReference:
 class ConfirmReference(Request[SecondReference]):
     """After `RunOriginal`: compare what it saved with float64, or else with the plain path."""
 
-    handled_in = "verify.accuracy"
     probe: ProbeInput
     path: str
     float64: bool
@@ -126,7 +122,6 @@ class ConfirmReference(Request[SecondReference]):
 class FindDropout(Request[Fault | None]):
     """After `RunOriginal`: dropout that changes the output although its module is in eval mode."""
 
-    handled_in = "verify.accuracy"
     probe: ProbeInput
     path: str
 
@@ -189,7 +184,6 @@ class OutputReport:
 class CheckOutputs(Request[OutputReport]):
     """After `Rewrite`: compare the variant with the reference at `path`."""
 
-    handled_in = "verify.accuracy"
     probe: ProbeInput
     path: str
     options: CheckOptions
@@ -207,7 +201,6 @@ class GradientReport:
 class CheckGradients(Request[GradientReport]):
     """After `Rewrite`: compare each module's gradients with float64."""
 
-    handled_in = "verify.accuracy"
     probe: ProbeInput
     options: CheckOptions
 
@@ -216,7 +209,6 @@ class CheckGradients(Request[GradientReport]):
 class CaptureCase(Request[Case | None]):
     """After `Rewrite`: the first operator within `module` that fails alone."""
 
-    handled_in = "verify.cases"
     probe: ProbeInput
     module: str
     backward: bool
@@ -227,7 +219,6 @@ class CaptureCase(Request[Case | None]):
 class AttemptCase(Request[float]):
     """Run a case's script. Gives its error over the allowed error."""
 
-    handled_in = "verify.cases"
     case: Case
     data: str
 
@@ -243,7 +234,6 @@ class SweptVariant:
 class Sweep(Request[None]):
     """Check the configurations of `range(*seeds)`. The results go out in notes."""
 
-    handled_in = "verify.sweep"
     operator: str
     seeds: list[int]
     seconds: float

@@ -25,6 +25,7 @@ from torchmedic.records.recording import RECORDED
 from torchmedic.records.run import Knobs, Layers
 from torchmedic.runtime import parametrizations
 from torchmedic.runtime.structure import CONVS, LINEARS, dtype_name, float_dtype, structure_hash
+from torchmedic.worker import memory
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
@@ -32,7 +33,6 @@ from torchmedic.worker.load import variant
 from torchmedic.worker.load.requests import Call, Requests, count_elements
 from torchmedic.worker.load.sizes import check_sizes
 from torchmedic.worker.load.training import time_step
-from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from torchmedic.worker.load.call import Call, is_generating
+from torchmedic.worker.call import Call, is_generating
 
 # For a made-up prompt. The end token is ruled out, so that every variant does the same work.
 _NEW_TOKENS = 32

@@ -16,11 +16,11 @@ from torchmedic.capture.record.saving import Outcome
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.records.channel import decode
 from torchmedic.records.recording import BUILD_IT_INSTEAD, RECORDED, Manifest, RecordedCall
+from torchmedic.worker.call import Call
 from torchmedic.worker.failures import summarise
-from torchmedic.worker.load.call import Call
 from torchmedic.worker.load.hubs import Target
+from torchmedic.worker.repeatable import Generators
 from torchmedic.worker.state import State
-from torchmedic.worker.verify.repeatable import Generators
 from torchmedic.workloads.workload import Workload
 
 # Calls are reproduced for this long. The second shows state that the first has left behind.

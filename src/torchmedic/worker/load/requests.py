@@ -14,10 +14,11 @@ from torchmedic.calls.trees import tensors
 from torchmedic.core.callbacks import without_callbacks
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.runtime.structure import dtype_name, float_dtype
+from torchmedic.worker.call import Call as Call
+from torchmedic.worker.call import Requests as Requests
+from torchmedic.worker.call import count_elements as count_elements
+from torchmedic.worker.call import is_generating
 from torchmedic.worker.load import lengths
-from torchmedic.worker.load.call import Call as Call
-from torchmedic.worker.load.call import count_elements as count_elements
-from torchmedic.worker.load.call import is_generating
 from torchmedic.worker.load.hubs import Target
 from torchmedic.workloads.replay import Listed, Packed, Shapes, pick
 from torchmedic.workloads.shapes import InputSpec, as_arguments, envelope, parse_input
@@ -31,32 +32,6 @@ def _floats(shape: Sequence[int], dtype: torch.dtype, kind: str, seed: int) -> T
     mean, spread = PROBES[kind]
     generator = torch.Generator().manual_seed(seed)
     return torch.empty(tuple(shape)).normal_(mean, spread, generator=generator).to(dtype)
-
-
-class Requests:
-    """`size` is one of small, odd, typical and large; `kind` is `data` or one of `PROBES`."""
-
-    # The ranges that hold every request, one for each tensor.
-    specs: list[InputSpec]
-    # The methods that the requests enter by.
-    methods: set[str]
-    has_data = False
-    # Whether all requests are one and the same.
-    repeats = False
-
-    @property
-    def varying(self) -> bool:
-        return any(spec.varying for spec in self.specs)
-
-    def get(self, index: int) -> Call:
-        raise NotImplementedError
-
-    def probe(self, kind: str, size: str) -> Call:
-        raise NotImplementedError
-
-    def shapes_of(self, call: Call) -> list[list[int] | None]:
-        """The shape that `call` has for each of `specs`; None for an input that it lacks."""
-        raise NotImplementedError
 
 
 def _is_attention_mask(name: str) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.worker.load.call import Call
+from torchmedic.worker.call import Call
 
 
 def _leaf(tensor: Tensor) -> Tensor:

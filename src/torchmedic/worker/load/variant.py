@@ -19,12 +19,12 @@ from torchmedic.runtime.structure import set_eval
 from torchmedic.runtime.training import tune_for_training
 from torchmedic.runtime.training.ordinary import with_same_tensors
 from torchmedic.runtime.tuning import plan_of, tune
+from torchmedic.worker import memory
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import Requests, make_requests
 from torchmedic.worker.load.targets import load_target
 from torchmedic.worker.load.training import TrainingStep
-from torchmedic.worker.measure import memory
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from torchmedic.worker.load.call import Call
+from torchmedic.worker.call import Call
 from torchmedic.workloads.workload import Workload
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from torchmedic.records.protocol.measure import Footprint, ReadFootprint, ServeWindow, Window
+from torchmedic.worker import memory
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.measure import memory
 from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.measure.timing import serve

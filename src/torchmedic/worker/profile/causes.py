@@ -9,13 +9,13 @@ from torchmedic.records.observation import Attention, Cure, Observation, Promoti
 from torchmedic.worker.profile import tables
 from torchmedic.worker.profile.cures.alternatives import alternatives
 from torchmedic.worker.profile.cures.attention import FusedAttention
-from torchmedic.worker.profile.cures.experiments import (
+from torchmedic.worker.profile.cures.recording import Experiment, run_experiments
+from torchmedic.worker.profile.experiments import (
     Batching,
     GrowingCat,
     OneOperator,
     in_float32,
 )
-from torchmedic.worker.profile.cures.recording import Experiment, run_experiments
 from torchmedic.worker.profile.operators import OperatorProfiler
 from torchmedic.worker.profile.patterns import Finder
 from torchmedic.worker.profile.patterns.attention import AttentionFinder, AttentionSteps

@@ -27,9 +27,9 @@ from torchmedic.worker.profile.padding import measure_padding
 from torchmedic.worker.profile.patterns import Finder
 from torchmedic.worker.profile.patterns.layout_drops import LayoutDrops
 from torchmedic.worker.profile.patterns.views import ViewFinder
+from torchmedic.worker.profile.sparse_weights import time_formats
 from torchmedic.worker.profile.timer import time_once, time_operators
 from torchmedic.worker.profile.tracing import Subject
-from torchmedic.worker.sparse.weights import time_formats
 from torchmedic.worker.state import State
 
 # The share of the allowance that each part may take. Few models need more than the first four.

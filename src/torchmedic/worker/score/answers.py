@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torchmedic.calls.difference import flatten
 from torchmedic.calls.trees import tensors
 from torchmedic.catalog.metrics import Answer
-from torchmedic.worker.load.call import Call
+from torchmedic.worker.call import Call
+from torchmedic.worker.repeatable import buffers_kept, seed_all
 from torchmedic.worker.verify.expected import output_masks
 from torchmedic.worker.verify.generation import Generated, Steps, recording, teacher_forced
-from torchmedic.worker.verify.repeatable import buffers_kept, seed_all
 
 
 @dataclass

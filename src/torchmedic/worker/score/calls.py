@@ -31,8 +31,8 @@ from torchmedic.records.protocol.score import (
     ScoreCall,
 )
 from torchmedic.records.scores import Sample
+from torchmedic.worker.call import Call
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.load.call import Call
 from torchmedic.worker.load.padding import find_padding_id
 from torchmedic.worker.load.requests import Given
 from torchmedic.worker.score.answers import Asker, as_one_pass

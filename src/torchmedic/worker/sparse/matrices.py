@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.io
 import scipy.sparse
 
 from torchmedic.core.errors import TorchmedicError
@@ -84,6 +83,8 @@ def _values(rng: np.random.Generator, *shape: int) -> Any:
 
 
 def read_matrix(path: str, room: int) -> Any:
+    import scipy.io  # Here, or Massif would count it in the heap of every product.
+
     try:
         with Path(path).open("rb") as file:
             start = file.read(4)

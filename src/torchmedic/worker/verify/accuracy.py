@@ -1,5 +1,6 @@
 """The worker's side of the accuracy check: compute references, and judge a variant by them."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -29,6 +30,7 @@ from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.padding import padded_share
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.load.variant import apply_empty_recipe
+from torchmedic.worker.repeatable import seed_all
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.dropout import find_dropout
@@ -44,7 +46,6 @@ from torchmedic.worker.verify.generation import (
 from torchmedic.worker.verify.precision import find_precision_loss
 from torchmedic.worker.verify.probes import make_call, plan_probes
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import seed_all
 from torchmedic.worker.verify.side_effects import SideEffects
 from torchmedic.worker.verify.verdict import VariantCheck
 
@@ -52,11 +53,13 @@ from torchmedic.worker.verify.verdict import VariantCheck
 _side_effects: WeakKeyDictionary[nn.Module, SideEffects] = WeakKeyDictionary()
 
 
+# Those of the model that the worker holds.
+_references = functools.lru_cache(maxsize=1)(References)
+
+
 def references_of(state: State) -> References:
-    if state.references is None or state.references.model is not state.original:
-        floats = (spec.dtype for spec in state.requests.specs if "float" in str(spec.dtype))
-        state.references = References(state.original, getattr(torch, str(next(floats, "float32"))))
-    return state.references
+    floats = (spec.dtype for spec in state.requests.specs if "float" in str(spec.dtype))
+    return _references(state.original, getattr(torch, str(next(floats, "float32"))))
 
 
 def _call(state: State, probe: ProbeInput, path: str | None = None) -> Call:

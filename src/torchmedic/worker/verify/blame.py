@@ -27,9 +27,9 @@ from torchmedic.runtime.structure import is_builtin
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.repeatable import buffers_kept, copy_call
 from torchmedic.worker.verify.comparison import Masks, compare
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import buffers_kept, copy_call
 
 # A layer with an input up to this size gets float64 even where the whole model could not.
 _SMALL_INPUT = 2**22

@@ -17,10 +17,10 @@ from torchmedic.runtime.structure import dtype_name
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.repeatable import Generators, seed_all
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.gradients import differentiate
 from torchmedic.worker.verify.probes import make_call
-from torchmedic.worker.verify.repeatable import Generators, seed_all
 
 
 class _Found(BaseException):

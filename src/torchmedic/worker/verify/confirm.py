@@ -17,10 +17,10 @@ from torchmedic.core.faults import Difference
 from torchmedic.records.protocol.verify import Agreement, CheckOptions, SecondReference
 from torchmedic.runtime.origin import Origin
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.repeatable import seed_all
 from torchmedic.worker.verify.comparison import compare, with_masked_from
 from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import seed_all
 from torchmedic.worker.verify.verdict import VariantCheck, origins_of
 
 _ROOT = Origin("")

@@ -18,11 +18,11 @@ from torchmedic.calls.trees import tensors
 from torchmedic.core.faults import Fault
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.repeatable import run_once
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.comparison import compare
 from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import run_once
 
 # Operators with one of these words in their names draw random numbers only for dropout.
 _WITH_DROPOUT = ("dropout", "attention", "lstm", "gru", "rnn")

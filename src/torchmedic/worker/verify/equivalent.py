@@ -13,10 +13,10 @@ from torchmedic.core.faults import Fault
 from torchmedic.records.protocol.verify import CheckOptions
 from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.load.requests import Call, as_calls
+from torchmedic.worker.repeatable import Generators, run_once
 from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.expected import Expected, ask_original, types_of
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import Generators, run_once
 from torchmedic.worker.verify.side_effects import SideEffects
 from torchmedic.worker.verify.verdict import VariantCheck, origins_of
 

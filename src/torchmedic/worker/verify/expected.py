@@ -13,7 +13,7 @@ from torchmedic.calls.trees import tensors
 from torchmedic.records.protocol.verify import Agreement, OutputSummary
 from torchmedic.worker.load.padding import padded_positions
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.repeatable import Generators, run_once, seed_all
+from torchmedic.worker.repeatable import Generators, run_once, seed_all
 
 
 @dataclass(frozen=True)

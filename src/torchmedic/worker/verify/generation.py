@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from torchmedic.calls.difference import difference, floor
 from torchmedic.records.protocol.verify import OutputReport, TokenReport
+from torchmedic.worker.call import Call
 from torchmedic.worker.generation import watching_steps
-from torchmedic.worker.load.call import Call
+from torchmedic.worker.repeatable import run_once
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.expected import Expected
-from torchmedic.worker.verify.repeatable import run_once
 from torchmedic.worker.verify.verdict import VariantCheck
 
 # For each step, the logits of the next token: [sequence, vocabulary].

@@ -25,6 +25,7 @@ from torchmedic.runtime.origin import Origin
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.repeatable import Generators, buffers_kept, copy_call
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.reference import (
     References,
@@ -32,7 +33,6 @@ from torchmedic.worker.verify.reference import (
     plain_tensor,
     without_hooks,
 )
-from torchmedic.worker.verify.repeatable import Generators, buffers_kept, copy_call
 
 # The name of each child that a module called, and what that child returned, in order.
 Replies = list[tuple[str, Any]]

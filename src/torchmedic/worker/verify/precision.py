@@ -20,10 +20,10 @@ from torchmedic.core.faults import Difference, Fault
 from torchmedic.runtime.origin import Origin
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.repeatable import copy_call
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.comparison import Masks, compare
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import copy_call
 
 # These decide too, although they return floats.
 _STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "floor_divide", "floordiv"}

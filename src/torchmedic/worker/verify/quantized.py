@@ -19,7 +19,7 @@ from torchmedic.runtime.native.stretches import layer_by_layer
 from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.hooks import replaced
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.repeatable import buffers_kept
+from torchmedic.worker.repeatable import buffers_kept
 
 # In a generation these are the prompt and the first step. Later steps only repeat that.
 _CHECKED_CALLS = 2

@@ -20,7 +20,7 @@ from torchmedic.runtime.origin import Origin
 from torchmedic.runtime.structure import float_dtype
 from torchmedic.runtime.switches import fastpath_off, onednn_off
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.repeatable import Generators, buffers_kept, copy_call, run_once
+from torchmedic.worker.repeatable import Generators, buffers_kept, copy_call, run_once
 from torchmedic.worker.verify.widening import staying_wide
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchmedic.calls.difference import Flat, difference, flatten
 from torchmedic.worker.load.requests import Call
-from torchmedic.worker.verify.repeatable import buffers_kept, copy_call, run_once
+from torchmedic.worker.repeatable import buffers_kept, copy_call, run_once
 
 # This many outputs are kept: enough to see a variant that takes turns between a few buffers.
 _KEPT = 3

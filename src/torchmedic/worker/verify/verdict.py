@@ -16,13 +16,13 @@ from torchmedic.runtime.origin import Origin
 from torchmedic.worker.generation import first_steps
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.repeatable import buffers_kept, copy_call, seed_all
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
 from torchmedic.worker.verify.comparison import compare
 from torchmedic.worker.verify.expected import Expected, layouts_of, types_of
 from torchmedic.worker.verify.gradients import GradientCheck, differentiate
 from torchmedic.worker.verify.quantized import check_quantized_layers
 from torchmedic.worker.verify.reference import References
-from torchmedic.worker.verify.repeatable import buffers_kept, copy_call, seed_all
 from torchmedic.worker.verify.side_effects import SideEffects
 
 # How many of the layers before an exception are remembered as its possible causes.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchmedic.calls.difference import Flat, flatten, snapshot
 from torchmedic.calls.trees import tensors
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 
 
 class Generators:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.engine.score import trade
+from torchmedic.engine import trade
 from torchmedic.engine.score.exceptions import exceptions_of
 from torchmedic.engine.score.precision_search import PrecisionSearch
 from torchmedic.engine.score.scorer import Scorer, scorer_for, suggested_scorer

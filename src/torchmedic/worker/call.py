@@ -1,4 +1,4 @@
-"""One call of a model or of a layer: its arguments, and the method that it enters by."""
+"""One call of a model or of a layer, and what a source of such calls offers."""
 
 import copy
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchmedic.calls.trees import leaves
 from torchmedic.records.model_info import is_generating as is_generating
+from torchmedic.workloads.shapes import InputSpec
 
 _IMMUTABLE = (bool, int, float, str, bytes, type(None))
 
@@ -55,6 +56,32 @@ class Call(NamedTuple):
         """Whether a model could change nothing of it but its tensors."""
         values = (*self.args, *self.kwargs.values())
         return all(isinstance(value, (Tensor, *_IMMUTABLE)) for value in values)
+
+
+class Requests:
+    """`size` is one of small, odd, typical and large; `kind` is `data` or the kind of a probe."""
+
+    # The ranges that hold every request, one for each tensor.
+    specs: list[InputSpec]
+    # The methods that the requests enter by.
+    methods: set[str]
+    has_data = False
+    # Whether all requests are one and the same.
+    repeats = False
+
+    @property
+    def varying(self) -> bool:
+        return any(spec.varying for spec in self.specs)
+
+    def get(self, index: int) -> Call:
+        raise NotImplementedError
+
+    def probe(self, kind: str, size: str) -> Call:
+        raise NotImplementedError
+
+    def shapes_of(self, call: Call) -> list[list[int] | None]:
+        """The shape that `call` has for each of `specs`; None for an input that it lacks."""
+        raise NotImplementedError
 
 
 def count_elements(call: Call) -> int:

@@ -1,24 +1,28 @@
 """What an operator is. Each file beside this one defines a family of them, as `OPERATORS`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchmedic.catalog import discover
 from torchmedic.core.errors import unknown
 from torchmedic.workloads.workload import Workload
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-    Built = tuple[nn.Module, tuple[Tensor, ...]]
-
 # Plain data. `input` is the first input's shape; a size per dimension is a number or a list.
 Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A class of `torch.nn` or a function of _layers.py, and the shapes of its inputs."""
+
+    kind: str
+    options: dict[str, Any]
+    shapes: list[list[int]]
+    # How many indices into the dimension `dim` are its last input.
+    indices: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Operator:
     # The layer of a real model that `defaults` are taken from.
     source: str
     defaults: Params
-    make: Callable[[Params], Built]
+    make: Callable[[Params], Layer]
     work: Callable[[Params], Work]
     # A small, valid and preferably awkward configuration, with every key of `defaults`.
     sample: Callable[[Random], Params]
@@ -77,7 +81,9 @@ def get_operator(name: str) -> Operator:
     return all_operators()[name]
 
 
-def build(operator: str, **given: Any) -> Built:
+def build(operator: str, **given: Any) -> tuple[Any, ...]:
     """The target of every operator's workload. Values come from torch's global generator."""
+    from torchmedic.catalog.operators._layers import make
+
     found = get_operator(operator)
-    return found.make(found.params(given))
+    return make(**vars(found.make(found.params(given))))

@@ -1,6 +1,6 @@
 """The part of the operator catalogue that needs torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,19 +30,25 @@ def index_select(input: Tensor, index: Tensor, dim: int) -> Tensor:
     return input.index_select(dim, index)
 
 
-def layer(kind: str, **options: Any) -> nn.Module:
-    module: nn.Module = getattr(nn, kind)(**options)
-    return module
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "cat": cat,
+    "index_select": index_select,
+    "matmul": torch.matmul,
+    "scaled_dot_product_attention": nn.functional.scaled_dot_product_attention,
+}
 
 
-def norm(kind: str, **options: Any) -> nn.Module:
-    """With random scales and statistics: at 0 and 1, a kernel that dropped them would pass."""
-    module = layer(kind, **options)
+def make(
+    kind: str, options: dict[str, Any], shapes: list[list[int]], indices: int
+) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """From the fields of a `Layer`."""
+    index = [torch.randint(shapes[0][options["dim"]], (indices,))] if indices else []
+    if kind in _FUNCTIONS:
+        module: nn.Module = Function(_FUNCTIONS[kind], **options)
+    else:
+        module = getattr(nn, kind)(**options)
+    # A norm's scales and statistics start at 0 and 1, where a kernel that dropped them would pass.
     for name, tensor in module.state_dict().items():
-        if tensor.is_floating_point():
+        if "Norm" in kind and tensor.is_floating_point():
             tensor.uniform_(*((0.5, 1.5) if name in ("weight", "running_var") else (-0.5, 0.5)))
-    return module
-
-
-def randn(*shapes: Sequence[int]) -> tuple[Tensor, ...]:
-    return tuple(torch.randn(tuple(shape)) for shape in shapes)
+    return module, (*map(torch.randn, shapes), *index)

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from random import Random
 from typing import Any
 
-from torchmedic.catalog.operators import Params
+from torchmedic.catalog.operators import Layer, Params
 
 
 def each(value: int | Sequence[int], rank: int) -> list[int]:
     return [value] * rank if isinstance(value, int) else list(value)
 
 
-def arguments(params: Params) -> dict[str, Any]:
-    """The parameters as keyword arguments of a torch layer."""
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in params.items() if k != "input"}
+def layer(kind: str, params: Params, **more: Any) -> Layer:
+    """For a layer with one input, whose keyword arguments are the other parameters."""
+    own = {k: tuple(v) if isinstance(v, list) else v for k, v in params.items() if k != "input"}
+    return Layer(kind, own | more, [params["input"]])
 
 
 def size(rng: Random, most: int = 33) -> int:
@@ -30,8 +31,8 @@ def sides(rng: Random, rank: int) -> list[int]:
     return [size(rng, {1: 130, 2: 40, 3: 12}[rank]) for _ in range(rank)]
 
 
-def feature_map(rng: Random, rank: int | None = None) -> list[int]:
-    return [batch(rng), size(rng), *sides(rng, rank or rng.choice((1, 2, 2, 2, 3)))]
+def feature_map(rng: Random) -> list[int]:
+    return [batch(rng), size(rng), *sides(rng, rng.choice((1, 2, 2, 2, 3)))]
 
 
 def flip(rng: Random) -> bool:

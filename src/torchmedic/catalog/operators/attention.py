@@ -1,21 +1,13 @@
 """Softmax, and scaled dot-product attention on batch x heads x tokens x width."""
 
-from __future__ import annotations
-
 from math import prod
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 
-def _softmax(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import layer, randn
-
-    return layer("Softmax", dim=p["dim"]), randn(p["input"])
+def _softmax(p: Params) -> Layer:
+    return Layer("Softmax", {"dim": p["dim"]}, [p["input"]])
 
 
 def _sample_softmax(rng: Random) -> Params:
@@ -29,13 +21,9 @@ def _keys(p: Params) -> list[int]:
     return [*batch, p["keys"] or tokens, width]
 
 
-def _attention(p: Params) -> Built:
-    from torch.nn.functional import scaled_dot_product_attention
-
-    from torchmedic.catalog.operators._layers import Function, randn
-
-    module = Function(scaled_dot_product_attention, is_causal=p["is_causal"])
-    return module, randn(p["input"], _keys(p), _keys(p))
+def _attention(p: Params) -> Layer:
+    shapes = [p["input"], _keys(p), _keys(p)]
+    return Layer("scaled_dot_product_attention", {"is_causal": p["is_causal"]}, shapes)
 
 
 def _attention_work(p: Params) -> Work:

@@ -1,27 +1,19 @@
 """Convolutions and transposed convolutions, from 1-D to 3-D."""
 
-from __future__ import annotations
-
 from functools import partial
 from math import prod
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 
 def _transposed(p: Params) -> bool:
     return "output_padding" in p
 
 
-def _make(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import layer, randn
-
+def _make(p: Params) -> Layer:
     kind = f"Conv{'Transpose' if _transposed(p) else ''}{len(p['input']) - 2}d"
-    return layer(kind, in_channels=p["input"][1], **_sizes.arguments(p)), randn(p["input"])
+    return _sizes.layer(kind, p, in_channels=p["input"][1])
 
 
 def _output_sides(p: Params) -> list[int]:

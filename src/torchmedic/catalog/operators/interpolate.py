@@ -1,27 +1,18 @@
 """Resizing a feature map."""
 
-from __future__ import annotations
-
 from math import floor, prod
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 _LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
 
-def _make(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import layer, randn
-
+def _make(p: Params) -> Layer:
     # The nearest modes refuse even align_corners=False.
-    options = _sizes.arguments(p) | {"align_corners": p["align_corners"] or None}
-    if p["mode"] == "linear":
-        options["mode"] = _LINEAR[len(p["input"])]
-    return layer("Upsample", **options), randn(p["input"])
+    corners = p["align_corners"] or None
+    mode = _LINEAR[len(p["input"])] if p["mode"] == "linear" else p["mode"]
+    return _sizes.layer("Upsample", p, mode=mode, align_corners=corners)
 
 
 def _work(p: Params) -> Work:

@@ -1,21 +1,13 @@
 """Matrix products: with a weight, and of two inputs."""
 
-from __future__ import annotations
-
 from math import prod
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 
-def _linear(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import layer, randn
-
-    return layer("Linear", in_features=p["input"][-1], **_sizes.arguments(p)), randn(p["input"])
+def _linear(p: Params) -> Layer:
+    return _sizes.layer("Linear", p, in_features=p["input"][-1])
 
 
 def _linear_work(p: Params) -> Work:
@@ -24,13 +16,9 @@ def _linear_work(p: Params) -> Work:
     return Work(elements, 2 * prod(p["input"]) * p["out_features"])
 
 
-def _matmul(p: Params) -> Built:
-    import torch
-
-    from torchmedic.catalog.operators._layers import Function, randn
-
+def _matmul(p: Params) -> Layer:
     *batch, _, inner = p["input"]
-    return Function(torch.matmul), randn(p["input"], [*batch, inner, p["columns"]])
+    return Layer("matmul", {}, [p["input"], [*batch, inner, p["columns"]]])
 
 
 def _matmul_work(p: Params) -> Work:

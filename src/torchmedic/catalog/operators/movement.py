@@ -1,30 +1,17 @@
 """Operators that only move data."""
 
-from __future__ import annotations
-
 from math import prod
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 
-def _cat(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import Function, cat, randn
-
-    return Function(cat, dim=p["dim"]), randn(*[p["input"]] * p["count"])
+def _cat(p: Params) -> Layer:
+    return Layer("cat", {"dim": p["dim"]}, [p["input"]] * p["count"])
 
 
-def _select(p: Params) -> Built:
-    import torch
-
-    from torchmedic.catalog.operators._layers import Function, index_select, randn
-
-    index = torch.randint(p["input"][p["dim"]], (p["count"],))
-    return Function(index_select, dim=p["dim"]), (*randn(p["input"]), index)
+def _select(p: Params) -> Layer:
+    return Layer("index_select", {"dim": p["dim"]}, [p["input"]], indices=p["count"])
 
 
 def _sample(most: int, rng: Random) -> Params:

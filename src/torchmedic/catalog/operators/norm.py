@@ -1,35 +1,23 @@
 """Batch, group and layer normalisation."""
 
-from __future__ import annotations
-
 from math import prod
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 
-def _batch(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import norm, randn
-
+def _batch(p: Params) -> Layer:
     kind = f"BatchNorm{max(1, len(p['input']) - 2)}d"
-    return norm(kind, num_features=p["input"][1], affine=p["affine"]), randn(p["input"])
+    return _sizes.layer(kind, p, num_features=p["input"][1])
 
 
-def _group(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import norm, randn
-
-    return norm("GroupNorm", num_channels=p["input"][1], **_sizes.arguments(p)), randn(p["input"])
+def _group(p: Params) -> Layer:
+    return _sizes.layer("GroupNorm", p, num_channels=p["input"][1])
 
 
-def _layer(p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import norm, randn
-
+def _layer(p: Params) -> Layer:
     options = {"normalized_shape": p["input"][-p["dims"] :], "elementwise_affine": p["affine"]}
-    return norm("LayerNorm", **options), randn(p["input"])
+    return Layer("LayerNorm", options, [p["input"]])
 
 
 def _sample_batch(rng: Random) -> Params:

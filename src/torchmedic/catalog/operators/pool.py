@@ -1,22 +1,14 @@
 """Max, average and adaptive pooling. The input's rank decides between 1-D, 2-D and 3-D."""
 
-from __future__ import annotations
-
 from functools import partial
 from math import prod
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 
-def _make(kind: str, p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import layer, randn
-
-    return layer(f"{kind}{len(p['input']) - 2}d", **_sizes.arguments(p)), randn(p["input"])
+def _make(kind: str, p: Params) -> Layer:
+    return _sizes.layer(f"{kind}{len(p['input']) - 2}d", p)
 
 
 def _side(n: int, kernel: int, stride: int, padding: int, dilation: int, ceil: bool) -> int:

@@ -1,22 +1,13 @@
 """LSTM and GRU, on batch x steps x features."""
 
-from __future__ import annotations
-
 from functools import partial
 from random import Random
-from typing import TYPE_CHECKING
 
-from torchmedic.catalog.operators import Operator, Params, Work, _sizes
-
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
+from torchmedic.catalog.operators import Layer, Operator, Params, Work, _sizes
 
 
-def _make(kind: str, p: Params) -> Built:
-    from torchmedic.catalog.operators._layers import layer, randn
-
-    module = layer(kind, input_size=p["input"][2], batch_first=True, **_sizes.arguments(p))
-    return module, randn(p["input"])
+def _make(kind: str, p: Params) -> Layer:
+    return _sizes.layer(kind, p, input_size=p["input"][2], batch_first=True)
 
 
 def _work(kind: str, p: Params) -> Work:

@@ -1,20 +1,15 @@
 """The cost of subnormal weights in a conv, and what flushing them changes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torchmedic.catalog.studies import Study, Values
 from torchmedic.records.bench_case import BenchCase
 from torchmedic.workloads.workload import Workload
 
-if TYPE_CHECKING:
-    from torchmedic.catalog.operators import Built
-
 SUBNORMAL, NORMAL = 1e-42, 1e-2
 
 
-def build(weight: float, side: int) -> Built:
+def build(weight: float, side: int) -> tuple[Any, ...]:
     import torch
 
     conv = torch.nn.Conv2d(3, 1, 3, bias=False)

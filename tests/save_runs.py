@@ -35,6 +35,18 @@ def faulty():
 if __name__ == "__main__":
     torch.save(build().state_dict() | {"best": torch.tensor(float("inf"))}, "weights.pt")
 """
+PROGRAM = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(
+    nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(),
+    nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10),
+).eval()
+for _ in range(60):
+    model(torch.randn(1, 3, 64, 64))
+"""
 COMMANDS = {
     "scan": "scan weights.pt",
     "check": "check net.py:faulty --input 1x3x8x8 --vary layout=contiguous,channels_last "
@@ -45,6 +57,8 @@ COMMANDS = {
     "doctor": "doctor net.py:half --input 1x16x500..2000 --requests 40 --budget 150s --threads 1",
     "doctor-memory": "doctor net.py:build --input 1x16x500..4000 --goal memory --requests 100 "
     "--budget 4m --threads 1",
+    "doctor-program": "doctor --budget 150s --threads 1 --requests 40 --no-rerun --allow lossy "
+    f"--metric cosine --min-score 0.99 -- {sys.executable} predict.py",
 }
 
 
@@ -60,7 +74,8 @@ def scrub(value):
 def save(name, folder):
     path = Path(__file__).parent / "data" / f"format{FORMAT}-{name}.json"
     if not path.exists():
-        words = [*COMMANDS[name].split(), "--json", f"{name}.json"]
+        command, *flags = COMMANDS[name].split()
+        words = [command, "--json", f"{name}.json", *flags]
         subprocess.run([sys.executable, "-m", "torchmedic", *words], cwd=folder, check=False)
         data = json.loads(Path(folder, f"{name}.json").read_text())
         assert data["complete"]
@@ -71,6 +86,7 @@ def save(name, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "net.py").write_text(MODEL)
+        Path(folder, "predict.py").write_text(PROGRAM)
         subprocess.run([sys.executable, "net.py"], cwd=folder, check=True)
         for name in sys.argv[1:] or COMMANDS:
             save(name, folder)

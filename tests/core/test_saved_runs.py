@@ -10,6 +10,7 @@ import pytest
 
 from torchmedic.records.runfile import load_run, to_data
 from torchmedic.records.runschema import schema
+from torchmedic.records.summary import Summary
 from torchmedic.report import exports, html, markdown, terminal
 from torchmedic.report.assemble import view_of
 from torchmedic.report.compare import Limits, compare
@@ -27,6 +28,7 @@ SAVED = {
     ),
     "format1-doctor-memory": ("denormal-weights", ["Memory against latency, in the search"]),
     "format1-doctor": ("The recipe needs", ["Speed-up", "Time per layer", *PER_REQUEST]),
+    "format1-doctor-program": ("held-out samples", ["Score against speed"]),
 }
 
 
@@ -48,6 +50,11 @@ def test_a_saved_run_validates_and_loads_whole(name):
     data = json.loads((DATA / f"{name}.json").read_text())
     jsonschema.validate(data, schema())
     assert holds(to_data(load_run(DATA / f"{name}.json")), data)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_type_of_a_summary_has_every_key_that_was_saved(name):
+    assert load_run(DATA / f"{name}.json").summary.keys() <= Summary.__annotations__.keys()
 
 
 @pytest.mark.parametrize("name", SAVED)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from torchmedic.checkpoints.contents import StateDict, TorchValue, Unbuilt
-from torchmedic.checkpoints.pickles import Record, StorageId
 from torchmedic.checkpoints.stored import Stored, item_bytes
 
 _DICTS = ("collections.OrderedDict", "collections.Counter", "collections.defaultdict")
@@ -72,7 +71,7 @@ def _as_bytes(data: Any = b"", *encoding: str) -> bytes:
 
 
 # What a call of each name gives, from its arguments alone.
-_CALLS: dict[str, Callable[..., Any]] = {
+CALLS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
@@ -84,7 +83,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_sparse_tensor": _sparse,
     # A subclass of Tensor is read as a plain tensor.
-    "torch._tensor._rebuild_from_type_v2": lambda call, _, args, state: _CALLS[call.name](*args),
+    "torch._tensor._rebuild_from_type_v2": lambda call, _, args, state: CALLS[call.name](*args),
     "torch.serialization._get_layout": lambda name: TorchValue(str(name)),
     "torch.device": lambda *args: TorchValue("device", args),
     "torch.Size": tuple,
@@ -99,15 +98,22 @@ _CALLS: dict[str, Callable[..., Any]] = {
 }
 
 
+def named(name: str) -> TorchValue | Unbuilt:
+    """What a class, a function or a constant stands for where it is not called."""
+    return TorchValue(name) if _TORCH_CONSTANT.fullmatch(name) else Unbuilt(name)
+
+
 def _attributes(state: Any) -> dict[Any, Any]:
     if isinstance(state, dict):
         return state
     return {} if state is None else {"state": state}
 
 
-def _object(name: str, args: Any, state: Any, items: dict[Any, Any], elements: list[Any]) -> Any:
-    if name in _CALLS:
-        return _CALLS[name](*args)
+def make_object(
+    name: str, args: Any, state: Any, items: dict[Any, Any], elements: list[Any]
+) -> Any:
+    if name in CALLS:
+        return CALLS[name](*args)
     if name == "numpy.dtype" and _NUMPY_NUMBER.fullmatch(args[0]):
         return np.dtype(args[0]).newbyteorder(state[1])
     if name == "numpy._core.multiarray._reconstruct" and len(state) == 5:
@@ -127,31 +133,3 @@ def _object(name: str, args: Any, state: Any, items: dict[Any, Any], elements: l
     if name == "copyreg._reconstructor":
         name, args = args[0].name, args[2:]
     return Unbuilt(name, dict(enumerate([*args, *elements])) | attributes)
-
-
-def interpret(pickled: Any, whole_storage: Callable[[StorageId], Stored]) -> Any:
-    """`pickled` without records. A container that holds itself has None in that place."""
-    done: dict[int, Any] = {}
-
-    def visit(value: Any) -> Any:
-        if not isinstance(value, Record | type | dict | list | tuple | set | frozenset):
-            return value
-        if id(value) not in done:
-            done[id(value)] = None
-            done[id(value)] = convert(value)
-        return done[id(value)]
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, StorageId):
-            return whole_storage(value)
-        if isinstance(value, Record):
-            parts = [value.args, value.state, value.items, value.elements]
-            return _object(value.name, *map(visit, parts))
-        if isinstance(value, type):
-            name = value.name  # type: ignore[attr-defined]
-            return TorchValue(name) if _TORCH_CONSTANT.fullmatch(name) else Unbuilt(name)
-        if isinstance(value, dict):
-            return {visit(key): visit(item) for key, item in value.items()}
-        return type(value)([visit(item) for item in value])
-
-    return visit(pickled)

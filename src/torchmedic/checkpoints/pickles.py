@@ -1,41 +1,23 @@
 """Unpickling that imports nothing and calls nothing: each object becomes a record of its parts."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar, Self
 
+from torchmedic.checkpoints.objects import CALLS, make_object, named
+from torchmedic.checkpoints.stored import Stored
 from torchmedic.core.errors import TorchmedicError
 
 # Pickles call these functions to rebuild tensors and ordinary values. What any other function
 # returns is unknown, so a file that calls one cannot be read in full.
 _REBUILDERS = {
-    "torch._tensor._rebuild_from_type_v2",
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
-    "torch._utils._rebuild_meta_tensor_no_storage",
-    "torch._utils._rebuild_nested_tensor",
-    "torch._utils._rebuild_parameter",
-    "torch._utils._rebuild_parameter_with_state",
-    "torch._utils._rebuild_qtensor",
-    "torch._utils._rebuild_sparse_tensor",
-    "torch._utils._rebuild_tensor",
-    "torch._utils._rebuild_tensor_v2",
-    "torch._utils._rebuild_tensor_v3",
-    "torch.device",
-    "torch.serialization._get_layout",
+    *CALLS,
     "numpy.dtype",
     "numpy._core.multiarray._reconstruct",
-    "numpy._core.multiarray.scalar",
-    "numpy._core.numeric._frombuffer",
     "numpy.ma.core._mareconstruct",
-    "builtins.bytearray",
-    "builtins.bytes",
-    "builtins.complex",
-    "builtins.frozenset",
     "builtins.range",
-    "builtins.set",
     "builtins.slice",
     "builtins.type",
-    "_codecs.encode",
     "_operator.getitem",
     "copyreg._reconstructor",
     "functools.partial",
@@ -105,7 +87,7 @@ class StorageId(Record):
     name = "torch.Storage"
 
 
-def _named(name: str) -> type[Record]:
+def _record_class(name: str) -> type[Record]:
     return type("Named", (Record,), {"name": name})
 
 
@@ -128,8 +110,8 @@ class _Unpickler(pickle._Unpickler):
             if full.startswith(old):
                 full = new + full.removeprefix(old)
         if full == "builtins.getattr":  # How a method or a nested class is named.
-            return lambda owner, attribute: _named(f"{owner.name}.{attribute}")
-        return _named(full)
+            return lambda owner, attribute: _record_class(f"{owner.name}.{attribute}")
+        return _record_class(full)
 
     def get_extension(self, code: int) -> None:
         # The inherited method could hand out a real class, from a cache that all unpicklers share.
@@ -148,3 +130,30 @@ def unpickle(file: IO[bytes], storages: list[StorageId] | None = None) -> Any:
     Each storage that it mentions is added to `storages`.
     """
     return _Unpickler(file, [] if storages is None else storages).load()
+
+
+def interpret(pickled: Any, whole_storage: Callable[[StorageId], Stored]) -> Any:
+    """`pickled` without records. A container that holds itself has None in that place."""
+    done: dict[int, Any] = {}
+
+    def visit(value: Any) -> Any:
+        if not isinstance(value, Record | type | dict | list | tuple | set | frozenset):
+            return value
+        if id(value) not in done:
+            done[id(value)] = None
+            done[id(value)] = convert(value)
+        return done[id(value)]
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, StorageId):
+            return whole_storage(value)
+        if isinstance(value, Record):
+            parts = [value.args, value.state, value.items, value.elements]
+            return make_object(value.name, *map(visit, parts))
+        if isinstance(value, type):
+            return named(value.name)  # type: ignore[attr-defined]
+        if isinstance(value, dict):
+            return {visit(key): visit(item) for key, item in value.items()}
+        return type(value)([visit(item) for item in value])
+
+    return visit(pickled)

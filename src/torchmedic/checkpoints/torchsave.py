@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from torchmedic.checkpoints.contents import Unbuilt, named_tensors, walk
-from torchmedic.checkpoints.objects import interpret
-from torchmedic.checkpoints.pickles import StorageId, needs_code, unpickle
+from torchmedic.checkpoints.pickles import StorageId, interpret, needs_code, unpickle
 from torchmedic.checkpoints.stored import Storage, Stored, item_bytes
 
 _MAGIC = 0x1950A86A20F9469CFC6C

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from torchmedic.records import noise, stats
 from torchmedic.records.run import Metric, Result
 
-_STRETCHES = 5
+_BATCHES = 5
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ def launched(result: Result) -> bool:
 
 
 def _batches(result: Result, count: int | None = None) -> list[range]:
-    """The first `count` samples by launch, or else in stretches, since neighbours share noise."""
+    """The first `count` samples by launch, or else in equal runs, since neighbours share noise."""
     times = result.samples.get("latency", [])
     count = len(times) if count is None else count
-    cuts = [count * part // _STRETCHES for part in range(_STRETCHES + 1)]
+    cuts = [count * part // _BATCHES for part in range(_BATCHES + 1)]
     if times and launched(result):
         # Samples may be thinned, so a launch's end is found by its share of the time.
         ends = list(itertools.accumulate(map(sum, result.samples["blocks"])))

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.units import MIB
 from torchmedic.records import noise
 from torchmedic.records.run import Result, Run, format_knobs
 from torchmedic.records.unpaired import Ratio, latency_ratio, serving_ratio
@@ -26,8 +25,6 @@ _MEMORY = {
     "heap_peak": "heap peak",
     "storage_bytes": "storage",
 }
-# Resident memory differs by a few MiB from launch to launch, and a fragmented heap by more.
-_RESIDENT_NOISE, _GROWTH_NOISE = 6 * MIB, 0.1
 
 
 @dataclass(frozen=True)
@@ -139,12 +136,12 @@ def _latency(name: str, old: Result, new: Result, limit: float | None) -> Iterat
 
 
 def _memory(name: str, old: Result, new: Result, limit: float | None) -> Iterator[Change]:
-    resident = max(_RESIDENT_NOISE, _GROWTH_NOISE * (old.value("rss_growth") or 0))
+    resident = noise.memory_noise(old.value("rss_growth") or 0)
     for metric, figure in _MEMORY.items():
         before, after = old.value(metric), new.value(metric)
         if before is not None and after is not None and math.isfinite(before + after):
-            noise = resident if metric.startswith(("rss", "pss")) else 0
-            larger, smaller = after - before > noise, before - after > noise
+            by_chance = resident if metric.startswith(("rss", "pss")) else 0
+            larger, smaller = after - before > by_chance, before - after > by_chance
             verdict = "larger" if larger else "smaller" if smaller else "same"
             yield Change(name, figure, "B", Ratio(before, after), verdict, larger, limit)
 

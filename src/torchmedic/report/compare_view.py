@@ -44,9 +44,9 @@ def _change(change: Change) -> str:
 
 def _cells(change: Change) -> list[str]:
     amount = format_time if change.unit == "s" else format_size
-    accuracy = ", FAILS" if change.fails else ", over the limit" if _doubtful(change) else ""
+    against_limit = ", FAILS" if change.fails else ", over the limit" if _doubtful(change) else ""
     sides = [amount(change.ratio.old), amount(change.ratio.new)]
-    return [change.figure, *sides, _change(change), change.verdict + accuracy]
+    return [change.figure, *sides, _change(change), change.verdict + against_limit]
 
 
 def _doubtful(change: Change) -> bool:

@@ -49,8 +49,7 @@ def _conclusion(run: Run, read: list[Result], found: list[Result]) -> str:
         return f"No subnormal, NaN or infinite value in {tensors}."
     totals = [run.summary[kind] for kind in KINDS]
     what = [f"{n:,} {label}" for n, label in zip(totals, _LABELS, strict=True) if n]
-    listed = " and ".join(filter(None, [", ".join(what[:-1]), what[-1]]))
-    return f"{listed} value{'s' * (sum(totals) > 1)}, in {len(found)} of {tensors}."
+    return f"{phrases.listed(what)} value{'s' * (sum(totals) > 1)}, in {len(found)} of {tensors}."
 
 
 def _advice(run: Run, found: list[Result]) -> Text:

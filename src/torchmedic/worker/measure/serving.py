@@ -32,8 +32,8 @@ def _tickets(queue: str, start: int, count: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _until(end: float, indices: Iterator[int]) -> Iterator[int]:
-    for index in indices:
+def _until(end: float, start: int) -> Iterator[int]:
+    for index in itertools.count(start):
         yield index
         if time.monotonic() >= end:
             return
@@ -53,10 +53,8 @@ def _window_on_threads(state: State, begin: float, indices: Iterator[int]) -> Wi
 def window(
     state: State, begin: float, seconds: float, queue: str, start: int, count: int | None
 ) -> Window:
-    indices = itertools.count(start) if count is None else _tickets(queue, start, count)
+    indices = _until(begin + seconds, start) if count is None else _tickets(queue, start, count)
     if state.workload.callers > 1:
-        if count is None:
-            indices = _until(begin + seconds, indices)
         return _window_on_threads(state, begin, indices)
     latencies, making = [], 0.0
     # Making an input would give the other workers a pause that a busy server does not.
@@ -68,11 +66,8 @@ def window(
             call = same.copy() if same else state.prepare(state.requests.get(index))
             ready = time.monotonic()
             call.to(state.model)
-            done = time.monotonic()
-            latencies.append(done - ready)
+            latencies.append(time.monotonic() - ready)
             making += ready - asked
-            if count is None and done >= begin + seconds:
-                break
     elapsed = time.monotonic() - begin - making
     settle()
     return Window(latencies, elapsed)

@@ -63,12 +63,12 @@ def unequal_shapes(requests: Drawn) -> list[list[list[int]]]:
     found: list[list[list[int]]] = []
     for key in groupings:
         for leader in axes:
-            stretched = [axis for axis in axes if key(axis) == key(leader)]
+            at_top = [axis for axis in axes if key(axis) == key(leader)]
             shapes = [list(spec.largest) for spec in requests.specs]
             for axis in axes:
-                for number, dim in [] if axis in stretched else axis.places:
+                for number, dim in [] if axis in at_top else axis.places:
                     shapes[number][dim] = _bottom(axis.sizes)
-            if len(stretched) < len(axes) and shapes not in found:
+            if len(at_top) < len(axes) and shapes not in found:
                 found.append(shapes)
     return found
 

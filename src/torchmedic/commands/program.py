@@ -8,7 +8,7 @@ from typing import Any
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program import timeline
 from torchmedic.engine.program.callers import load_of
-from torchmedic.engine.program.janitor import removed_afterwards
+from torchmedic.engine.program.cleanup import removed_afterwards
 from torchmedic.engine.program.running import record
 from torchmedic.engine.program.steps import typical_step
 from torchmedic.engine.session import Session

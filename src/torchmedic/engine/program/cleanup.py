@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 # Its input ends when we close it or die. A process that is still writing may need a few tries.
-_JANITOR = """
+_CLEANUP = """
 import os, shutil, signal, sys, time
 for name in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
     signal.signal(name, signal.SIG_IGN)
@@ -23,10 +23,10 @@ for _ in range(50):
 
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[None]:
-    """The janitor has a session of its own, so a signal to our process group spares it."""
-    words = [sys.executable, "-I", "-S", "-c", _JANITOR, str(folder)]
+    """The cleanup process has its own session, so a signal to our process group spares it."""
+    words = [sys.executable, "-I", "-S", "-c", _CLEANUP, str(folder)]
     pipe = subprocess.PIPE
-    with subprocess.Popen(words, stdin=pipe, stdout=pipe, start_new_session=True) as janitor:
-        assert janitor.stdout
-        janitor.stdout.readline()
+    with subprocess.Popen(words, stdin=pipe, stdout=pipe, start_new_session=True) as cleanup:
+        assert cleanup.stdout
+        cleanup.stdout.readline()
         yield

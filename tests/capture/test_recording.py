@@ -225,8 +225,8 @@ def test_a_batch_is_saved_without_the_data_set_that_it_is_a_view_of(program):
     assert call.shapes == ["2x4"] and call.sample.size < 10_000
 
 
-def test_a_model_that_cannot_be_saved_says_why(program):
-    assert "socket" in program.models["Connected"].problem
+def test_a_model_is_carried_without_its_connection(carry):
+    assert type(carry("Connected").original.peer).__name__ == "LeftBehind"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A command's files: held against other commands while it runs, and written when it ends."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from filelock import FileLock, Timeout
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import write_text
+from torchmedic.engine.program.janitor import removed_afterwards
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
 
@@ -29,6 +31,8 @@ def holding(outputs: dict[str, Path | None]) -> Iterator[None]:
                     f"wait for it to end, or give {flag} another name",
                 ) from None
             held.callback(lock.unlink, missing_ok=True)
+            if os.name == "posix":
+                held.enter_context(removed_afterwards(lock))
         yield
 
 

@@ -1,10 +1,12 @@
 """What `doctor`, `check` and `bench` share when their target is a command."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from torchmedic.core.confinement import can_confine, can_count_writes, scratch_environment
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program import timeline
 from torchmedic.engine.program.callers import load_of
@@ -83,6 +85,12 @@ def worth_measuring(session: Session, recording: Recording) -> list[RecordedMode
 
 
 def _obstacle(model: RecordedModel) -> TorchmedicError | None:
+    if not (can_confine() or can_count_writes()):
+        return TorchmedicError(
+            f"{model.name} is not replayed, since this system can neither confine a worker nor "
+            "show that a call writes nothing",
+            f"use Linux 5.13 or later with Landlock, or {BUILD_IT_INSTEAD}",
+        )
     if any(call.compiled for call in model.calls):
         return TorchmedicError(
             f"the program has put {model.name} under torch.compile, which a recipe cannot rewrite",
@@ -97,6 +105,20 @@ def _obstacle(model: RecordedModel) -> TorchmedicError | None:
             "take autocast out, and let doctor --allow lossy try bfloat16",
         )
     return None
+
+
+def _how_it_is_replayed(recording: Recording) -> list[str]:
+    notes = [
+        f"{way_in.class_name}.{way_in.method} reaches outside its process at {way_in.line}, so "
+        "only the model calls within it were replayed, without what that line does."
+        for way_in in recording.outside
+    ]
+    if not can_confine():
+        notes.append(
+            "This kernel cannot confine the workers, so only calls that wrote and sent nothing "
+            "in the recording were replayed. Watching for that slowed the recorded calls."
+        )
+    return list(dict.fromkeys(notes))
 
 
 def _workload(model: RecordedModel, settings: Settings) -> Workload:
@@ -118,7 +140,7 @@ def measure_each(
     The run's own summary and recipe are those of the first model that could be measured. If none
     could, the first error is raised.
     """
-    errors = []
+    errors: list[TorchmedicError] = []
     for number, model in enumerate(models):
         if len(models) > 1:
             session.progress.announce(f"model {number + 1} of {len(models)}: {model.name}")
@@ -128,6 +150,8 @@ def measure_each(
             if obstacle := _obstacle(model):
                 raise obstacle
             with _session_for(session, model, number, seconds) as own:
+                if len(errors) == number:  # Said once, with the first model that is measured.
+                    own.run.notes += _how_it_is_replayed(recording)
                 measure(own, model, _workload(model, own.settings))
         except TorchmedicError as error:
             if len(models) > 1 and "--budget" in (error.hint or ""):
@@ -149,12 +173,16 @@ def _session_for(
     if settings.budget:
         settings = settings.with_budget(max(1, round(seconds)))
     own = Session(session.run.command, settings, clock=session.clock)
-    own.folder, own.prefix, own.launcher.python = session.folder, f"m{number}r", model.python
+    own.prefix, own.launcher.python = f"m{number}r", model.python
+    own.disk_limit, own.folder = session.disk_room(), session.folder / own.prefix
+    own.folder.mkdir()
+    own.launcher.base_environment |= scratch_environment(own.folder)
     try:
         yield own
         own.run.complete = True
     finally:
         own.launcher.close()
+        shutil.rmtree(own.folder, ignore_errors=True)
         _join(session, own, model.name)
 
 

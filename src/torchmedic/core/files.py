@@ -108,6 +108,15 @@ def check_temporary_space() -> None:
             ) from None
 
 
+def file_sizes(folder: Path) -> dict[str, int]:
+    """By path, at any depth. Other processes may be removing files meanwhile."""
+    sizes = {}
+    for path in folder.rglob("*"):
+        with suppress(OSError):
+            sizes[str(path)] = path.lstat().st_size
+    return sizes
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace `path` in one step, so that a reader or a crash never meets half a file."""
     real = path.resolve()

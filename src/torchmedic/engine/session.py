@@ -3,6 +3,7 @@
 import logging
 import math
 import platform
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from typing import Self
 
 from torchmedic.core import machine
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.core.files import check_temporary_space
+from torchmedic.core.files import check_temporary_space, file_sizes
 from torchmedic.engine.processes.launcher import Launcher
 from torchmedic.engine.processes.process import Failure, Pending, Process
 from torchmedic.engine.settings import Settings
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 # Work is planned to fit the budget. At this multiple of it, whatever still runs is stopped.
 OVERRUN = 1.15
 _SAVE_INTERVAL = 1.0
+# Of the free space in the temporary folder, for all that a run saves there.
+_DISK_SHARE = 0.5
 _HUBS = {"torchvision": ["torchvision"], "timm": ["timm"], "hf": ["transformers.modeling_utils"]}
 
 
@@ -84,10 +87,13 @@ class Session:
         self.launch_time = 0.0
         # Of result ids, which must differ between the tasks of a cluster.
         self.prefix = "r"
+        # The most bytes that its folder may hold.
+        self.disk_limit = math.inf
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="torchmedic-")
         self.folder = Path(self._folder.name)
+        self.disk_limit = _DISK_SHARE * shutil.disk_usage(self.folder).free
         self.launcher.base_environment[RUN_FOLDER_VARIABLE] = self._folder.name
         self.save()
         return self
@@ -102,6 +108,9 @@ class Session:
             self.run.complete = kind is None
             self.run.summary["elapsed"] = self.elapsed
             self._write_run()
+
+    def disk_room(self) -> float:
+        return self.disk_limit - sum(file_sizes(self.folder).values())
 
     def set_budget(self, seconds: float) -> None:
         self.settings = self.settings.with_budget(seconds)

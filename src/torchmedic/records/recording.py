@@ -11,9 +11,18 @@ from torchmedic.core.units import MIB
 
 # The calls with what explains them, and the samples of the stack.
 CALLS_LOG, TIMES_LOG = "calls.jsonl", "times.jsonl"
-# Only a rerun has this file: the [class, method] by which the first recording entered its models.
+# Only a rerun has this file: the [class, method] by which the first recording entered its models,
+# and the [structure, method, number of calls] after which it went on to the models within.
 # A rerun notes the calls of those, and saves no model and no arguments.
 KNOWN_ENTRIES = "entries.json"
+# The calls that reached outside the process.
+OUTSIDE_LOG = "outside.jsonl"
+# Tells the recorder how many bytes the recording may take.
+LIMIT_VARIABLE = "TORCHMEDIC_RECORDING_BYTES"
+NO_ROOM = (
+    "a run may take half of the free space in the temporary folder, which TMPDIR sets, and that "
+    "leaves no room for it"
+)
 # A target that names a `Manifest` file.
 RECORDED = "recorded:"
 # The methods under which a backward pass through a model, and an optimizer's step, are logged as
@@ -84,6 +93,23 @@ class RecordedCall:
     sample: Sample | None = None
     # Why the call could not be saved.
     problem: str | None = None
+    # Whether it entered `forward` itself, and so ran none of the model's own hooks.
+    skips_hooks: bool = False
+
+
+@dataclass(frozen=True)
+class Outside:
+    """A way into a model that reaches outside the process, and is never replayed."""
+
+    class_name: str
+    structure: str
+    method: str
+    skips_hooks: bool
+    line: str
+
+    def covers(self, call: RecordedCall) -> bool:
+        way_in = self.structure, self.method, self.skips_hooks
+        return (call.structure, call.method, call.skips_hooks) == way_in
 
 
 @dataclass(frozen=True)
@@ -155,6 +181,7 @@ class Recording:
     models: list[RecordedModel]
     times: list[TimeSpent] = field(default_factory=list)
     optimizer_steps: list[RecordedCall] = field(default_factory=list)
+    outside: list[Outside] = field(default_factory=list, kw_only=True)
 
     def signature(self) -> Counter[tuple[str, ...]]:
         """Equal for two runs that made the same model calls, in whatever order."""

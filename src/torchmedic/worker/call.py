@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchmedic.calls.trees import leaves
 from torchmedic.records.model_info import is_generating as is_generating
+from torchmedic.worker import privacy
 from torchmedic.workloads.shapes import InputSpec
 
 _IMMUTABLE = (bool, int, float, str, bytes, type(None))
@@ -36,7 +37,10 @@ class Call(NamedTuple):
     def to(self, model: Any) -> Any:
         if self.runner:
             return self.runner(self._replace(runner=None), model)
-        return self.entry(model)(*self.args, **self.kwargs)
+        output = self.entry(model)(*self.args, **self.kwargs)
+        if privacy.IS_PRIVATE:
+            privacy.note_keys(output)
+        return output
 
     def copy(self, change: Callable[[Tensor], Tensor] = _clone) -> "Call":
         """Containers are copied too, since a model may write to a cache or a list.

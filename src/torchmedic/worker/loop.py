@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import functools
 import gc
 import importlib
 import os
@@ -12,9 +13,12 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+from torchmedic.capture.record import effects
+from torchmedic.core.confinement import SCRATCH_VARIABLE, UNCONFINED_VARIABLE, confine
 from torchmedic.records.channel import Channel
 from torchmedic.records.protocol import verify
 from torchmedic.records.protocol.processes import Fork, Preload, Reap
+from torchmedic.worker import privacy
 from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.routes import answer, import_handlers, importing
@@ -32,14 +36,28 @@ def serve(descriptor: int, parent: int) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     state = State(Channel(socket.socket(fileno=descriptor)))
+    public = privacy.redact if privacy.IS_PRIVATE else lambda reply: reply
     with suppress(EOFError, ConnectionError):
         while True:
             request = state.channel.receive()
             try:
-                state.channel.send({"result": answer(state, request)})
+                # A fork server runs none of the user's code, and each fork needs rules of its own.
+                if not isinstance(request, Preload | Fork | Reap):
+                    _confine_once()
+                state.channel.send({"result": public(answer(state, request))})
             except (Exception, SystemExit) as error:
-                state.channel.send({"failure": describe_failure(error, state)})
+                state.channel.send({"failure": public(describe_failure(error, state))})
     os._exit(0)
+
+
+@functools.cache
+def _confine_once() -> None:
+    """If that fails, so does the request. The parent says whether the kernel can confine."""
+    if folder := os.environ.get(SCRATCH_VARIABLE):
+        if UNCONFINED_VARIABLE in os.environ:
+            effects.forbid()
+        else:
+            confine(folder)
 
 
 @handles(Preload)

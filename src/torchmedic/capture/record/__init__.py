@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from torchmedic.capture.imports import after_import
+from torchmedic.capture.record import effects
 from torchmedic.capture.record.log import append
 from torchmedic.capture.record.profiler import Profiler
 from torchmedic.records.recording import KNOWN_ENTRIES, TIMES_LOG, TimeSpent
@@ -20,6 +21,7 @@ def start(folder: str) -> None:
         entries = set(map(tuple, json.loads(path.read_bytes())))
     else:
         profiler.start()
+        effects.start()  # Now, to hear the program's first imports.
 
     def watch_models() -> None:
         recorder = importlib.import_module(f"{__name__}.recorder")

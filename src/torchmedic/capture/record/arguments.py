@@ -45,6 +45,12 @@ def _is_callback(value: Any) -> bool:
     return isinstance(value, MethodType)
 
 
+def has_callbacks(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    kept_args, kept = replayable(args, kwargs)
+    dropped = any(value is not None for name, value in kwargs.items() if name not in kept)
+    return dropped or any(value is _do_nothing for value in (*kept_args, *kept.values()))
+
+
 def replayable(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -25,8 +25,10 @@ _MOST_LEAVES = 256
 _QUANTISED, _TORCH_FAMILY = "torch.ao.nn.", ("torch.", "torchvision.", "torchaudio.")
 
 Verdict = Literal["entry", "passage", "untried"]
-# Pairs of a class's name and a method.
+# As `KNOWN_ENTRIES` lists them.
 Entries = set[tuple[str, ...]]
+# A model, a method, and whether its hooks are skipped.
+_WayIn = tuple[Identity, str, bool]
 
 
 def is_model(module: nn.Module) -> bool:
@@ -77,6 +79,8 @@ class Methods:
         self._known = known
         self._verdicts: dict[tuple[type, str], Verdict] = {}
         self._idle: Counter[tuple[type, str]] = Counter()
+        self._calls: Counter[_WayIn] = Counter()
+        self._outside: set[_WayIn] = set()
 
     def verdict(self, call: Call) -> Verdict:
         if call.method == "forward" or is_library_generate(call):
@@ -85,6 +89,23 @@ class Methods:
             is_entry = (type(call.module).__name__, call.method) in self._known
             return "entry" if is_entry else "passage"
         return self._verdicts.get((type(call.module), call.method), "untried")
+
+    def is_closed(self, call: Call, identity: Identity) -> bool:
+        """Whether an entry has become a passage, since an earlier call reached outside."""
+        way_in = _way_in(call, identity)
+        if self._known is None:
+            return way_in in self._outside
+        made = sum(self._calls[identity, call.method, skips] for skips in (False, True))
+        return (identity.structure, call.method, str(made)) in self._known
+
+    def is_first(self, call: Call, identity: Identity) -> bool:
+        """Each recorded call must be offered once."""
+        way_in = _way_in(call, identity)
+        self._calls[way_in] += 1
+        return self._calls[way_in] == 1
+
+    def close(self, call: Call, identity: Identity) -> None:
+        self._outside.add(_way_in(call, identity))
 
     def settle(self, call: Call, verdict: Verdict) -> None:
         self._verdicts[type(call.module), call.method] = verdict
@@ -96,8 +117,20 @@ class Methods:
             self._verdicts.setdefault(key, "passage")
 
 
+def _way_in(call: Call, identity: Identity) -> _WayIn:
+    return identity, call.method, skips_hooks(call)
+
+
+def skips_hooks(call: Call) -> bool:
+    """`model.forward(x)` runs none of the model's own hooks, and `model(x)` runs them."""
+    module, enter = call.module, type(call.module).__call__
+    has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
+    is_direct = call.method == "forward" and call.function is not enter
+    return has_hooks and is_direct and enter is nn.Module.__call__
+
+
 def is_library_generate(call: Call) -> bool:
-    """Only a streamer takes it outside the process, and that is never replayed."""
+    """It needs no trial: only a streamer or a hook takes it outside the process."""
     return call.method == "generate" and call.function.__module__.startswith("transformers.")
 
 

@@ -2,12 +2,13 @@
 
 import functools
 import io
+import marshal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from torchmedic.capture.record import effects
 from torchmedic.capture.record.sources import is_users
 from torchmedic.core.units import format_size
 
@@ -25,13 +27,46 @@ _RENEWED = {
     type(threading.RLock()): threading.RLock,
     threading.local: threading.local,
 }
+_NEVER_LEFT = (type, FunctionType, Tensor, nn.Module)
+
+
+class TooLarge(Exception):
+    """The message names the limit."""
+
+
+class LeftBehind:
+    """Takes the place of what no other process can have, such as an open connection.
+
+    Whatever is asked of it does nothing. A model whose answers need more will not reproduce them.
+    """
+
+    def __getattr__(self, name: str) -> "LeftBehind":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> "LeftBehind":
+        return self
+
+    __enter__ = __call__
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+def describe_error(error: Exception) -> str:
+    """Other texts than these two may quote the user's data."""
+    if isinstance(error, TooLarge) or str(error).startswith("cannot pickle '"):
+        return str(error)
+    return type(error).__name__
 
 
 def save(value: object, file: Path | IO[bytes], most_bytes: int) -> None:
-    """Raises whatever pickling raises, and ValueError if `value` is too large."""
+    """Raises whatever pickling raises, or `TooLarge`. Only a model may leave something behind."""
 
     class Pickler(_Pickler):
         limit = most_bytes
+        may_leave_behind = isinstance(value, nn.Module)
 
     module: Any = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
     with _scripts_by_value():
@@ -45,16 +80,20 @@ def load(file: str) -> Any:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     limit = 0
+    may_leave_behind = False
     _size = 0
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             self._count(value.nbytes)
         elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
-            self._count(value.nbytes)
+            if type(value) is not nn.Parameter:  # Its data is the next to be pickled.
+                self._count(value.nbytes)
             # A batch may be a view of a whole data set, all of which torch would save.
             if type(value) is Tensor and value.untyped_storage().nbytes() > 2 * value.nbytes:
                 return value.detach().clone().__reduce_ex__(self.proto)
+        elif isinstance(value, CodeType):  # cloudpickle would drop the name of its file.
+            return marshal.loads, (marshal.dumps(value),)
         elif type(value) in _RENEWED:
             return _RENEWED[type(value)], ()
         elif isinstance(value, torch.jit.ScriptModule):
@@ -62,12 +101,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             # torch refuses, since the class is made at run time. We save such classes by value.
             return object.__new__, (type(value),), vars(value)
+        elif self.may_leave_behind and not isinstance(value, _NEVER_LEFT):
+            reduce = self.dispatch_table.get(type(value))
+            try:
+                return reduce(value) if reduce else value.__reduce_ex__(self.proto)
+            except Exception:
+                return LeftBehind, ()
         return super().reducer_override(value)
 
     def _count(self, size: int) -> None:
         self._size += size
         if self._size > self.limit:
-            raise ValueError(f"it holds more than {format_size(self.limit)}")
+            raise TooLarge(f"it holds more than {format_size(self.limit)}")
 
 
 @functools.lru_cache(maxsize=1)
@@ -80,6 +125,8 @@ def _users_modules(imported: int) -> list[ModuleType]:
 
 def _is_script(module: ModuleType) -> bool:
     """Whether importing it in a worker might run a part of the program again."""
+    if effects.lines_in_imports or effects.IS_UNCONFINED:  # One module may import any other.
+        return True
     # In a child that multiprocessing has spawned, the main module has this name.
     if module.__name__ == "__mp_main__" or not module.__package__:
         return True

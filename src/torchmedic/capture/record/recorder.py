@@ -19,13 +19,14 @@ import torch
 from torchmedic.capture import outermost
 from torchmedic.capture.outermost import Call
 from torchmedic.capture.record import effects, models
-from torchmedic.capture.record.arguments import measure
-from torchmedic.capture.record.log import CallLog
+from torchmedic.capture.record.arguments import has_callbacks, measure
+from torchmedic.capture.record.log import CallLog, append
+from torchmedic.capture.record.pickling import describe_error
 from torchmedic.capture.record.profiler import Profiler
 from torchmedic.capture.record.saving import Arguments, Saver, Slot
 from torchmedic.capture.record.snapshots import weights_state
 from torchmedic.capture.record.training import TrainingWatcher
-from torchmedic.records.recording import RecordedCall, Sample
+from torchmedic.records.recording import OUTSIDE_LOG, Outside, RecordedCall, Sample
 from torchmedic.runtime.identity import Identity
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -61,12 +62,12 @@ class Recorder:
         self._log, self._saver = CallLog(folder), Saver(folder)
         self._identities, self._methods = models.Identities(), models.Methods(entries)
         self._training = TrainingWatcher(self._log, profiler)
+        self._outside_log = folder / OUTSIDE_LOG
         self._thread = _Thread()
         self._has_called = False
         self._sets_threads = any(name in os.environ for name in _THREAD_VARIABLES)
 
     def start(self) -> None:
-        effects.start()
         self._training.start()
         self._notice_thread_setting()
         outermost.watch(self._handle)
@@ -93,7 +94,7 @@ class Recorder:
             with suppress(Exception):
                 identity = self._identities.of(call.module)
                 is_lazy = identity is None and models.is_model(call.module)
-        if identity is None:
+        if identity is None or self._methods.is_closed(call, identity):
             # A model with lazy layers gets its shapes in this call, and is recorded from the next.
             return call.run() if is_lazy else call.run_watched()
         self._profiler.in_model.add(threading.get_ident())
@@ -105,11 +106,10 @@ class Recorder:
     @contextmanager
     def _bookkeeping(self, notes: _Notes, what: str) -> Iterator[None]:
         try:
-            with effects.watching(False):
+            with effects.unwatched():
                 yield
         except Exception as error:
-            cause = next(iter(str(error).splitlines()), "")
-            notes.problem = f"{what} cannot be saved ({type(error).__name__}: {cause:.200})"
+            notes.problem = f"{what} cannot be saved ({describe_error(error)})"
 
     def _record(self, call: Call, identity: Identity, notes: _Notes) -> Any:
         with self._bookkeeping(notes, "it"):
@@ -122,18 +122,26 @@ class Recorder:
         if notes.slot:
             with self._bookkeeping(notes, "its arguments"):
                 notes.arguments = self._saver.copy_arguments(call, notes.slot)
-        effects_before, began = effects.count(), monotonic()
-        if call.method == "forward" or models.is_library_generate(call):
+        is_replayed = self._with_samples and not models.is_compiled(call.module)
+        generates = models.is_library_generate(call)
+        is_first = self._methods.is_first(call, identity) and not generates
+        with effects.watching(is_replayed and (is_first or effects.IS_UNCONFINED)) as found:
+            began = monotonic()
             output = call.run()
-        else:
-            with effects.watching():
-                output = call.run()
-            if effects.count() > effects_before:
-                notes.arguments = None
-        notes.seconds = monotonic() - began
-        if call.computed:
-            self._finish(call, identity, notes, output)
+            notes.seconds = monotonic() - began
+        if found.line or (found.read_a_file and call.method != "forward" and not generates):
+            notes.arguments = None
+        with effects.unwatched():
+            # A callback may be what reached outside, and no callback is replayed.
+            if found.line and is_replayed and not has_callbacks(call.args, call.kwargs):
+                self._close(call, identity, found.line)
+            if call.computed:
+                self._finish(call, identity, notes, output)
         return output
+
+    def _close(self, call: Call, identity: Identity, line: str) -> None:
+        self._methods.close(call, identity)
+        append(self._outside_log, Outside(*identity, call.method, models.skips_hooks(call), line))
 
     def _try(self, call: Call) -> Any:
         """The first call of a method. The calls within it are recorded too, in case it fails."""
@@ -145,10 +153,10 @@ class Recorder:
         if notes.problem:
             self._methods.settle(call, "passage")
             return call.run_watched()
-        calls, overhead, effects_before = thread.calls, thread.overhead, effects.count()
+        calls, overhead = thread.calls, thread.overhead
         thread.trials, began = (*thread.trials, notes.trial), monotonic()
         try:
-            with effects.watching():
+            with effects.watching(closely=True) as found:
                 output = call.run_watched()
         finally:
             thread.trials = thread.trials[:-1]
@@ -160,7 +168,9 @@ class Recorder:
         with self._bookkeeping(notes, "it"):
             trains = weights_state(call.module) != weights
             trains |= call.module.training and models.has_graph(output)
-            harmless = effects.count() == effects_before and not trains
+            harmless = not (found.line or found.read_a_file or trains)
+            if found.line and (own := self._identities.of(call.module)):
+                self._close(call, own, found.line)
             if harmless and models.is_worth_comparing(call, output):
                 identity = self._identities.of(call.module)
             if identity:
@@ -170,7 +180,8 @@ class Recorder:
         else:
             self._methods.settle(call, "entry")
             thread.overhead = overhead  # This call's overhead includes that of those within.
-            self._finish(call, identity, notes, output)
+            with effects.unwatched():
+                self._finish(call, identity, notes, output)
         return output
 
     def _finish(self, call: Call, identity: Identity, notes: _Notes, output: Any) -> None:
@@ -202,8 +213,9 @@ class Recorder:
             within=list(self._thread.trials),
             sample=notes.sample,
             problem=notes.problem,
+            skips_hooks=models.skips_hooks(call),
         )
-        with effects.watching(False):
-            self._log.add(event)
+        self._log.add(event)
+        self._saver.costs[identity] += notes.seconds
         self._thread.calls += 1
         self._thread.overhead += overhead

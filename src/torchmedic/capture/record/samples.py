@@ -5,33 +5,39 @@ import random
 import time
 from pathlib import Path
 
+from torchmedic.core.files import file_sizes
 from torchmedic.core.units import GIB
-from torchmedic.records.recording import MOST_BYTES, MOST_CALLS, Sample
+from torchmedic.records.recording import LIMIT_VARIABLE, MOST_BYTES, MOST_CALLS, Sample
 
-# For all of the program's processes together. A call has two files.
+# For the calls of all of the program's processes together, which also get at most half of the
+# recording's limit. A call has two files.
 _FOLDER_FILES, _FOLDER_BYTES = 16_000, 2 * GIB
+# Past that a model may still save this many, since the costliest may be the last to be called.
+_FEWEST_CALLS = 32
 _RECOUNT_SECONDS = 1.0
 # Saving calls may take this many seconds, and beyond that this share of the program's time.
 _FREE_SECONDS, _TIME_SHARE = 1.0, 0.03
 
 
 class Room:
-    """Whether the folder takes more calls, as far as a count from a moment ago can tell."""
+    """What the recording may still take, as far as a count from a moment ago can tell."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._counted, self._has_room = -_RECOUNT_SECONDS, True
+        self._folder, self._limit = folder, int(os.environ[LIMIT_VARIABLE])
+        self._counted, self._takes_calls = -_RECOUNT_SECONDS, True
+        self.bytes = self._limit
 
-    def is_left(self) -> bool:
+    def recount(self) -> None:
+        self._counted, sizes = time.monotonic(), file_sizes(self._folder)
+        calls = [size for name, size in sizes.items() if not name.endswith(".model")]
+        most = min(_FOLDER_BYTES, self._limit // 2)
+        self._takes_calls = len(calls) < _FOLDER_FILES and sum(calls) < most
+        self.bytes = self._limit - sum(sizes.values())
+
+    def takes_call_of(self, reservoir: "Reservoir") -> bool:
         if time.monotonic() - self._counted > _RECOUNT_SECONDS:
-            self._counted = time.monotonic()
-            try:
-                files = [f for f in os.scandir(self._folder) if not f.name.endswith(".model")]
-                size = sum(file.stat().st_size for file in files)
-            except OSError:  # Another process has just replaced one of its calls.
-                return self._has_room
-            self._has_room = len(files) < _FOLDER_FILES and size < _FOLDER_BYTES
-        return self._has_room
+            self.recount()
+        return self._takes_calls or reservoir.saved < _FEWEST_CALLS
 
 
 class Reservoir:
@@ -40,7 +46,7 @@ class Reservoir:
     def __init__(self) -> None:
         self._random = random.Random(0)
         self._born = time.monotonic()
-        self._seen = 0
+        self._seen = self.saved = 0
         self._even: list[Sample] = []
         self._bytes = 0
         # The first call, the smallest and the largest, each with its number of elements.
@@ -70,6 +76,7 @@ class Reservoir:
         return len(self._even) >= MOST_CALLS or self._bytes >= MOST_BYTES
 
     def keep(self, sample: Sample, elements: int, roles: list[str]) -> None:
+        self.saved += 1
         displaced = []
         for role in roles:
             if role == "even":

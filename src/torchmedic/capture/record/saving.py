@@ -20,8 +20,9 @@ from torchmedic.capture.outermost import Call
 from torchmedic.capture.record import pickling, samples
 from torchmedic.capture.record.arguments import replayable
 from torchmedic.capture.record.digest import Digest, digest
+from torchmedic.capture.record.models import skips_hooks
 from torchmedic.capture.record.snapshots import Snapshots
-from torchmedic.records.recording import MOST_BYTES, Sample
+from torchmedic.records.recording import MOST_BYTES, NO_ROOM, Sample
 from torchmedic.runtime.identity import Identity
 
 
@@ -58,7 +59,10 @@ class Saver:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._snapshots, self._room = Snapshots(folder), samples.Room(folder)
+        # The seconds that each model's calls have taken so far.
+        self.costs: dict[Identity, float] = defaultdict(float)
+        self._room = samples.Room(folder)
+        self._snapshots = Snapshots(folder, self._room, self.costs)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -79,12 +83,13 @@ class Saver:
 
     def slot(self, call: Call, identity: Identity, elements: int) -> Slot | None:
         """None for a call that is not among the sample. For any other, the model is saved."""
-        reservoir = self._reservoirs[identity, call.method, call.module.training]
+        bare = skips_hooks(call)
+        reservoir = self._reservoirs[identity, call.method, call.module.training, bare]
         with self._charging(reservoir):
             roles = reservoir.roles(elements)
-            if not roles or not self._room.is_left():
+            if not roles or not self._room.takes_call_of(reservoir):
                 return None
-            saved = self._snapshots.file_of(call.module, identity)
+            saved = self._snapshots.file_of(call.module, identity, bare)
         return saved and Slot(reservoir, roles, elements, *saved)
 
     def copy_arguments(self, call: Call, slot: Slot | None = None) -> Arguments:
@@ -98,9 +103,12 @@ class Saver:
         call_file = self._folder / f"{uuid.uuid4().hex}.call"
         output_file = call_file.with_suffix(".output")
         with self._charging(slot.reservoir):
+            if len(arguments.pickled) > self._room.bytes:
+                raise pickling.TooLarge(NO_ROOM)
             call_file.write_bytes(arguments.pickled)
             torch.save(Outcome(digest(output), *arguments.generators), output_file)
             size = len(arguments.pickled)
+            self._room.bytes -= size + output_file.stat().st_size
             sample = Sample(slot.model_file, str(call_file), str(output_file), size, slot.exact)
             slot.reservoir.keep(sample, slot.elements, slot.roles)
         return sample

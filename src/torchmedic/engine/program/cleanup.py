@@ -1,4 +1,4 @@
-"""Removes a folder of the user's data even if this process is killed."""
+"""Removes a folder of the user's data, or a lock file, even if this process is killed."""
 
 import subprocess
 import sys
@@ -13,6 +13,8 @@ for name in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
     signal.signal(name, signal.SIG_IGN)
 print(flush=True)
 sys.stdin.read()
+if os.path.isfile(sys.argv[1]):
+    sys.exit(os.remove(sys.argv[1]))
 for _ in range(50):
     shutil.rmtree(sys.argv[1], ignore_errors=True)
     if not os.path.exists(sys.argv[1]):

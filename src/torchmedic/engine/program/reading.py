@@ -13,9 +13,12 @@ from torchmedic.records.recording import (
     CALLS_LOG,
     MOST_BYTES,
     MOST_CALLS,
+    NO_ROOM,
     OPTIMIZER_STEP,
+    OUTSIDE_LOG,
     TIMES_LOG,
     Manifest,
+    Outside,
     RecordedCall,
     RecordedModel,
     Sample,
@@ -35,6 +38,10 @@ def _events(path: Path) -> Iterator[object]:
         for line in log:
             with suppress(json.JSONDecodeError):  # A full disk cuts a line short.
                 yield decode(line)
+
+
+def outside(folder: Path) -> list[Outside]:
+    return list(dict.fromkeys(e for e in _events(folder / OUTSIDE_LOG) if isinstance(e, Outside)))
 
 
 def read(folder: Path) -> tuple[list[RecordedModel], list[TimeSpent], list[RecordedCall]]:
@@ -74,15 +81,20 @@ def _sample(call: RecordedCall) -> Sample:
 
 def _write_manifest(model: RecordedModel, saved: dict[str, SavedModel], path: Path) -> None:
     """Of a model that was saved in several states, the one with the most calls is measured."""
-    whole = [
+    closed = [way_in for way_in in outside(path.parent) if any(map(way_in.covers, model.calls))]
+    sampled = [
         call
         for call in model.calls
         if call.sample and call.sample.model_file in saved and Path(call.sample.output).exists()
         if call.grad or not model.trains
+        if not any(way_in.covers(call) for way_in in closed)
     ]
+    whole = [call for call in sampled if Path(_sample(call).model_file).exists()]
     if not whole:
-        problems = (call.problem for call in model.calls if call.problem)
-        model.problem = next(problems, "none of its calls could be saved")
+        problems = [f"it reaches outside its process at {way_in.line}" for way_in in closed]
+        problems += [NO_ROOM] if sampled else []
+        problems += [call.problem for call in model.calls if call.problem]
+        model.problem = next(iter(problems), "none of its calls could be saved")
         return
     [(file, _)] = Counter(_sample(call).model_file for call in whole).most_common(1)
     calls = _within_limits([call for call in whole if _sample(call).model_file == file])

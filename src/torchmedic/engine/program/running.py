@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,13 +17,14 @@ from typing import IO
 import psutil
 
 from torchmedic.core.bootstrap import with_task
+from torchmedic.core.confinement import unconfined_environment
 from torchmedic.core.errors import CommandFailed, TorchmedicError
 from torchmedic.core.machine import require_posix
 from torchmedic.core.units import format_duration
 from torchmedic.engine.program import reading
 from torchmedic.engine.program.command import program_name
 from torchmedic.engine.session import Session
-from torchmedic.records.recording import CALLS_LOG, KNOWN_ENTRIES, Recording
+from torchmedic.records.recording import CALLS_LOG, KNOWN_ENTRIES, LIMIT_VARIABLE, Recording
 
 _POLL = 0.05
 # When to say how a program that does not end is stopped.
@@ -32,6 +34,8 @@ _FIRST_CALL = 600.0
 # After Ctrl-C, which the program got too, and then after SIGTERM: the time to end by itself.
 _AFTER_INTERRUPT, _AFTER_TERMINATE = 2.0, 10.0
 _PROBLEMS = "problems"
+# Of the run's room on the disk. The rest is for the references.
+_RECORDING_SHARE = 0.8
 # The exit statuses that a shell gives.
 _NOT_RUNNABLE, _NOT_FOUND, _SIGNALLED = 126, 127, 128
 _STOPS = (signal.SIGINT, signal.SIGTERM)
@@ -51,11 +55,12 @@ def record(
     require_posix("recording a command")
     name, folder = program_name(words), Path(tempfile.mkdtemp(dir=session.folder))
     if like:
-        entries = [[model.class_name, method] for model in like.models for method in model.methods]
-        (folder / KNOWN_ENTRIES).write_text(json.dumps(entries), encoding="ascii")
+        (folder / KNOWN_ENTRIES).write_text(json.dumps(_entries(like)), encoding="ascii")
     else:
         session.progress.announce(f"recording {name}")
     environment = with_task(os.environ, "record", str(folder), folder / _PROBLEMS)
+    environment |= unconfined_environment()
+    environment[LIMIT_VARIABLE] = str(int(_RECORDING_SHARE * session.disk_room()))
     with _stop_requests() as requests:
         start = time.monotonic()
         process = _launch(words, environment, stdout, stderr)
@@ -69,7 +74,20 @@ def record(
     models, times, steps = reading.read(folder)
     if not models:
         raise _no_model(name, folder, stopped)
-    return Recording(name, start, seconds, bool(stopped), models, times, steps)
+    recording = Recording(name, start, seconds, bool(stopped), models, times, steps)
+    recording.outside = reading.outside(folder)
+    return recording
+
+
+def _entries(recording: Recording) -> list[list[str]]:
+    entries = []
+    for model in recording.models:
+        for method, count in Counter(call.method for call in model.calls).items():
+            entries.append([model.class_name, method])
+            calls = [call for call in model.calls if call.method == method]
+            if all(any(way_in.covers(call) for way_in in recording.outside) for call in calls):
+                entries.append([model.structure, method, str(count)])
+    return entries
 
 
 def _launch(

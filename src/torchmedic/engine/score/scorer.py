@@ -110,9 +110,10 @@ class Scorer:
 
     def save_references(self, process: Process, requests: Sequence[int], seconds: float) -> None:
         session, size = self.session, 0
-        began = session.clock()
+        # The references of the accuracy check need room too.
+        began, most = session.clock(), min(_MOST_SAVED, session.disk_room() / 2)
         for request in requests:
-            is_enough = session.clock() - began > seconds or size > _MOST_SAVED
+            is_enough = session.clock() - began > seconds or size > most
             if is_enough and len(self.paths) >= _FEWEST_CALLS:
                 break
             path = session.folder / f"{uuid.uuid4().hex}.pt"

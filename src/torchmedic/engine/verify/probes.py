@@ -8,6 +8,7 @@ import logging
 import math
 import uuid
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from torchmedic.core.faults import Fault
 from torchmedic.core.machine import usable_cores
@@ -51,6 +52,7 @@ _CONFIRMING_SHARE = 1 / 2
 _LAYERS_SHARE = 1 / 3
 # A language model's logits take tens of megabytes a request.
 _MOST_SAVED = 2 * GIB
+_NO_ROOM = "for lack of room: a run may take half of the free space in the temporary folder"
 # With fewer, nothing shows that the output follows the input, or that it outlives a later call.
 _FEWEST_PROBES = 2
 
@@ -133,6 +135,8 @@ class _Collector:
     left_out: dict[str, list[str]] = field(default_factory=dict)
     refused_unequal: bool = False
     process: Process | None = None
+    # The bytes that the run may still save.
+    room: float = math.inf
 
     def collect(self) -> tuple[list[Probe], Coverage]:
         try:
@@ -140,8 +144,11 @@ class _Collector:
         except Failure as failure:
             self.session.run.notes.append(f"No reference could be computed: {failure.reason}.")
             return [], Coverage(unverified="no-reference")
+        self.room = self.session.disk_room()
         for planned in plan.probes:
-            if self._is_essential(planned) or self._has_time_for(planned):
+            if not self._has_room_for(planned):
+                self._leave_out(planned, _NO_ROOM)
+            elif self._is_essential(planned) or self._has_time_for(planned):
                 self._run_original(planned)
             elif not planned.ordinary:
                 self._leave_out(planned, "for lack of time")
@@ -179,6 +186,12 @@ class _Collector:
         """A recipe claims the whole range, so the top of it is always checked."""
         return len(self.references) < _FEWEST_PROBES or planned.input.size == "large"
 
+    def _has_room_for(self, planned: PlannedProbe) -> bool:
+        """Ordinary requests leave half of it to the probes that follow, and to other workloads."""
+        sizes = [reference.run.file_size for reference in self.references]
+        room = self.room if self._is_essential(planned) or not planned.ordinary else self.room / 2
+        return sum(sizes) + max(sizes, default=0) < room
+
     def _has_time_for(self, planned: PlannedProbe) -> bool:
         share = _ORDINARY_SHARE if planned.ordinary else 1.0
         saved = sum(reference.run.file_size for reference in self.references)
@@ -205,7 +218,11 @@ class _Collector:
             else:
                 self._leave_out(planned, f"where the model fails ({failure.reason})")
             return
-        self.references.append(_Reference(planned, path, run))
+        if run.file_size + sum(each.run.file_size for each in self.references) > self.room:
+            Path(path).unlink()
+            self._leave_out(planned, _NO_ROOM)
+        else:
+            self.references.append(_Reference(planned, path, run))
 
     def _look_for_dropout(self) -> None:
         first = next((each for each in self.references if each.run.random), None)

@@ -21,7 +21,7 @@ from torchmedic.kernels.native import library
 from torchmedic.kernels.onednn import operators
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.protocol.load import InspectModel, InspectTorch, TorchBuild
-from torchmedic.records.recording import RECORDED
+from torchmedic.records.recording import BUILD_IT_INSTEAD, RECORDED
 from torchmedic.records.run import Knobs, Layers
 from torchmedic.runtime import parametrizations
 from torchmedic.runtime.structure import CONVS, LINEARS, dtype_name, float_dtype, structure_hash
@@ -85,6 +85,11 @@ def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
             raise TorchmedicError(
                 f"--data {state.workload.data} does not fit the model at {shapes}: {cause}",
                 "add --input SHAPE:DTYPE to cast the tensors, or to cut them into batches",
+            ) from error
+        if state.workload.target.startswith(RECORDED):
+            raise TorchmedicError(
+                f"in a worker, which may write no file, a repeated call fails: {cause}",
+                BUILD_IT_INSTEAD,
             ) from error
         if not given:
             raise TorchmedicError(

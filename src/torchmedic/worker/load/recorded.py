@@ -87,9 +87,8 @@ def _replay(state: State, recorded: RecordedCall) -> tuple[str | None, bool]:
             output = call.to(state.original)
     except Exception as error:
         raise TorchmedicError(
-            # The exception's text may quote the call, and this message goes into the run file.
-            f"{state.workload.name} raises {type(error).__name__} on a recorded call in another "
-            "process; --debug shows where",
+            f"in a worker, which has none of the program's connections and may write no file, "
+            f"a recorded call of {state.workload.name} raises {summarise(error)}",
             BUILD_IT_INSTEAD,
         ) from error
     return mismatch(digest(output), outcome.digest), generators.drawn()

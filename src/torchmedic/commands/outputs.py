@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import write_text
-from torchmedic.engine.program.janitor import removed_afterwards
+from torchmedic.engine.program.cleanup import removed_afterwards
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
 

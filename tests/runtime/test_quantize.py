@@ -73,8 +73,8 @@ def test_a_precision_means_nothing_without_the_knob():
 
 
 def test_an_unknown_precision_is_an_error():
-    with pytest.raises(TorchmedicError, match=r'precision in .* must be "int8" or'):
-        apply(mlp(), INT8, {"2": {"precision": "int4"}})
+    with pytest.raises(TorchmedicError, match=r'precision in .* must be "int4" or'):
+        apply(mlp(), INT8, {"2": {"precision": "int2"}})
 
 
 @pytest.mark.parametrize("precision", ["int8-weights", "bfloat16", "float32"])

@@ -1,7 +1,8 @@
 """The builds of the native kernels that the tests run on.
 
 Usually those are the installed libraries. `.ci/kernels` sets TEST_OTHER_BUILDS=1 for the slow
-ones in their place: each instruction set under sanitizers, and NEON under qemu.
+ones in their place: each instruction set under sanitizers, and NEON under qemu. With
+TEST_ARM_LIBRARY=PATH they run on that library alone, such as one from a wheel.
 """
 
 import ctypes
@@ -20,6 +21,9 @@ from torchmedic.kernels.native import build, library
 STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 # -Og halves the time to compile.
 SANITIZERS = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+ARM_COMPILER = "aarch64-linux-gnu-gcc"
+# As `enum message` in runner.c.
+LAYERS, ATTENTION, MICROKERNEL = range(3)
 # By address. The tests fill this in: it is the one size that a call does not tell.
 WEIGHT_FLOATS = {}
 
@@ -59,7 +63,7 @@ class Runner:
         numbers += [residual == output, inputs, outputs if residual else 0, outputs]
         message = bytes((library.CLayer * library.MAX_CHAIN)(*layers))
         message += struct.pack(f"{len(numbers)}q", *numbers)
-        return self.exchange(False, message, buffers, output, outputs)
+        return self.exchange(LAYERS, message, buffers, output, outputs)
 
     def attend(self, request):
         *numbers, batch, heads, queries, keys, depth, group, _, _ = struct.unpack("27qd", request)
@@ -71,11 +75,18 @@ class Runner:
             last_row = sum((n - 1) * step for n, step in zip(counts, strides, strict=True))
             buffers.append((start, last_row + columns if start else 0))
         message = request + struct.pack("5q", *(floats for _, floats in buffers))
-        return self.exchange(True, message, buffers[:4], *buffers[4])
+        return self.exchange(ATTENTION, message, buffers[:4], *buffers[4])
 
-    def exchange(self, is_attention, message, buffers, output, outputs):
+    def find_microkernel(self, symbol):
+        address = ctypes.c_void_p()
+        self.exchange(
+            MICROKERNEL, struct.pack("64s", symbol.encode()), [], ctypes.byref(address), 2
+        )
+        return address.value
+
+    def exchange(self, kind, message, buffers, output, outputs):
         send = self.process.stdin.write
-        send(struct.pack("2q", is_attention, torch.get_num_threads()) + message)
+        send(struct.pack("2q", kind, torch.get_num_threads()) + message)
         for start, floats in buffers:
             if start:
                 send(ctypes.string_at(start, 4 * floats))
@@ -97,6 +108,8 @@ def output_length(layer, window, length):
 
 
 def build_names():
+    if os.environ.get("TEST_ARM_LIBRARY"):
+        return ["neon-qemu"]
     names = [instructions.name for instructions in library.usable_instruction_sets()]
     if not os.environ.get("TEST_OTHER_BUILDS"):
         return names
@@ -105,7 +118,7 @@ def build_names():
 
 
 @contextmanager
-def open_build(name, folder):
+def open_build(name, folder, cpu="max"):
     set_name, _, form = name.partition("-")
     [instructions] = [each for each in build.INSTRUCTION_SETS if each.name == set_name]
     if not form:
@@ -116,13 +129,18 @@ def open_build(name, folder):
 
     # Beside the folder, so that the test files of one run compile it only once.
     program = folder.parent / f"runner-{name}"
-    arguments = [*STRICT, f"-I{build.SOURCES}", str(Path(__file__).with_name("runner.c"))]
+    shared = program.with_suffix(".so")
+    compiler, command = [*build.default_compiler(), *STRICT, *SANITIZERS], [program]
     if form == "qemu":
-        compiler, flags, command = ["aarch64-linux-gnu-gcc"], ["-static"], ["qemu-aarch64", program]
-    else:
-        compiler, flags, command = build.default_compiler(), SANITIZERS, [program]
+        shared = Path(os.environ.get("TEST_ARM_LIBRARY") or shared).resolve()
+        compiler = [ARM_COMPILER, *STRICT]
+        command = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", program]
+    if not shared.exists():
+        assert not build.compile_library(compiler, instructions, shared)
     if not program.exists():
-        build.compile_sources(compiler, instructions, [*arguments, *flags], program)
+        source = Path(__file__).with_name("runner.c")
+        arguments = [f"-I{build.SOURCES}", "-pthread", source, shared, "-ldl", "-o", program]
+        subprocess.run([*compiler, *arguments], check=True)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Runner(instructions, process)
     assert process.returncode == 0

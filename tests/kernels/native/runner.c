@@ -1,5 +1,7 @@
-/* Runs kernel calls that arrive on stdin, for builds that cannot be loaded into Python: under
+/* Runs kernel calls that arrive on stdin, in a library that cannot be loaded into Python: under
  * sanitizers, or for another CPU. Each buffer gets exactly its size, so an overrun is caught. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +21,8 @@ static struct {
     struct attention attention;
     int64_t floats[5];
 } attention_request;
+
+enum message { LAYERS, ATTENTION, MICROKERNEL };
 
 static int64_t thread_limit;
 
@@ -109,11 +113,22 @@ static void serve_attention(void) {
         free(tensors[i]->values);
 }
 
-static void serve(int64_t begin, int64_t end, void *is_attention) {
+static void serve_microkernel(void) {
+    char symbol[64];
+    read_exactly(symbol, sizeof symbol);
+    void *(*find)(void) = dlsym(RTLD_DEFAULT, symbol);
+    void *address = find ? find() : NULL;
+    fwrite(&address, sizeof address, 1, stdout);
+    fflush(stdout);
+}
+
+static void serve(int64_t begin, int64_t end, void *message) {
     (void)begin, (void)end;
     read_exactly(&thread_limit, sizeof thread_limit);
-    if (*(int64_t *)is_attention)
+    if (*(int64_t *)message == ATTENTION)
         serve_attention();
+    else if (*(int64_t *)message == MICROKERNEL)
+        serve_microkernel();
     else
         serve_layers();
 }
@@ -121,8 +136,8 @@ static void serve(int64_t begin, int64_t end, void *is_attention) {
 int main(void) {
     tm_use_pool(parallel_for, thread_count);
     /* On a new thread each time, so that the scratch memory has exactly its size too. */
-    int64_t is_attention;
-    while (fread(&is_attention, sizeof is_attention, 1, stdin) == 1)
-        parallel_for(0, 1, 1, serve, &is_attention);
+    int64_t message;
+    while (fread(&message, sizeof message, 1, stdin) == 1)
+        parallel_for(0, 1, 1, serve, &message);
     return 0;
 }

@@ -1,19 +1,20 @@
-"""The int8 and bfloat16 kernels against exact arithmetic on their own numbers, in each build."""
+"""The quantised kernels against exact arithmetic on their own numbers, with each microkernel."""
 
 import math
 import random
 
 import pytest
 import torch
-from native_builds import Runner, build_names, open_build
+from native_builds import build_names, open_build
 from test_native_arithmetic import ACTIVATIONS, CHANNELS, exactly, make, operation_of
 
 from torchmedic.kernels.native import build, library
 from torchmedic.kernels.native.quantized import CONV_KERNELS, LINEAR_KERNELS, MAX_DEPTH
 from torchmedic.kernels.operation import Geometry, Operation, add_and_activate
 
-KINDS = [*LINEAR_KERNELS.values(), *CONV_KERNELS.values()]
-INTEGER_KINDS = [kind for kind in KINDS if kind.input_steps]
+KINDS = list(dict.fromkeys([*LINEAR_KERNELS.values(), *CONV_KERNELS.values()]))
+INTEGER_KINDS = [kind for kind in KINDS if kind.weight_dtype is torch.int8]
+INT4, INT8 = LINEAR_KERNELS["int4"], LINEAR_KERNELS["int8"]
 DRAWS = 30
 
 
@@ -25,16 +26,18 @@ def loaded(request, tmp_path_factory):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=["dot", "widened"], autouse=True)
+@pytest.fixture(params=range(3), ids=["fastest", "second", "third"], autouse=True)
 def each_build(request, loaded, monkeypatch):
-    """Each build runs with the dot product instructions, where the CPU has them, and without."""
+    """Each build runs with each microkernel that it has for the test's kind, on this CPU."""
     monkeypatch.setattr(library, "load", lambda: loaded)
-    if request.param == "widened":
-        monkeypatch.setattr(library, "has_dot_instruction", lambda *_: False)
-    elif isinstance(loaded, Runner) and loaded.instructions == build.NEON:
-        monkeypatch.setattr(library, "has_dot_instruction", lambda _, dtype: dtype is torch.int8)
-    elif not library.has_dot_instruction(loaded.instructions, torch.int8):
-        pytest.skip("there is no such instruction here")
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA", raising=False)
+    kind = request.node.callspec.params.get("kind", INT8)
+    for _ in range(request.param):
+        faster, _ = library.microkernel_for(kind.code)
+        rest = [each for each in build.MICROKERNELS if each != faster]
+        monkeypatch.setattr(build, "MICROKERNELS", rest)
+        if not library.microkernel_for(kind.code):
+            pytest.skip("there is no further microkernel here")
     torch.manual_seed(0)
 
 
@@ -67,6 +70,13 @@ def draw(kind, rng, activation=None):
     return operation, rng.choice([x, x, x.relu(), -x.abs()])
 
 
+def fewest_steps(kernel):
+    """From zero to the largest weight. Four such weights may have to share 124 steps."""
+    if kernel.name == "int4":
+        return 8
+    return 31 if kernel.name == "int8" and kernel.microkernel.sums_in_16_bits else 127
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_shapes_match_exact_arithmetic_and_are_near_float64(kind):
     rng = random.Random(kind.__name__)
@@ -88,8 +98,8 @@ def test_random_shapes_match_exact_arithmetic_and_are_near_float64(kind):
         case = f"{operation.weight.shape} {operation.geometry} {operation.activation} {x.shape}"
         assert output.shape == expected.shape, case
         assert (output - expected).abs().max() < 1e-5, case
-        assert (output - unrounded).square().mean().sqrt() < 0.02, case
-        step = operation.weight.abs().max() / 127
+        assert (output - unrounded).square().mean().sqrt() < (0.12 if kind is INT4 else 0.02), case
+        step = operation.weight.abs().max() / fewest_steps(kernel)
         assert (kernel.weight() - operation.weight).abs().max() < 2 * step, case
 
 
@@ -134,6 +144,47 @@ def test_the_largest_integers_neither_saturate_nor_overflow(kind):
     assert not kind.supports(Operation(torch.cat([weight, weight], dim=1), None, geometry))
 
 
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+def test_no_pattern_of_large_weights_saturates_on_the_largest_inputs(kind):
+    # Each output channel has its own share of zeros and of negative weights.
+    shape = (256, 72) if kind in LINEAR_KERNELS.values() else (256, 12, 3, 2)
+    shares = torch.rand(2, 256, *[1] * (len(shape) - 1))
+    weight = (1 - 0.05 * torch.rand(shape)) * (torch.rand(shape) < shares[0])
+    weight *= torch.where(torch.rand(shape) < shares[1], -1, 1)
+    geometry = Geometry((0, 0), (1, 1), (1, 1), 1) if len(shape) == 4 else None
+    kernel = make(kind, Operation(weight, None, geometry))
+    x = (1 / kernel.rounded_weight().balance).view(-1, *[1] * (len(shape) - 2)).expand(shape[1:])
+    x = torch.stack([x, -x]) / 72
+    assert (kernel.run(x) - kernel.exact_product(x)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", LINEAR_KERNELS.values())
+def test_each_count_of_rows_gives_the_bits_of_single_rows(kind):
+    kernel = make(kind, operation_of((150, 200), None, ACTIVATIONS[0]))
+    x = torch.randn(14, 200)
+    alone = torch.cat([kernel.run(row[None]) for row in x])
+    for count in range(2, len(x) + 1):
+        assert torch.equal(kernel.run(x[:count]), alone[:count])
+
+
+def test_int8_keeps_at_least_7_bits_of_normal_weights():
+    operation = operation_of((64, 384), None, ACTIVATIONS[0])
+    values = make(INT8, operation).rounded_weight().values
+    assert values.abs().amax(1).float().mean() >= 63
+
+
+@pytest.mark.parametrize("kind", [INT4])
+def test_in_int4_an_outlier_harms_only_its_group(kind):
+    operation = operation_of((64, 256), None, ACTIVATIONS[0])
+    operation.weight[:, :32] = 0
+    kernel, x = make(kind, operation), torch.randn(8, 256)
+    expected = kernel.run(x)
+    x[:, 0] = 1e6
+    assert torch.equal(kernel.run(x), expected)
+    # 4.5 bits a weight, and a few words for each channel.
+    assert kernel.packed.nbytes == 64 * 256 * 4.5 / 8 + 4 * (256 + 2 * 64)
+
+
 @pytest.mark.parametrize("kind", LINEAR_KERNELS.values())
 def test_rows_from_zero_to_huge_keep_their_precision(kind):
     operation = operation_of((20, 40), None, ACTIVATIONS[0], bias=False)
@@ -141,7 +192,8 @@ def test_rows_from_zero_to_huge_keep_their_precision(kind):
     x = torch.randn(60, 40) * torch.logspace(-25, 36, 60)[:, None]
     x[0] = 0
     output, expected = make(kind, operation).run(x), exactly(operation, x)
-    assert ((output - expected).abs() <= 0.05 * expected.abs().amax(1, keepdim=True)).all()
+    allowed = 0.25 if kind is INT4 else 0.05
+    assert ((output - expected).abs() <= allowed * expected.abs().amax(1, keepdim=True)).all()
 
 
 @pytest.mark.parametrize("taps", [1, 3])

@@ -2,9 +2,10 @@
 
 int8 rounds weights to 8 bits, with a scale for each output channel, and inputs to 8 bits on each
 call, with a scale for each token, pixel or image. It needs no calibration data. int8-weights leaves
-inputs 16 bits, so their outliers do no harm. bfloat16 rounds both to that type. All else, such as
-norms and softmax, stays in float32, and a layer's `precision` in the recipe overrides the knob.
-It needs --allow lossy.
+inputs 14 or 16 bits, so their outliers do no harm. bfloat16 rounds both to that type. int4 is for
+decoding: it rounds the weights of linear layers to 4 bits, with a scale for each 32, and gives
+convs int8. All else, such as norms and softmax, stays in float32, and a layer's `precision` in the
+recipe overrides the knob. It needs --allow lossy.
 """
 
 from torchmedic.catalog.knobs import Knob
@@ -13,13 +14,13 @@ from torchmedic.records.run import Knobs, Value
 
 FLOAT32 = "float32"
 # What a layer may compute in, the narrowest first.
-PRECISIONS = ("int8", "int8-weights", "bfloat16", FLOAT32)
+PRECISIONS = ("int4", "int8", "int8-weights", "bfloat16", FLOAT32)
 
 
 class Quantize(Knob):
     name = "quantize"
     default = "off"
-    choices = ("off", "int8", "int8-weights", "bfloat16")
+    choices = ("off", "int8", "int8-weights", "bfloat16", "int4")
     # After `kernels`, whose float32 layers this takes over.
     order = 66
     precisions = PRECISIONS
@@ -28,8 +29,10 @@ class Quantize(Knob):
         return "int8-weights" if text == "int8_weights" else None
 
     def propose(self, info: ModelInfo) -> list[Value]:
-        has_layers = info.has("Linear", "Conv1D", "Conv1d", "Conv2d")
-        return list(self.choices[1:]) if has_layers else []
+        if not info.has("Linear", "Conv1D", "Conv1d", "Conv2d"):
+            return []
+        # int4 has more arithmetic than int8. It gains only where reading the weights sets the pace.
+        return [value for value in self.choices[1:] if value != "int4" or info.generates]
 
     def requires(self, info: ModelInfo) -> Knobs:
         """Language models are often saved in bfloat16, and only float32 layers are quantised."""

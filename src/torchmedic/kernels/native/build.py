@@ -11,6 +11,7 @@ import platform
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,7 @@ LIBRARIES = Path(__file__).parent / "lib"
 # Says why the last build failed.
 FAILURE_FILE = LIBRARIES / "failure.txt"
 # Never -ffast-math: NaN must survive, and that flag also changes the process's denormal mode.
-FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread")
+FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread", "-fPIC")
 
 
 class InstructionSet(NamedTuple):
@@ -41,52 +42,110 @@ NEON = InstructionSet("neon", ("aarch64", "arm64"), (), 4, 16)
 INSTRUCTION_SETS = (AVX512, AVX2, NEON)
 
 
+class Microkernel(NamedTuple):
+    """A file of csrc/microkernels/, which explains how it needs its weights packed."""
+
+    name: str
+    instruction_sets: tuple[InstructionSet, ...]
+    # Those in which it was timed on real hardware, and not only checked under emulation.
+    timed_in: tuple[InstructionSet, ...] = ()
+    step_words: int = 1
+    sums_in_16_bits: bool = False
+    transposes_squares: bool = False
+
+
+_AVX = (AVX512, AVX2)
+# The fastest first. A precision gets the first that has it, was compiled and runs on this CPU.
+MICROKERNELS = (
+    Microkernel("vpdpbusd", _AVX, timed_in=_AVX),
+    Microkernel("vpmaddubsw", _AVX, timed_in=_AVX, step_words=2, sums_in_16_bits=True),
+    Microkernel("vdpbf16ps", (AVX512,), timed_in=(AVX512,)),
+    Microkernel("smmla", (NEON,), step_words=2, transposes_squares=True),
+    Microkernel("bfmmla", (NEON,), step_words=2, transposes_squares=True),
+    Microkernel("sdot", (NEON,)),
+    Microkernel("smull", (NEON,)),
+    Microkernel("fma", INSTRUCTION_SETS, timed_in=_AVX),
+)
+
+
 class BuildError(Exception):
     pass
 
 
 @functools.cache
 def _source_digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))
-    return hashlib.sha256(sources).hexdigest()[:12]
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]")))
+    return hashlib.sha256(sources).hexdigest()
 
 
 def library_path(instructions: InstructionSet) -> Path:
-    """The name holds a digest of the source, so a library from older source is never loaded."""
-    return LIBRARIES / f"{instructions.name}-{_source_digest()}.so"
+    """The name holds a digest, so a library from other source or flags is never loaded."""
+    digest = hashlib.sha256(repr((_source_digest(), FLAGS, instructions.flags)).encode())
+    return LIBRARIES / f"{instructions.name}-{digest.hexdigest()[:12]}.so"
 
 
 def default_compiler() -> list[str]:
     return shlex.split(os.environ.get("CC") or "cc")
 
 
-def compile_sources(
-    compiler: Sequence[str], instructions: InstructionSet, arguments: Sequence[str], output: Path
-) -> None:
-    sources = sorted(str(path) for path in SOURCES.glob("*.c"))
-    command = [*compiler, *FLAGS, *instructions.flags, *arguments, *sources, "-o", str(output)]
+def _run(compiler: Sequence[str], *arguments: str | Path) -> str:
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        result = subprocess.run(
+            [*compiler, *arguments], capture_output=True, text=True, errors="replace"
+        )
     except OSError as error:
         raise BuildError(
             f"the C compiler {compiler[0]!r} cannot be run ({error.strerror})"
         ) from None
     if result.returncode != 0:
         raise BuildError(f"the C compiler {compiler[0]!r} failed\n{result.stderr}")
+    return result.stdout
+
+
+def compile_library(
+    compiler: Sequence[str], instructions: InstructionSet, output: Path, linker: Sequence[str] = ()
+) -> dict[str, BuildError]:
+    """A microkernel that does not compile is left out. Returns those, with the reasons."""
+    left_out = {}
+    flags = *FLAGS, *instructions.flags, "-c"
+    with tempfile.TemporaryDirectory(dir=output.parent) as name:
+        folder = Path(name)
+        for source in SOURCES.glob("*.c"):
+            _run(compiler, *flags, source, "-o", folder / f"{source.stem}.o")
+        for each in MICROKERNELS:
+            if instructions in each.instruction_sets:
+                source = SOURCES / "microkernels" / f"{each.name}.c"
+                try:
+                    _run(compiler, *flags, source, "-o", folder / f"micro-{each.name}.o")
+                except BuildError as error:
+                    left_out[each.name] = error
+        objects = sorted(folder.glob("*.o"))
+        _run(linker or compiler, "-shared", "-pthread", *objects, "-lm", "-o", folder / output.name)
+        # No other process may load a half-written file.
+        (folder / output.name).replace(output)
+    return left_out
+
+
+def instruction_sets_of(machine: str) -> list[InstructionSet]:
+    found = [each for each in INSTRUCTION_SETS if machine.lower() in each.machines]
+    if not found or os.name != "posix":
+        raise BuildError(f"there are none for {platform.system()} on {machine}")
+    return found
 
 
 def _build_missing() -> list[Path]:
-    machine = platform.machine().lower()
-    wanted = [each for each in INSTRUCTION_SETS if machine in each.machines]
-    if not wanted or os.name != "posix":
-        raise BuildError(f"there are none for {platform.system()} on {machine}")
+    wanted, compiler = instruction_sets_of(platform.machine()), default_compiler()
+    # `CC` may hold flags, and a newer compiler may know more instructions.
+    identity = shlex.join(compiler) + "\n" + _run(compiler, "--version")
+    noted = LIBRARIES / "compiler.txt"
+    if not noted.exists() or noted.read_text(encoding="utf-8") != identity:
+        noted.unlink(missing_ok=True)
     for instructions in wanted:
         path = library_path(instructions)
-        if not path.exists():
-            # No other process may load a half-written file.
-            unfinished = path.with_suffix(f".{os.getpid()}.tmp")
-            compile_sources(default_compiler(), instructions, ["-shared", "-fPIC"], unfinished)
-            unfinished.replace(path)
+        if not (path.exists() and noted.exists()):
+            for name, error in compile_library(compiler, instructions, path).items():
+                print(f"warning: {name} is left out: {error}", file=sys.stderr)
+    noted.write_text(identity, encoding="utf-8")
     return [library_path(instructions) for instructions in wanted]
 
 

@@ -4,6 +4,7 @@ import ctypes
 import enum
 import functools
 import math
+import os
 import platform
 import struct
 import sys
@@ -39,6 +40,7 @@ class CKernel(enum.IntEnum):
     MEAN_POOL = 13
     LAYER_NORM = 14
     RMS_NORM = 15
+    INT4 = 16
 
 
 # The values of `enum activation_kind`, by an activation's name and algorithm.
@@ -76,7 +78,7 @@ class CLayer(ctypes.Structure):
         ("y", CWindow),
         ("x", CWindow),
         ("activation", CActivation),
-        ("has_dot_instruction", c_int64),
+        ("microkernel", c_void_p),
         ("epsilon", c_double),
     )
 
@@ -128,6 +130,15 @@ class Library:
         # ctypes releases the GIL during a call.
         self.run = self._library.tm_run
         self.attend = self._library.tm_attention
+        # Asking the CPU is slow in a virtual machine.
+        self.find_microkernel = functools.cache(self._find_microkernel)
+
+    def _find_microkernel(self, symbol: str) -> int | None:
+        """The address of its `struct microkernel`, if the library and the CPU have it."""
+        if not hasattr(self._library, symbol):
+            return None
+        address: int | None = ctypes.CFUNCTYPE(c_void_p)((symbol, self._library))()
+        return address
 
 
 def _build_failure() -> str:
@@ -144,17 +155,27 @@ def usable_instruction_sets() -> list[build.InstructionSet]:
     return by_capability.get(torch.backends.cpu.get_cpu_capability(), [])
 
 
-# The CPU flags of the instructions in csrc/words.h. Without one, it widens the numbers first.
-_DOT_FLAGS = {
-    (build.AVX512, torch.int8): "avx512_vnni",
-    (build.AVX512, torch.bfloat16): "avx512_bf16",
-    (build.NEON, torch.int8): "asimddp",
+@functools.cache
+def has_dot_instruction(instructions: build.InstructionSet, dtype: torch.dtype) -> bool:
+    return (instructions, dtype) == (build.AVX512, torch.bfloat16) and "avx512_bf16" in cpu_flags()
+
+
+# What oneDNN may not use under each cap, such as the knob `isa` sets. These kernels follow it.
+_BEYOND_CAP = {
+    "AVX2": ("vpdpbusd", "vdpbf16ps"),
+    "AVX512_CORE": ("vpdpbusd", "vdpbf16ps"),
+    "AVX512_CORE_VNNI": ("vdpbf16ps",),
 }
 
 
-@functools.cache
-def has_dot_instruction(instructions: build.InstructionSet, dtype: torch.dtype) -> bool:
-    return _DOT_FLAGS.get((instructions, dtype)) in cpu_flags()
+def microkernel_for(kernel: CKernel) -> tuple[build.Microkernel, int] | None:
+    """The fastest for a quantised kernel, and its address."""
+    beyond_cap = _BEYOND_CAP.get(os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper(), ())
+    for each in build.MICROKERNELS:
+        address = load().find_microkernel(f"tm_{each.name}_{kernel.name.lower()}")
+        if address and each.name not in beyond_cap:
+            return each, address
+    return None
 
 
 @functools.cache
@@ -175,8 +196,14 @@ def is_available() -> bool:
 
 
 def status() -> str:
-    """The instruction set in use, or why `kernels=native` is skipped."""
+    """The instruction set and microkernels in use, or why `kernels=native` is skipped."""
     try:
-        return load().instructions.name
+        parts = [load().instructions.name]
     except Unavailable as error:
         return "; ".join(filter(None, [error.message, error.hint]))
+    for kernel in (CKernel.INT4, CKernel.INT8, CKernel.BFLOAT16):
+        if found := microkernel_for(kernel):
+            was_timed = load().instructions in found[0].timed_in
+            tested = "timed on real hardware" if was_timed else "checked only under emulation"
+            parts.append(f"{kernel.name.lower()} by {found[0].name}, {tested}")
+    return "; ".join(parts)

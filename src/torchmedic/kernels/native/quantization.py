@@ -3,10 +3,16 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # -128 is left out, so that two products always fit in 16 bits.
 MAX_WEIGHT = 127
+# Four products with inputs of up to 255 fit in 16 bits if their weights of one sign add up to at
+# most 128. Rounding moves each of the four by at most 1.
+_MAX_SUM_OF_FOUR = 128 - 4
+# As in microkernel.h.
+INT4_GROUP, INT4_ZERO = 32, 8
 # As in quantize.c.
 _MIN_RANGE = 1e-30
 # No input channel is scaled down by more than this, so none is rounded away or underflows.
@@ -16,7 +22,8 @@ _MIN_BALANCE = 2.0**-6
 class RoundedWeight(NamedTuple):
     """The weight is `values * scales[output channel] * balance[input channel]`.
 
-    `values` are [output channel, ..., input channel], in int8 or bfloat16.
+    `values` are [output channel, ..., input channel], in int8 or bfloat16. In int4, a linear
+    layer's `scales` are [output channel, group of input channels].
     """
 
     values: Tensor
@@ -25,17 +32,29 @@ class RoundedWeight(NamedTuple):
 
     def scaled(self, dtype: torch.dtype) -> Tensor:
         """The weight for an input that has been multiplied by `balance`."""
-        scales = self.scales.view(-1, *[1] * (self.values.dim() - 1))
+        if self.scales.dim() == 2:
+            scales = self.scales.repeat_interleave(INT4_GROUP, dim=1)[:, : self.values.shape[1]]
+        else:
+            scales = self.scales.view(-1, *[1] * (self.values.dim() - 1))
         return self.values.to(dtype).mul_(scales)
 
 
-def round_to_int8(weight: Tensor) -> RoundedWeight:
-    """Each output channel's largest weight becomes 127 or -127. Input channels come last."""
+def filled(values: Tensor, multiple: int) -> Tensor:
+    """With zeros at the end of its last dimension, up to a multiple of `multiple`."""
+    spare = -values.shape[-1] % multiple
+    return F.pad(values, (0, spare)) if spare else values
+
+
+def round_to_int8(weight: Tensor, sums_in_16_bits: bool = False) -> RoundedWeight:
+    """Each output channel gets the finest steps that fit. Input channels come last."""
     balance = _balance(weight)
     balanced = weight / balance
-    rows = balanced.flatten(1)
-    largest = torch.maximum(rows.amax(1), -rows.amin(1))
-    scales = (largest / MAX_WEIGHT).clamp(min=torch.finfo(torch.float32).tiny)
+    if sums_in_16_bits:
+        scales = _largest_sum_of_four(balanced) / _MAX_SUM_OF_FOUR
+    else:
+        rows = balanced.flatten(1)
+        scales = torch.maximum(rows.amax(1), -rows.amin(1)) / MAX_WEIGHT
+    scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
     steps = balanced.div_(scales.view(-1, *[1] * (weight.dim() - 1)))
     if weight.dim() == 2:
         integers = steps.round_()
@@ -45,6 +64,28 @@ def round_to_int8(weight: Tensor) -> RoundedWeight:
         taps_last = steps.flatten(1, 2).transpose(1, 2)
         integers = _round_keeping_sums(taps_last).transpose(1, 2).reshape(weight.shape)
     return RoundedWeight(integers.to(torch.int8), scales, balance)
+
+
+def _largest_sum_of_four(weight: Tensor) -> Tensor:
+    """Of each output channel, among weights of one sign that vpmaddubsw.c adds in 16 bits."""
+
+    def sums(values: Tensor) -> Tensor:
+        pairs = values[:, 0::2] + values[:, 1::2]
+        return torch.maximum(pairs[:, 0::4] + pairs[:, 2::4], pairs[:, 1::4] + pairs[:, 3::4])
+
+    rows = filled(weight, 8).flatten(1)
+    return torch.maximum(sums(rows.relu()).amax(1), sums(rows.neg().relu_()).amax(1))
+
+
+def round_to_int4(weight: Tensor) -> RoundedWeight:
+    """The weight of a group that is furthest from zero becomes -8, since there is no 8."""
+    balance = _balance(weight)
+    groups = filled(weight / balance, 2 * INT4_GROUP).unflatten(1, (-1, INT4_GROUP))
+    low, high = groups.amin(2), groups.amax(2)
+    scales = (torch.where(high > -low, high, low) / -INT4_ZERO).bfloat16().float()
+    scales.masked_fill_(scales.abs() < torch.finfo(torch.float32).tiny, 1)
+    integers = groups.div_(scales[..., None]).round_().clamp_(max=INT4_ZERO - 1)
+    return RoundedWeight(integers.to(torch.int8).flatten(1), scales, balance)
 
 
 def _round_keeping_sums(values: Tensor) -> Tensor:
@@ -87,3 +128,12 @@ def round_input(x: Tensor, steps: int, dims: tuple[int, ...]) -> Tensor:
     zero = (-low * inverse).round()
     integers = ((x * inverse).round() + zero).clamp(max=steps)
     return (integers - zero).double() * scale
+
+
+def round_input_in_groups(x: Tensor) -> Tensor:
+    """`x` in float64, as int4 weights take it: the largest of each group is 127 steps from zero."""
+    groups = filled(x, INT4_GROUP).unflatten(-1, (-1, INT4_GROUP))
+    size = groups.abs().amax(-1, keepdim=True).clamp(min=_MIN_RANGE)
+    integers = (groups * (size.new_tensor(MAX_WEIGHT) / size)).round()
+    rounded: Tensor = integers.double() * (size / MAX_WEIGHT)
+    return rounded.flatten(-2)[..., : x.shape[-1]]

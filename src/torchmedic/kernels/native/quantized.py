@@ -1,4 +1,4 @@
-"""Linear layers and convs of one group, in int8 or bfloat16.
+"""Linear layers and convs of one group, in int4, int8 or bfloat16.
 
 The knob `quantize` brings these kernels along, so they are not in the registry.
 """
@@ -7,7 +7,6 @@ import math
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchmedic.kernels.eager import TorchKernel
@@ -15,7 +14,7 @@ from torchmedic.kernels.native import library, panels, quantization
 from torchmedic.kernels.native.base import NativeConvKernel, NativeKernel
 from torchmedic.kernels.native.library import CKernel, CLayer
 from torchmedic.kernels.native.linear import NativeLinear
-from torchmedic.kernels.native.quantization import RoundedWeight
+from torchmedic.kernels.native.quantization import INT4_GROUP, INT4_ZERO, RoundedWeight, filled
 from torchmedic.kernels.operation import Activation, Operation
 
 # So many products of 255 and 127 fit in 32 bits.
@@ -25,6 +24,8 @@ _MAX_WINDOW_PIXELS = 2**14
 _WORD = 4
 # As PANEL_EXTRA_ROWS in quantized_product.h.
 _EXTRA_ROWS = 2
+_GROUP_WORDS = INT4_GROUP // _WORD
+_LOW_HALVES = 0x0F0F0F0F
 
 
 class Precision:
@@ -33,8 +34,15 @@ class Precision:
     name: ClassVar[str]
     code: ClassVar[CKernel]
     weight_dtype: ClassVar[torch.dtype] = torch.int8
-    # The steps of an input's grid; None where inputs are floats.
+    # The steps of an input's grid; None where inputs are floats, or come in groups.
     input_steps: ClassVar[int | None] = None
+
+
+class Int4(Precision):
+    """Weights and inputs have a scale for each group of channels, as microkernel.h describes."""
+
+    name = "int4"
+    code = CKernel.INT4
 
 
 class Int8(Precision):
@@ -58,10 +66,18 @@ class Bfloat16(Precision):
 
 
 class QuantizedKernel(Precision, NativeKernel):
+    def __init__(self, operation: Operation, prepack: bool = True) -> None:
+        found = library.microkernel_for(self.code)
+        assert found is not None
+        self.microkernel, self._microkernel_address = found
+        super().__init__(operation)
+
     @classmethod
     def fits(cls, operation: Operation) -> bool:
         weight, geometry = operation.weight, operation.geometry
         if weight[0].numel() > MAX_DEPTH or (geometry is None) != issubclass(cls, NativeLinear):
+            return False
+        if library.microkernel_for(cls.code) is None:
             return False
         if geometry is None:
             return True
@@ -71,35 +87,52 @@ class QuantizedKernel(Precision, NativeKernel):
 
     def describe(self, activation: Activation) -> CLayer:
         layer = super().describe(activation)
-        layer.has_dot_instruction = library.has_dot_instruction(
-            self.instructions, self.weight_dtype
-        )
+        layer.microkernel = self._microkernel_address
         return layer
 
     def pack(self, weight: Tensor) -> Tensor:
         """As quantized_conv.c describes. It is held as float32, whatever its words mean."""
         weight = weight.movedim(1, -1).contiguous()
+        if len(weight) % 2:
+            weight = torch.cat([weight, torch.zeros_like(weight[:1])])
+        columns, balance = self._to_columns(weight)
+        packed = panels.pack(torch.cat(columns, dim=1), self.instructions)
+        return torch.cat([filled(balance, self.instructions.panel), packed[0].view(torch.float32)])
+
+    def _to_columns(self, weight: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The parts of each output channel's column in its panel, as words, and the balance."""
         if self.weight_dtype is torch.int8:
-            values, scales, balance = quantization.round_to_int8(weight)
+            is_narrow = self.microkernel.sums_in_16_bits and self.code is CKernel.INT8
+            values, scales, balance = quantization.round_to_int8(weight, is_narrow)
             sums = values.flatten(1).sum(1, dtype=torch.int32)
         else:
             values, scales, balance = quantization.round_to_bfloat16(weight)
             sums = torch.zeros_like(scales, dtype=torch.int32)
-        words = _filled(values, _WORD // values.itemsize).flatten().view(torch.int32)
-        columns = words.view(len(values), -1), scales.view(torch.int32)[:, None], sums[:, None]
-        packed = panels.pack(torch.cat(columns, dim=1), self.instructions)
-        return torch.cat([_filled(balance, self.instructions.panel), packed[0].view(torch.float32)])
+        step = self.microkernel.step_words * _WORD // values.itemsize
+        words = filled(values, step).flatten().view(torch.int32).view(len(values), -1)
+        return [self._reordered(words), scales.view(torch.int32)[:, None], sums[:, None]], balance
+
+    def _from_columns(self, words: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        return self._reordered(words).flatten().view(self.weight_dtype), scales
+
+    def _reordered(self, words: Tensor) -> Tensor:
+        """[output channel, word] in the microkernel's order, or back."""
+        if not self.microkernel.transposes_squares:
+            return words
+        return words.reshape(len(words) // 2, 2, -1, 2).transpose(1, 3).reshape(words.shape)
 
     def rounded_weight(self) -> RoundedWeight:
         """The inverse of `pack`."""
         start = self.in_channels + -self.in_channels % self.instructions.panel
         packed = self.packed[None, start:].view(torch.int32)
-        rows = panels.unpack(packed, self.instructions, (self.out_channels, -1))
+        count = self.out_channels + self.out_channels % 2
+        rows = panels.unpack(packed, self.instructions, (count, -1))
         words = rows[:, :-_EXTRA_ROWS].clone(memory_format=torch.contiguous_format)
-        values = words.flatten().view(self.weight_dtype)
-        values = values.view(self.out_channels, *self.weight_shape[2:], -1)[..., : self.in_channels]
         scales = rows[:, -_EXTRA_ROWS].contiguous().view(torch.float32)
-        return RoundedWeight(values, scales, self.packed[: self.in_channels])
+        values, scales = self._from_columns(words, scales)
+        values = values.view(count, *self.weight_shape[2:], -1)
+        values = values[: self.out_channels, ..., : self.in_channels]
+        return RoundedWeight(values, scales[: self.out_channels], self.packed[: self.in_channels])
 
     def weight(self) -> Tensor:
         rounded = self.rounded_weight()
@@ -108,22 +141,38 @@ class QuantizedKernel(Precision, NativeKernel):
     def exact_product(self, x: Tensor) -> Tensor:
         """What `run` must have before the residual: its rounded numbers, multiplied in float64."""
         rounded = self.rounded_weight()
-        if self.input_steps is None:
+        steps = self.input_steps
+        if self.microkernel.sums_in_16_bits and self.code is CKernel.INT8_WEIGHTS:
+            steps = 2**14 - 1
+        if self.code is CKernel.INT4:
+            x = quantization.round_input_in_groups(x * rounded.balance)
+        elif steps is None:
             x = x.to(self.weight_dtype).double().masked_fill(x.isinf(), torch.nan)
         elif self.geometry is None:
-            x = quantization.round_input(x * rounded.balance, self.input_steps, (-1,))
+            x = quantization.round_input(x * rounded.balance, steps, (-1,))
         else:
             is_pointwise = self.weight_shape[2:] == (1, 1) and not any(self.geometry.padding)
             dims = (1,) if is_pointwise else (1, 2, 3)
-            x = quantization.round_input(x * rounded.balance[:, None, None], self.input_steps, dims)
+            x = quantization.round_input(x * rounded.balance[:, None, None], steps, dims)
         weight = rounded.scaled(torch.float64).movedim(-1, 1)
         return TorchKernel(Operation(weight, self.bias.double(), self.geometry)).run(x)
 
 
-def _filled(values: Tensor, multiple: int) -> Tensor:
-    """With zeros at the end of its last dimension, up to a multiple of `multiple`."""
-    spare = -values.shape[-1] % multiple
-    return F.pad(values, (0, spare)) if spare else values
+class Int4Linear(Int4, QuantizedKernel, NativeLinear):
+    def _to_columns(self, weight: Tensor) -> tuple[list[Tensor], Tensor]:
+        values, scales, balance = quantization.round_to_int4(weight)
+        groups = self._reordered(values.add_(INT4_ZERO).view(torch.int32))
+        first, second = groups.view(len(weight), -1, 2, _GROUP_WORDS).unbind(2)
+        both_scales = scales.bfloat16().view(torch.int32)[..., None]
+        blocks = torch.cat([first | second << 4, both_scales], dim=2)
+        ones = scales.new_ones(len(weight), _EXTRA_ROWS)
+        return [blocks.flatten(1), ones.view(torch.int32)], balance
+
+    def _from_columns(self, words: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        both, both_scales = words.view(len(words), -1, _GROUP_WORDS + 1).split(_GROUP_WORDS, dim=2)
+        groups = torch.cat([both, both >> 4], dim=2).flatten(1) & _LOW_HALVES
+        values = self._reordered(groups).view(torch.int8) - INT4_ZERO
+        return values, both_scales.view(torch.bfloat16).flatten(1).float()
 
 
 class Int8Linear(Int8, QuantizedKernel, NativeLinear):
@@ -151,5 +200,9 @@ class Bfloat16Conv(Bfloat16, QuantizedKernel, NativeConvKernel):
 
 
 # By their precision's name.
-LINEAR_KERNELS = {kind.name: kind for kind in (Int8Linear, Int8WeightsLinear, Bfloat16Linear)}
+LINEAR_KERNELS: dict[str, type[QuantizedKernel]] = {
+    kind.name: kind for kind in (Int4Linear, Int8Linear, Int8WeightsLinear, Bfloat16Linear)
+}
 CONV_KERNELS = {kind.name: kind for kind in (Int8Conv, Int8WeightsConv, Bfloat16Conv)}
+# A conv uses each weight many times, so reading fewer bytes would gain nothing.
+CONV_KERNELS["int4"] = Int8Conv

@@ -24,6 +24,7 @@ static kernel_function *const KERNELS[] = {
     [MAX_POOL] = run_max_pool,
     [INT8] = run_quantized,
     [INT8_WEIGHTS] = run_quantized,
+    [INT4] = run_quantized,
     [BFLOAT16] = run_quantized,
     [BFLOAT16_WEIGHTS] = run_half_linear,
     [FLOAT16_WEIGHTS] = run_half_linear,

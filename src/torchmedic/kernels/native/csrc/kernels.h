@@ -28,6 +28,7 @@ enum kernel {
     MEAN_POOL,
     LAYER_NORM,
     RMS_NORM,
+    INT4,
 };
 
 enum activation_kind {
@@ -61,9 +62,8 @@ struct layer {
     int64_t in_channels, out_channels, groups;
     struct window y, x;
     struct activation activation;
-    /* Whether the CPU has an instruction for a quantised kernel's dot products. */
-    int64_t has_dot_instruction;
-    double epsilon; /* Of a norm. */
+    const struct microkernel *microkernel; /* Of a quantised kernel. */
+    double epsilon;                        /* Of a norm. */
 };
 
 #define MAX_CHAIN 4

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "lanes.h"
 #include "shapes.h"
 #include "words.h"
 
@@ -13,7 +14,9 @@
 static const double MIN_RANGE = 1e-30;
 
 static uint32_t largest_integer(const struct layer *layer) {
-    return layer->kernel == INT8_WEIGHTS ? UINT16_MAX : UINT8_MAX;
+    if (layer->kernel == INT8_WEIGHTS)
+        return (1u << 2 * layer->microkernel->digit_bits) - 1;
+    return UINT8_MAX;
 }
 
 /* The next GROUP channels times their balance. Beyond `count` channels there are zeros. */
@@ -42,7 +45,7 @@ INLINE void widen_range(vec_bits *lowest, vec_bits *highest, const float *source
 }
 
 struct grid find_grid(const struct layer *layer, const float *values, int64_t pixels) {
-    if (layer->kernel == BFLOAT16)
+    if (layer->kernel == BFLOAT16 || layer->kernel == INT4)
         return (struct grid){1, 1, 0};
 
     vec_bits lowest = splat_bits(SIGN_BIT), highest = splat_bits(0);
@@ -80,11 +83,10 @@ INLINE vec_bits round_to_bfloat16(vec x) {
     return (rounded & ~is_nan) | (quiet_nan & is_nan);
 }
 
-/* Where both ends of a range are rounded outwards, it is one step too long. Packing cuts that off.
- */
-INLINE void quantize_group(enum kernel kernel, struct grid grid, const float *source,
-                           const float *balance, int64_t count, uint8_t *target,
-                           int64_t digit_stride) {
+/* Where both ends of a range are rounded outwards, it is one step too long. That is cut off. */
+INLINE void quantize_group(enum kernel kernel, int digit_bits, struct grid grid,
+                           const float *source, const float *balance, int64_t count,
+                           uint8_t *target, int64_t digit_stride) {
     vec group[GROUP_VECTORS];
     vec_bits rounded[GROUP_VECTORS];
     load_group(group, source, balance, count);
@@ -94,18 +96,21 @@ INLINE void quantize_group(enum kernel kernel, struct grid grid, const float *so
             rounded[v] = round_to_bfloat16(group[v]);
         else
             rounded[v] = round_to_integers(group[v] * grid.inverse) + grid.zero;
+        if (kernel == INT8_WEIGHTS) /* The smaller of two is the inverse of the larger inverse. */
+            rounded[v] = ~larger_unsigned(~rounded[v], splat_bits(~0u << 2 * digit_bits));
     }
     vec_bits first = pack_halves(rounded[0], rounded[1]);
     vec_bits second = pack_halves(rounded[2], rounded[3]);
-    const uint32_t low_bytes = 0x00ff00ff, bias = INPUT_BIAS * 0x01010101u;
+    const uint32_t bias = INPUT_BIAS * 0x01010101u;
     if (kernel == BFLOAT16) {
         store_words(target, first);
         store_words(target + sizeof first, second);
     } else if (kernel == INT8) {
         store_words(target, pack_bytes(first, second) ^ bias);
     } else {
-        store_words(target, pack_bytes(first & low_bytes, second & low_bytes) ^ bias);
-        first = first >> 8 & low_bytes, second = second >> 8 & low_bytes;
+        uint32_t digit = ((1u << digit_bits) - 1) * 0x00010001;
+        store_words(target, pack_bytes(first & digit, second & digit) ^ bias);
+        first = first >> digit_bits & digit, second = second >> digit_bits & digit;
         store_words(target + digit_stride, pack_bytes(first, second) ^ bias);
     }
 }
@@ -115,27 +120,76 @@ INLINE void quantize_as(enum kernel kernel, const struct layer *layer, struct gr
                         int64_t digit_stride) {
     const float *balance = layer->weight;
     int64_t channels = layer->in_channels, pixel_bytes = pixel_words(layer) * WORD;
+    int digit_bits = (int)layer->microkernel->digit_bits;
     int64_t value_bytes = kernel == BFLOAT16 ? 2 : 1;
     for (int64_t pixel = 0; pixel < pixels; pixel++, target += pixel_bytes) {
         for (int64_t c = 0; c < channels; c += GROUP) {
             uint8_t *bytes = target + c * value_bytes;
             if (!source) {
-                quantize_group(kernel, grid, NULL, NULL, 0, bytes, digit_stride);
+                quantize_group(kernel, digit_bits, grid, NULL, NULL, 0, bytes, digit_stride);
                 continue;
             }
             const float *values = source + pixel * channels + c;
             if (c + GROUP <= channels)
-                quantize_group(kernel, grid, values, balance + c, GROUP, bytes, digit_stride);
+                quantize_group(kernel, digit_bits, grid, values, balance + c, GROUP, bytes,
+                               digit_stride);
             else
-                quantize_group(kernel, grid, values, balance + c, channels - c, bytes,
+                quantize_group(kernel, digit_bits, grid, values, balance + c, channels - c, bytes,
                                digit_stride);
         }
     }
 }
 
+/* The largest of a group becomes 127 or -127. Beyond `count` channels there are zeros. */
+INLINE void quantize_int4_group(const float *source, const float *balance, int64_t count,
+                                struct input_group *target) {
+    enum { VECTORS = INT4_GROUP / LANES };
+    vec values[VECTORS];
+    vec_bits largest = (vec_bits)splat((float)MIN_RANGE);
+    UNROLL
+    for (int v = 0; v < VECTORS; v++) {
+        int64_t c = v * LANES;
+        values[v] = c < count ? load_up_to(source + c, count - c) * load(balance + c) : splat(0);
+        largest = larger_signed(largest, (vec_bits)values[v] & ~SIGN_BIT);
+    }
+    UNROLL
+    for (int turn = LANES / 2; turn > 0; turn /= 2)
+        largest = larger_signed(largest, (vec_bits)exchange_lanes((vec)largest, turn));
+    float size = ((vec)largest)[0], inverse = INT8_MAX / size;
+
+    vec_bits integers[VECTORS + GROUP_VECTORS] = {0};
+    vec sum = splat(0);
+    UNROLL
+    for (int v = 0; v < VECTORS; v++) {
+        integers[v] = round_to_integers(values[v] * inverse);
+        sum += __builtin_convertvector((vec_ints)integers[v], vec);
+        integers[v] &= UINT8_MAX;
+    }
+    UNROLL
+    for (int v = 0; v < VECTORS; v += GROUP_VECTORS) {
+        vec_bits bytes = pack_bytes(pack_halves(integers[v], integers[v + 1]),
+                                    pack_halves(integers[v + 2], integers[v + 3]));
+        memcpy(target->integers + v * LANES, &bytes, min(sizeof bytes, INT4_GROUP));
+    }
+    target->scale = isfinite(size) ? size / INT8_MAX : NAN;
+    target->offset = isfinite(size) ? -INT4_ZERO * (int32_t)sum_of_lanes(sum)[0] : 0;
+}
+
+/* INT4 is for linear layers, whose pixels come one at a time. */
+static void quantize_int4(const struct layer *layer, const float *source,
+                          struct input_group *target) {
+    int64_t channels = layer->in_channels, c = 0;
+    for (; c + INT4_GROUP <= channels; c += INT4_GROUP)
+        quantize_int4_group(source + c, layer->weight + c, INT4_GROUP, target++);
+    for (; c < round_up(channels, 2 * INT4_GROUP); c += INT4_GROUP)
+        quantize_int4_group(source + c, layer->weight + c, channels - c, target++);
+}
+
 void quantize_pixels(const struct layer *layer, struct grid grid, const float *source,
                      int64_t pixels, uint8_t *target, int64_t digit_stride) {
-    if (layer->kernel == INT8)
+    if (layer->kernel == INT4)
+        quantize_int4(layer, source, (struct input_group *)target);
+    else if (layer->kernel == INT8)
         quantize_as(INT8, layer, grid, source, pixels, target, digit_stride);
     else if (layer->kernel == INT8_WEIGHTS)
         quantize_as(INT8_WEIGHTS, layer, grid, source, pixels, target, digit_stride);

@@ -1,4 +1,4 @@
-/* Convs of one group, and linear layers, in INT8, INT8_WEIGHTS or BFLOAT16.
+/* Convs of one group, and linear layers, in INT8, INT8_WEIGHTS or BFLOAT16, and the latter in INT4.
  *
  * The weight is each input channel's balance, and then the panels of quantized_product.h. A task
  * multiplies one block of output pixels by one panel, and each block's input is first quantised
@@ -194,7 +194,7 @@ static void plan_rows(struct plan *plan, int64_t rows, int64_t threads) {
 
     int64_t row_stride = spread_stride(pixel_words(layer)) * WORD;
     plan->walk = (struct walk){.lines = 1, .line_stride = row_stride, .runs = 1};
-    plan->walk.words = pixel_words(layer);
+    plan->walk.words = weight_words(layer);
     plan->walk.digit_stride = plan->block_rows * row_stride + OVERRUN;
 }
 
@@ -229,7 +229,7 @@ static int is_one_pixel(const struct window *window) {
 enum status run_quantized(const struct call *call) {
     const struct layer *layer = call->layer;
     struct plan plan = {.call = *call};
-    int64_t depth = layer->y.size * layer->x.size * pixel_words(layer);
+    int64_t depth = layer->y.size * layer->x.size * weight_words(layer);
     plan.is_pointwise = is_one_pixel(&layer->y) && is_one_pixel(&layer->x);
     plan.pixel_bytes = pixel_words(layer) * WORD;
     plan.panel_depth = depth + PANEL_EXTRA_ROWS;
@@ -237,7 +237,8 @@ enum status run_quantized(const struct call *call) {
 
     /* A word takes as long as a float does, and reading it as long as using it for several rows. */
     int64_t rows = call->batch * call->out_height * call->out_width;
-    int64_t threads = threads_for(max(rows, REGISTER_ROWS) * depth * layer->out_channels);
+    int64_t words = layer->y.size * layer->x.size * pixel_words(layer);
+    int64_t threads = threads_for(max(rows, REGISTER_ROWS) * words * layer->out_channels);
     if (plan.is_pointwise)
         plan_rows(&plan, rows, threads);
     else

@@ -5,126 +5,8 @@
 #include "shapes.h"
 #include "words.h"
 
-enum dot { BYTES, BYTES_WIDENED, HALVES, HALVES_WIDENED };
-
-/* Widening needs registers of its own, which leaves fewer for sums. */
-#define WIDENED_ROWS 4
 /* A pass fetches at most one cache line a step. Fewer passes cannot fetch a whole panel so. */
 #define MIN_PASSES_FOR_PREFETCHING PANEL_VECTORS
-
-/* The rows that are summed at once. Each digit of an input is a row here. */
-struct pass {
-    const uint8_t *rows[REGISTER_ROWS];
-    vec_bits sums[REGISTER_ROWS][PANEL_VECTORS];
-    /* What is fetched meanwhile. With a step of 0 it is the weights, as fast as memory allows. */
-    uintptr_t ahead, ahead_step;
-};
-
-INLINE vec_bits add_dot(enum dot dot, vec_bits sums, vec_bits inputs, vec_bits weights) {
-    switch (dot) {
-    case BYTES:
-        return dot_bytes(sums, inputs, weights);
-    case BYTES_WIDENED:
-        return dot_bytes_widened(sums, inputs, weights);
-    case HALVES:
-        return dot_bfloat16(sums, inputs, weights);
-    default:
-        return dot_bfloat16_widened(sums, inputs, weights);
-    }
-}
-
-INLINE void add_step(enum dot dot, int rows, int vectors, vec_bits sums[][PANEL_VECTORS],
-                     const uint8_t *const inputs[], int64_t offset, const float *panel_row) {
-    vec_bits weights[PANEL_VECTORS];
-    UNROLL
-    for (int v = 0; v < vectors; v++)
-        weights[v] = (vec_bits)load(panel_row + v * LANES);
-    UNROLL
-    for (int row = 0; row < rows; row++) {
-        vec_bits words = load_repeated(inputs[row] + offset);
-        UNROLL
-        for (int v = 0; v < vectors; v++)
-            sums[row][v] = add_dot(dot, sums[row][v], words, weights[v]);
-    }
-}
-
-INLINE void sum_rows(enum dot dot, int rows, int vectors, const struct quantized_product *p,
-                     struct pass *pass) {
-    vec_bits sums[REGISTER_ROWS][PANEL_VECTORS];
-    const uint8_t *inputs[REGISTER_ROWS];
-    UNROLL
-    for (int row = 0; row < rows; row++)
-        inputs[row] = pass->rows[row];
-    FOR_EACH_SUM (row, v)
-        sums[row][v] = splat_bits(0);
-
-    const struct walk *walk = &p->walk;
-    const float *panel = p->panel;
-    uintptr_t ahead = pass->ahead, ahead_step = pass->ahead_step;
-    for (int64_t line = 0; line < walk->lines; line++) {
-        for (int64_t run = 0; run < walk->runs; run++) {
-            int64_t offset = line * walk->line_stride + run * walk->run_stride;
-            int64_t end = offset + walk->words * WORD;
-            for (; offset < end; offset += WORD, panel += vectors * LANES, ahead += ahead_step) {
-                if (ahead_step)
-                    prefetch(ahead);
-                else
-                    stream_weights(panel, vectors * LANES);
-                add_step(dot, rows, vectors, sums, inputs, offset, panel);
-            }
-        }
-    }
-    pass->ahead = ahead;
-    FOR_EACH_SUM (row, v)
-        pass->sums[row][v] = sums[row][v];
-}
-
-static inline int64_t register_rows(enum dot dot) {
-    return dot == BYTES || dot == HALVES ? REGISTER_ROWS : WIDENED_ROWS;
-}
-
-INLINE void sum_any_rows(enum dot dot, int64_t rows, int vectors, const struct quantized_product *p,
-                         struct pass *pass) {
-    if (rows == 1)
-        sum_rows(dot, 1, vectors, p, pass);
-    else if (rows == 2)
-        sum_rows(dot, 2, vectors, p, pass);
-    else if (rows <= WIDENED_ROWS || register_rows(dot) == WIDENED_ROWS)
-        sum_rows(dot, WIDENED_ROWS, vectors, p, pass);
-    else
-        sum_rows(dot, REGISTER_ROWS, vectors, p, pass);
-}
-
-INLINE void sum_any_panel(enum dot dot, int64_t rows, const struct quantized_product *p,
-                          struct pass *pass) {
-    switch (divide_up(p->columns, LANES)) {
-    case 1:
-        return sum_any_rows(dot, rows, 1, p, pass);
-#if PANEL_VECTORS == 4
-    case 2:
-        return sum_any_rows(dot, rows, 2, p, pass);
-    case 3:
-        return sum_any_rows(dot, rows, 3, p, pass);
-#endif
-    default:
-        return sum_any_rows(dot, rows, PANEL_VECTORS, p, pass);
-    }
-}
-
-/* May sum more than `rows` rows, so all of the pass's must be readable. */
-static __attribute__((noinline)) void
-sum_pass(enum dot dot, int64_t rows, const struct quantized_product *p, struct pass *pass) {
-    switch (dot) {
-    case BYTES:
-        return sum_any_panel(BYTES, rows, p, pass);
-    case BYTES_WIDENED:
-        return sum_any_panel(BYTES_WIDENED, rows, p, pass);
-    case HALVES:
-        return sum_any_panel(HALVES, rows, p, pass);
-    case HALVES_WIDENED:
-        return sum_any_panel(HALVES_WIDENED, rows, p, pass);
-    }
-}
 
 /* The sum of (input - zero) * weight, for one byte of the inputs and of their zero. */
 INLINE vec centered(vec_bits sum, uint32_t zero, vec_bits weight_sums) {
@@ -152,19 +34,22 @@ INLINE void write_rows_as(enum kernel kernel, int64_t columns, const struct quan
         weight_sums[v] = (vec_bits)load(extra_rows + width + v * LANES);
         bias[v] = load_up_to(p->bias + v * LANES, columns - v * LANES);
     }
+    uint32_t digit_bits = (uint32_t)p->layer->microkernel->digit_bits, base = 1u << digit_bits;
     const float *addend = p->addend;
     float *output = p->output, low = p->layer->activation.low, high = p->layer->activation.high;
     for (int64_t row = 0; row < rows; row++) {
         struct input_row input = p->inputs[first_row + row];
         FOR_EACH_VECTOR (v) {
             vec value;
-            if (kernel == BFLOAT16)
+            if (kernel == BFLOAT16) /* Or INT4, whose sums are floats too. */
                 value = (vec)pass->sums[row][v];
             else if (kernel == INT8)
                 value = centered(pass->sums[row][v], input.zero, weight_sums[v]);
             else
-                value = centered(pass->sums[2 * row][v], input.zero & 0xff, weight_sums[v]) +
-                        centered(pass->sums[2 * row + 1][v], input.zero >> 8, weight_sums[v]) * 256;
+                value =
+                    centered(pass->sums[2 * row][v], input.zero & (base - 1), weight_sums[v]) +
+                    centered(pass->sums[2 * row + 1][v], input.zero >> digit_bits, weight_sums[v]) *
+                        (float)base;
             value = value * scales[v] * input.scale + bias[v];
             int64_t at = (first_row + row) * stride + v * LANES, count = columns - v * LANES;
             if (addend)
@@ -196,23 +81,32 @@ static void prefetch_outputs(const struct quantized_product *p, int64_t first_ro
     }
 }
 
-static enum dot dot_for(const struct layer *layer) {
-    if (layer->kernel == BFLOAT16)
-        return layer->has_dot_instruction ? HALVES : HALVES_WIDENED;
-    return layer->has_dot_instruction ? BYTES : BYTES_WIDENED;
+static void plan_fetching(const struct quantized_product *p, int64_t passes, struct pass *pass) {
+    int64_t depth = depth_of(&p->walk), row_bytes = round_up(p->columns, LANES) * WORD;
+    pass->streams = passes < MIN_PASSES_FOR_PREFETCHING * p->layer->microkernel->step_words;
+    if (pass->streams) {
+        /* The first pass reads the whole panel, so several passes fetch the next one. */
+        pass->ahead = (uintptr_t)p->panel;
+        if (passes > 1)
+            pass->ahead += (depth + PANEL_EXTRA_ROWS) * row_bytes;
+        pass->pace = divide_up(row_bytes, passes);
+    } else {
+        pass->ahead = p->upcoming;
+        pass->pace = min(CACHE_LINE, p->upcoming_bytes / (passes * depth) + 1);
+    }
 }
 
 void multiply_quantized(const struct quantized_product *p) {
     const struct layer *layer = p->layer;
-    enum dot dot = dot_for(layer);
-    int64_t digits = digit_count(layer), pass_rows = register_rows(dot) / digits;
+    const struct microkernel *microkernel = layer->microkernel;
+    int64_t digits = digit_count(layer), pass_rows = microkernel->rows / digits;
     int64_t passes = divide_up(p->rows, pass_rows);
 
     struct pass pass;
-    pass.ahead = p->upcoming;
-    pass.ahead_step = 0;
-    if (passes >= MIN_PASSES_FOR_PREFETCHING)
-        pass.ahead_step = min(CACHE_LINE, p->upcoming_bytes / (passes * depth_of(&p->walk)) + 1);
+    pass.columns = p->columns;
+    pass.walk = &p->walk;
+    pass.panel = p->panel;
+    plan_fetching(p, passes, &pass);
 
     for (int64_t first = 0; first < p->rows; first += pass_rows) {
         int64_t rows = min(pass_rows, p->rows - first);
@@ -221,8 +115,9 @@ void multiply_quantized(const struct quantized_product *p) {
             for (int64_t digit = 0; digit < digits; digit++)
                 pass.rows[row * digits + digit] = bytes + digit * p->walk.digit_stride;
         }
+        pass.count = rows * digits;
         prefetch_outputs(p, first, rows);
-        sum_pass(dot, rows * digits, p, &pass);
+        microkernel->sum(&pass);
         if (p->columns == PANEL)
             write_rows(PANEL, p, &pass, first, rows);
         else

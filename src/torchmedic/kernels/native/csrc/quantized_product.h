@@ -15,12 +15,6 @@ struct input_row {
     uint32_t zero;
 };
 
-/* How a row goes on in memory: in `lines` times `runs` pieces of `words` words. Strides are bytes.
- */
-struct walk {
-    int64_t lines, line_stride, runs, run_stride, words, digit_stride;
-};
-
 /* output = activation(inputs x panel + bias + addend) */
 struct quantized_product {
     const struct layer *layer;

@@ -1,9 +1,6 @@
 /* Vectors of 32-bit words, each of which holds four 8-bit integers or two bfloat16 numbers.
  * This is to the quantised kernels what vector.h is to all: the part that knows the instruction
- * set.
- *
- * The dot product instructions are written as assembly, so that one library serves CPUs with and
- * without them.
+ * set. The dot products are in microkernels/.
  */
 #pragma once
 
@@ -34,8 +31,7 @@ INLINE void store_words(uint8_t *target, vec_bits words) {
 /* round_to_integers rounds ties to even. pack_halves and pack_bytes join two vectors in one, whose
  * unsigned numbers have half as many bits. They saturate.
  *
- * dot_bytes and dot_bytes_widened add to each sum the four products of its word's bytes, exactly.
- * Weights are from -127 to 127. Inputs are from 0 to 255, less INPUT_BIAS. */
+ * The dot products take inputs from 0 to 255, less INPUT_BIAS. */
 #if defined(__AVX2__)
 
 #define INPUT_BIAS 0
@@ -77,16 +73,6 @@ INLINE vec_bits round_to_integers(vec x) {
     return (vec_bits)X86(cvtps_epi32)(x);
 }
 
-/* vpmaddubsw would be shorter, but it saturates at 16 bits. */
-INLINE vec_bits dot_bytes_widened(vec_bits sums, vec_bits inputs, vec_bits weights) {
-    x86_ints even_inputs = (x86_ints)(inputs & 0x00ff00ff);
-    x86_ints odd_inputs = X86(srli_epi16)((x86_ints)inputs, 8);
-    x86_ints even_weights = X86(srai_epi16)(X86(slli_epi16)((x86_ints)weights, 8), 8);
-    x86_ints odd_weights = X86(srai_epi16)((x86_ints)weights, 8);
-    sums += (vec_bits)X86(madd_epi16)(even_inputs, even_weights);
-    return sums + (vec_bits)X86(madd_epi16)(odd_inputs, odd_weights);
-}
-
 #else
 
 #define INPUT_BIAS 128
@@ -111,41 +97,4 @@ INLINE vec_bits round_to_integers(vec x) {
     return (vec_bits)vcvtnq_s32_f32(x);
 }
 
-/* Two products are at most 2 * 128 * 127, which fits in 16 bits. */
-INLINE vec_bits dot_bytes_widened(vec_bits sums, vec_bits inputs, vec_bits weights) {
-    int8x16_t a = (int8x16_t)inputs, b = (int8x16_t)weights;
-    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-    return (vec_bits)vpadalq_s16((int32x4_t)sums, pairs);
-}
-
 #endif
-
-/* Here the sums are floats, and each gets the two products of its word's halves. */
-INLINE vec_bits dot_bfloat16_widened(vec_bits sums, vec_bits inputs, vec_bits weights) {
-    vec partial = (vec)sums + (vec)(inputs & 0xffff0000) * (vec)(weights & 0xffff0000);
-    return (vec_bits)(partial + (vec)(inputs << 16) * (vec)(weights << 16));
-}
-
-INLINE vec_bits dot_bytes(vec_bits sums, vec_bits inputs, vec_bits weights) {
-#if defined(__AVX512F__)
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
-    return sums;
-#elif defined(__aarch64__)
-    __asm__(".arch armv8.2-a+dotprod\n"
-            "sdot %0.4s, %1.16b, %2.16b"
-            : "+w"(sums)
-            : "w"(inputs), "w"(weights));
-    return sums;
-#else
-    return dot_bytes_widened(sums, inputs, weights);
-#endif
-}
-
-INLINE vec_bits dot_bfloat16(vec_bits sums, vec_bits inputs, vec_bits weights) {
-#if defined(__AVX512F__)
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
-    return sums;
-#else
-    return dot_bfloat16_widened(sums, inputs, weights);
-#endif
-}

@@ -57,7 +57,9 @@ class Tagger(nn.Module):
         self.embed, self.head = nn.Embedding(50, 8), nn.Linear(8, 3)
 
     def forward(self, ids, attention_mask):
-        return {"tags": self.head(self.embed(ids))}
+        words = self.embed(ids)
+        context = (words * attention_mask[..., None]).mean(1, keepdim=True)
+        return {"tags": self.head(words + context)}
 
 
 def tagger():

@@ -1,6 +1,7 @@
 """Each metric, on outputs whose score is known."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,8 +26,9 @@ class Gives(nn.Module):
         return self.output
 
 
-def answer(output, **kwargs):
-    return Asker(Gives(output), Call((), kwargs), None, True).ask_original()[0]
+def answer(output, padding=None, **kwargs):
+    found = Asker(Gives(output), Call((), kwargs), None, True).ask_original()[0]
+    return found if padding is None else replace(found, padding={"": padding[..., None]})
 
 
 def scores(name, reference, output, **kwargs):
@@ -56,7 +58,7 @@ def test_cosine_leaves_out_masked_positions_and_only_those():
     reference, mask = torch.randn(2, 3, 5), torch.tensor([[1, 1, 1], [1, 1, 0]])
     output = reference.clone()
     output[:, 2] *= -1
-    assert scores("cosine", reference, output, attention_mask=mask) == [(1 / 3, 1), (1, 1)]
+    assert scores("cosine", reference, output, padding=mask == 0) == [(1 / 3, 1), (1, 1)]
 
 
 def test_cosine_takes_the_worst_tensor_but_not_the_cache():
@@ -76,7 +78,7 @@ def test_agreement_per_sample_token_and_pixel():
     assert scores("agreement", one_hot([1, 2]), one_hot([1, 3])) == [(1, 1), (0, 1)]
     mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
     tokens = one_hot([[1, 2, 3], [4, 5, 6]]), one_hot([[1, 2, 0], [4, 5, 0]])
-    assert scores("agreement", *tokens, attention_mask=mask) == [(2 / 3, 3), (1, 2)]
+    assert scores("agreement", *tokens, padding=mask == 0) == [(2 / 3, 3), (1, 2)]
     maps = [one_hot([[[1, 2], [3, last]]]).movedim(-1, 1) for last in (4, 5)]
     assert scores("agreement", *maps) == [(0.75, 4)]
 

@@ -90,56 +90,35 @@ def find_padding_id(model: nn.Module, call: Call) -> int | None:
     return comparisons.number
 
 
-def _padding_of_mask(name: str, mask: Tensor) -> Tensor | None:
-    """Some masks mark what to keep, and some what to leave out. None if that cannot be told."""
-    marked = mask != 0
-    if "padding" in name:
-        return marked
-    if name.endswith(("attention_mask", "pixel_mask")):
-        return ~marked
-    # Padding is one run at an end of each sequence, unlike the hole in an image to inpaint.
-    if marked.dim() != 2 or (marked.diff().sum(1) > 1).any():
-        return None
-    # The longest sample of a batch has no padding.
-    all_marked, none_marked = bool(marked.all(1).any()), bool((~marked).all(1).any())
-    if all_marked == none_marked:
-        return None
-    return ~marked if all_marked else marked
+def _has_padded_end(mask: Tensor) -> bool:
+    """Padding is one run at an end of each sequence, unlike the hole in an image to inpaint."""
+    if not ((mask == 0) | (mask == 1)).all() or _is_causal(mask != 0):
+        return False
+    changes = [(mask != 0).diff(dim=dim).sum(dim).max() for dim in range(1, mask.dim())]
+    return bool(max(changes) == 1)
 
 
-def _paddings(model: nn.Module, call: Call, padding_id: int | None) -> list[Tensor]:
-    """For each input that can hold padding, a tensor that is True there."""
-    if masks := _masks(model, call):
-        found = [_padding_of_mask(name, mask) for name, mask in masks]
-        return [padding for padding in found if padding is not None]
-    if padding_id is None:
-        return []
-    # Only a run at the end is padding, since the id may also be that of the end token.
-    return [
-        (ids == padding_id).flip(-1).cummin(-1).values.flip(-1) for ids in _token_ids(model, call)
-    ]
+def padded_inputs(
+    model: nn.Module, call: Call, padding_id: int | None
+) -> list[tuple[str, Tensor, bool]]:
+    """The name of each input that may mark padding, the input, and whether it is a mask or ids."""
+    named = list(_named_tensors(model, call))
+    masks = [(name, tensor, True) for name, tensor in named if _has_padded_end(tensor)]
+    if padding_id is None or _masks(model, call):
+        return masks
+    ids = {id(each) for each in _token_ids(model, call) if (each[..., -1] == padding_id).any()}
+    return masks + [(name, tensor, False) for name, tensor in named if id(tensor) in ids]
 
 
 def padded_share(model: nn.Module, call: Call, padding_id: int | None) -> float:
-    """How much of its most padded input is padding."""
-    paddings = _paddings(model, call, padding_id)
-    return max((float(padding.float().mean()) for padding in paddings), default=0.0)
-
-
-def padded_positions(model: nn.Module, call: Call, padding_id: int | None) -> list[Tensor]:
-    """For each padded input, a tensor that is True at its padding.
-
-    An input is left out if another has its shape, as a decoder's input may: an output of that
-    shape could follow either.
-    """
-    paddings, ids = _paddings(model, call, padding_id), _token_ids(model, call)
-    return [
-        padding
-        for padding in paddings
-        if padding.any()
-        and sum(tensor.shape == padding.shape for tensor in ids) < 2
-        and sum(other.shape == padding.shape for other in paddings) < 2
-    ]
+    """About how much of its most padded input is padding. It only chooses and counts probes."""
+    shares = [0.0]
+    for name, marker, is_mask in padded_inputs(model, call, padding_id):
+        if not is_mask:
+            shares.append(float(marker.eq(padding_id or 0).float().mean()))
+        elif "mask" in name or marker.dtype == torch.bool:
+            shares.append(float((marker != marker.flatten()[0]).float().mean()))
+    return max(shares)
 
 
 def _real_lengths(samples: int, length: int) -> list[int]:

@@ -11,8 +11,8 @@ from torchmedic.calls.difference import flatten
 from torchmedic.calls.trees import tensors
 from torchmedic.catalog.metrics import Answer
 from torchmedic.worker.call import Call
+from torchmedic.worker.load.padded_outputs import output_masks
 from torchmedic.worker.repeatable import buffers_kept, seed_all
-from torchmedic.worker.verify.expected import output_masks
 from torchmedic.worker.verify.generation import Generated, Steps, recording, teacher_forced
 
 

@@ -11,7 +11,7 @@ from torchmedic.calls.difference import Flat, floor, is_discrete
 from torchmedic.calls.layout import dimension_order
 from torchmedic.calls.trees import tensors
 from torchmedic.records.protocol.verify import Agreement, OutputSummary
-from torchmedic.worker.load.padding import padded_positions
+from torchmedic.worker.load.padded_outputs import output_masks
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.repeatable import Generators, run_once, seed_all
 
@@ -55,25 +55,6 @@ def ask_original(
     masks = output_masks(values, model, call, padding_id)
     types, layouts = types_of(output), layouts_of(output)
     return Expected(values, floor(dtype), masks, types, layouts, random=generators.drawn())
-
-
-def output_masks(
-    output: Flat, model: nn.Module, call: Call, padding_id: int | None
-) -> dict[str, Tensor]:
-    """An output follows a padded input if its shape starts with that of the input's mask."""
-    paddings = padded_positions(model, call, padding_id)
-    if not paddings:
-        return {}
-    # [batch, classes] may have the shape of [batch, tokens] by chance. In doubt, all is real.
-    widths = {size for weight in model.parameters() for size in weight.shape[:2]}
-    masks = {}
-    for path, value in output:
-        for mask in paddings:
-            if not isinstance(value, Tensor) or value.shape[: mask.dim()] != mask.shape:
-                continue
-            if value.dim() > mask.dim() or mask.shape[-1] not in widths:
-                masks[path] = mask.reshape(*mask.shape, *[1] * (value.dim() - mask.dim()))
-    return masks
 
 
 def summarise_outputs(expected: Expected) -> dict[str, OutputSummary]:

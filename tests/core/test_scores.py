@@ -56,15 +56,27 @@ def test_samples_weigh_by_their_tokens_and_empty_ones_do_not_count():
         (1, 1, False, 0.99, 20),
         (19, 1, False, 0.99, 20),
         (20, 1, False, 0.99, None),
-        (299, 1, True, 0.99, 300),
-        (300, 1, True, 0.99, None),
-        (2, 500, True, 0.95, 5000),
-        (10, 32, True, 0.95, None),
-        (100, 1, True, 1.0, 3000),
+        (400, 1, True, 0.99, None),
+        (2, 500, False, 0.95, 5000),
+        (10, 32, False, 0.95, None),
     ],
 )
 def test_too_few_samples_are_called_too_few(samples, count, is_share, least, needed):
     assert summary([1.0] * samples, count, is_share, least).needed == needed
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_share", "least"),
+    [([1.0] * 50, True, 0.99), ([1.0] * 49 + [0.0], True, 0.96), ([0.9, 1.0] * 10, False, 0.945)],
+)
+def test_the_count_that_is_asked_for_settles_the_score_and_half_of_it_does_not(
+    scores, is_share, least
+):
+    found = summary(scores, 1, is_share, least)
+    assert found.mean > least and not found.shows(least)
+    times = -(-found.needed // len(scores))
+    assert summary(scores * times, 1, is_share, least).shows(least)
+    assert not summary(scores * (times // 2), 1, is_share, least).shows(least)
 
 
 @pytest.mark.parametrize(

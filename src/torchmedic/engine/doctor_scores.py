@@ -43,6 +43,8 @@ class DoctorScores:
     def record(self, held: Variant) -> dict[str, Any]:
         """Put the score of the recipe's variant into the run. Gives its lines of `[verified]`."""
         if self.search is None or not self.search.judges(held):
+            if self.search and self.search.unsettled:
+                self.summary["unsettled"] = asdict(self.search.unsettled)
             return {}
         score = self.search.score_of(held)
         assert score is not None

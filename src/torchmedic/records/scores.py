@@ -10,10 +10,8 @@ from torchmedic.records import noise
 # With fewer samples their spread is unknown, and so is the interval. A sample with many tokens or
 # pixels says more than one with a single score.
 _FEWEST_SAMPLES, _FEWEST_SAMPLES_OF_A_SHARE = 20, 10
-# The rule of three: no miss in n trials shows, at 95%, only that under 3 in n are misses.
-_RULE_OF_THREE = 3
-# No count can show a share of exactly 1, so a higher minimum asks for as many as this one does.
-_HIGHEST_SHOWN_SHARE = 0.999
+# Each try at a count that would be enough is this much larger, up to this many times the samples.
+_GROWTH, _MOST_GROWTH = 1.05, 1e6
 
 
 class _Default(float):
@@ -67,8 +65,12 @@ class Score:
     worst: float
     worst_request: int
     worst_row: int
-    # Set where there are too few: the count that it would take.
+    # Set where there are too few to settle it: the count that would, at this mean and spread.
     needed: int | None
+
+    def shows(self, least: float) -> bool:
+        """Whether the samples are enough, and their whole interval reaches `least`."""
+        return self.needed is None and self.low is not None and self.low >= least
 
 
 def summarise(samples: Mapping[Place, Sample], is_share: bool, least: float | None) -> Score:
@@ -76,25 +78,36 @@ def summarise(samples: Mapping[Place, Sample], is_share: bool, least: float | No
 
     The tokens of one text succeed and fail together, so the error comes from how samples differ.
     """
-    from scipy.special import stdtrit
-
     counted = {place: sample for place, sample in samples.items() if sample.count}
     size, count = len(counted), sum(sample.count for sample in counted.values())
     mean = math.fsum(sample.score * sample.count for sample in counted.values()) / count
-    low = high = None
-    error = 0.0
-    if size > 1:
-        squares = math.fsum(((s.score - mean) * s.count) ** 2 for s in counted.values())
-        error = math.sqrt(squares * size / (size - 1)) / count
-        quantile = float(stdtrit(size - 1, 1 - noise.ALPHA / 2))
-        low, high = mean - quantile * error, mean + quantile * error
-        if is_share:
-            # As many independent trials would have this error. With no spread, a sample is one.
-            trials = min(count, mean * (1 - mean) / error**2) if error else size
-            low, high = _wilson_interval(mean, trials, quantile)
+    squares = math.fsum(((s.score - mean) * s.count) ** 2 for s in counted.values())
+    error = math.sqrt(squares * size / (size - 1)) / count if size > 1 else 0.0
+
+    def interval(times: float) -> tuple[float, float]:
+        """For that many times the samples."""
+        return _interval(mean, error / math.sqrt(times), size * times, count * times, is_share)
+
+    low, high = interval(1) if size > 1 else (None, None)
+    times = max(1.0, (_FEWEST_SAMPLES_OF_A_SHARE if count > size else _FEWEST_SAMPLES) / size)
+    while least is not None and interval(times)[0] < least < mean and times < _MOST_GROWTH:
+        times *= _GROWTH
+    needed = math.ceil(round(times * count, 6)) if times > 1 else None
     worst = min(counted, key=lambda place: counted[place].score)
-    needed = _needed(size, count, is_share, least)
     return Score(mean, low, high, error, size, count, counted[worst].score, *worst, needed)
+
+
+def _interval(
+    mean: float, error: float, size: float, count: float, is_share: bool
+) -> tuple[float, float]:
+    from scipy.special import stdtrit
+
+    quantile = float(stdtrit(size - 1, 1 - noise.ALPHA / 2))
+    if not is_share:
+        return mean - quantile * error, mean + quantile * error
+    # As many independent trials would have this error. With no spread, a sample is one.
+    trials = min(count, mean * (1 - mean) / error**2) if error else size
+    return _wilson_interval(mean, trials, quantile)
 
 
 def _wilson_interval(share: float, trials: float, quantile: float) -> tuple[float, float]:
@@ -104,14 +117,6 @@ def _wilson_interval(share: float, trials: float, quantile: float) -> tuple[floa
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     # Rounded, so that an end which is 0 or 1 comes out as exactly that.
     return round(centre - half, 12), round(centre + half, 12)
-
-
-def _needed(samples: int, count: int, is_share: bool, least: float | None) -> int | None:
-    fewest = _FEWEST_SAMPLES_OF_A_SHARE if count > samples else _FEWEST_SAMPLES
-    needed = math.ceil(fewest * count / samples)
-    if is_share and least is not None:
-        needed = max(needed, round(_RULE_OF_THREE / (1 - min(least, _HIGHEST_SHOWN_SHARE))))
-    return needed if count < needed else None
 
 
 def format_score(value: float) -> str:

@@ -78,6 +78,11 @@ def score_sentence(run: Run) -> str:
         return ""
     if score := scoring.get("score"):
         return describe_score(scoring, score, "held-out ")
+    if score := scoring.get("unsettled"):
+        return (
+            "The recipe is not lossy, since the samples do not show that a faster setting reaches "
+            f"the score. {describe_score(scoring, score, 'held-out ')}"
+        )
     if untried := [c for c in scoring["changes"] if c in run.summary.get("untried", [])]:
         names = phrases.listed([format_knobs(change) for change in untried])
         minutes = math.ceil(2 * run.options["budget"] / 60)

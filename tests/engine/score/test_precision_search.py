@@ -166,10 +166,25 @@ def test_where_no_mix_reaches_the_score_the_recipe_is_exact():
 
 
 @pytest.mark.parametrize(("calls", "rows", "held_out"), [(12, 1, 6), (1, 30, 15)])
-def test_too_few_samples_are_called_too_few_in_the_headline(calls, rows, held_out):
-    run, _ = MadeUpModel(calls, rows).doctor(0.9)
-    assert f"{held_out} held-out samples" in view_of(run).assurance
-    assert "too few" in view_of(run).assurance
+def test_with_too_few_samples_the_recipe_is_exact_and_says_how_many_it_takes(calls, rows, held_out):
+    run, recipe = MadeUpModel(calls, rows).doctor(0.9)
+    assert recipe.variant.knobs == {"threads": 1, "prepack": "on"}
+    assert f"on {held_out} held-out samples" in view_of(run).assurance
+    assert "it takes about 20 held-out samples" in view_of(run).assurance
+
+
+def test_a_mean_that_clears_the_score_is_refused_while_its_interval_does_not():
+    model = MadeUpModel()
+    model.doctor(0.997)
+    outlier = model.requests(score.ScoreCall)[-1]
+    spread = MadeUpModel()
+    spread.launcher.answers[score.ScoreCall] = lambda worker, request, **_: spread.samples(
+        worker, 0.75 if request == outlier and "quantize" in worker.knobs else 1.0
+    )
+    run, recipe = spread.doctor(0.997)
+    assert "quantize" not in recipe.variant.knobs
+    unsettled = run.summary["scoring"]["unsettled"]
+    assert unsettled["low"] < 0.997 < unsettled["mean"] and unsettled["needed"] > 100
 
 
 @pytest.mark.parametrize(("calls", "words"), [(0, "needs real inputs"), (1, "too few")])

@@ -5,6 +5,7 @@ gives the score that is reported.
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -29,6 +30,8 @@ _RESOLUTION = 0.15
 # How many passes over all real calls, at the original's speed, a search takes. Most are over
 # half of the calls, and at a multiple of that speed.
 _PASSES = 3
+# Standard errors: two for the held-out interval, and one since those samples score differently.
+_MARGIN = 3
 
 
 class TooLossy(Exception):
@@ -45,6 +48,8 @@ class PrecisionSearch:
     # Each finalist that passed, with its held-out score, and how many others were refused.
     passed: list[tuple[Variant, Score]] = field(default_factory=list)
     refused: int = 0
+    # Of the finalists whose mean was high enough, the score that the fewest samples would settle.
+    unsettled: Score | None = None
 
     def __post_init__(self) -> None:
         self.session = self.scorer.session
@@ -85,8 +90,11 @@ class PrecisionSearch:
         with self.session.worker_with(self.scorer.workload, variant) as process:
             score = self.scorer.score(process, self.held_out)
         logger.info("%s scores %s on the held-out samples", format_knobs(variant.knobs), score)
-        if score.mean < self.min_score:
+        if not score.shows(self.min_score):
             self.refused += 1
+            fewest = (self.unsettled and self.unsettled.needed) or math.inf
+            if score.mean >= self.min_score and (score.needed or math.inf) < fewest:
+                self.unsettled = score
             raise TooLossy(self._shortfall(score, "on the held-out samples"))
         self.passed.append((variant, score))
 
@@ -113,11 +121,10 @@ class PrecisionSearch:
         return with_exceptions(variant, _exceptions(steps[:count]))
 
     def _holds(self, score: Score) -> bool:
-        """With a margin, since other samples will score a little differently."""
-        return score.mean - score.standard_error >= self.min_score
+        return score.mean - _MARGIN * score.standard_error >= self.min_score
 
     def _shortfall(self, score: Score, where: str) -> str:
-        near = "too near to" if score.mean >= self.min_score else "under"
+        near = "which does not show that it clears" if score.mean >= self.min_score else "under"
         return (
             f"{self.scorer.metric} is {format_score(score.mean)} {where}, "
             f"{near} --min-score {self.min_score:g}"
@@ -161,7 +168,7 @@ class PrecisionSearch:
 
     def _guess(self, steps: Sequence[Widening], taken: int, harm: float, score: Score) -> int:
         """How many steps it may take, if `harm` is left after those `taken`, and gave `score`."""
-        loss = self.scorer.perfect - score.mean + score.standard_error
+        loss = self.scorer.perfect - score.mean + _MARGIN * score.standard_error
         share = (self.scorer.perfect - self.min_score) / loss if loss > 0 else 0
         share = min(self._harm_share(share), _MOST_HARM_AFTER_A_MISS)
         return max(taken + 1, _steps_to_leave(steps, share * harm))

@@ -82,7 +82,9 @@ class Scorer:
         for request, rows in _rows_by_request(places).items():
             found = self.session.call(process, ScoreCall(self.metric, request, self.paths[request]))
             samples |= {Place(request, row): found[row] for row in rows}
-        score = summarise(samples, self.is_share, self.min_score)
+        # The user's own function may count hits too, and a run of them has no spread.
+        hits = is_users_own(self.metric) and all(s.score in (0, 1) for s in samples.values())
+        score = summarise(samples, self.is_share or hits, self.min_score)
         if score.high is None or is_users_own(self.metric):
             return score
         return replace(score, high=min(score.high, 1.0))

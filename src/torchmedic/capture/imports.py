@@ -1,4 +1,4 @@
-"""Waits for the program to import torch, which reads its settings as it is imported."""
+"""Runs code around the program's own imports. torch reads its settings as it is imported."""
 
 import sys
 
@@ -10,24 +10,23 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def after_import(name: str, callback: "Callable[[], None]") -> None:
-    """Call `callback` once the module `name` has been imported, or now if it has been."""
-    if name in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, _Finder(name, callback))
+class ImportHook:
+    """In `sys.meta_path`, it stands in front of the loader that the finders behind it give."""
 
+    def wants(self, name: str) -> bool:
+        raise NotImplementedError
 
-class _Finder:
-    """Lets the finders behind it find the module, and puts itself in front of their loader."""
+    def before(self) -> None:
+        pass
 
-    def __init__(self, name: str, callback: "Callable[[], None]") -> None:
-        self.name, self.callback = name, callback
+    def after(self, succeeded: bool) -> None:
+        raise NotImplementedError
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != self.name:
+        finders = list(sys.meta_path)
+        if self not in finders or not self.wants(name):
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+        for finder in finders[finders.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if spec.loader:
                     spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
@@ -36,8 +35,8 @@ class _Finder:
 
 
 class _Loader:
-    def __init__(self, loader: "Any", finder: _Finder) -> None:
-        self._loader, self._finder = loader, finder
+    def __init__(self, loader: "Any", hook: ImportHook) -> None:
+        self._loader, self._hook = loader, hook
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -45,7 +44,34 @@ class _Loader:
     def exec_module(self, module: "ModuleType") -> None:
         assert module.__spec__
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        if self._finder in sys.meta_path:
-            sys.meta_path.remove(self._finder)
-            self._finder.callback()
+        succeeded = False
+        try:
+            self._hook.before()
+            self._loader.exec_module(module)
+            succeeded = True
+        finally:
+            self._hook.after(succeeded)
+
+    # `warnings` skips frames of this name, so a module's warning still names the line importing it.
+    exec_module.__code__ = exec_module.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+
+
+class _Waiter(ImportHook):
+    def __init__(self, name: str, callback: "Callable[[], None]") -> None:
+        self.name, self.callback = name, callback
+
+    def wants(self, name: str) -> bool:
+        return name == self.name
+
+    def after(self, succeeded: bool) -> None:
+        if succeeded and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self.callback()
+
+
+def after_import(name: str, callback: "Callable[[], None]") -> None:
+    """Call `callback` once the module `name` has been imported, or now if it has been."""
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _Waiter(name, callback))

@@ -2,7 +2,9 @@
 
 import atexit
 import os
+import sys
 
+from torchmedic.capture.import_pause import ImportPause
 from torchmedic.capture.imports import after_import
 from torchmedic.core.bootstrap import MATCHES, is_off, say, standard_library_first
 
@@ -10,7 +12,11 @@ from torchmedic.core.bootstrap import MATCHES, is_off, say, standard_library_fir
 def start(argument: str) -> None:
     if is_off():
         return
+    # What is registered first runs last.
+    if not atexit._ncallbacks():
+        atexit.register(_exit_quickly)
     after_import("torch", lambda: _watch_models(argument))
+    sys.meta_path.insert(0, ImportPause())
     if os.environ.get(MATCHES):
         atexit.register(_conclude, *os.environ[MATCHES].split(":", 1))
 
@@ -41,3 +47,13 @@ def _conclude(command_pid: str, notes: str) -> None:
             from torchmedic.core import matches
 
             matches.conclude(Path(notes))
+
+
+def _exit_quickly() -> None:
+    if "torch" in sys.modules:
+        try:
+            with standard_library_first():
+                from torchmedic.capture.quick_exit import skip_idle_collections
+            skip_idle_collections()
+        except Exception:
+            pass  # An object that cannot be judged, such as a detached file: Python exits as ever.

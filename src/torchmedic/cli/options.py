@@ -45,7 +45,7 @@ Metric = Annotated[
     flag(
         "--metric",
         "NAME",
-        "Judge lossy knobs on real inputs by cosine, agreement, tokens, boxes or file.py:name.",
+        "Judge a loss on real inputs by cosine, agreement, tokens, boxes, ranking or file.py:name.",
     ),
 ]
 MinScore = Annotated[

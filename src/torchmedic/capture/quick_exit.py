@@ -22,7 +22,7 @@ _QUIET_EXTENSIONS = sys.stdlib_module_names - {"_dbm", "_gdbm", "_tkinter"} | {
 _QUIET_FINALIZERS = ("weakref", "_weakrefset", "regex", "socket", "ssl", "torchmedic")
 _QUIET_CALLBACKS = ("ReferenceType.", "pybind11", "_removeHandlerRef", "WeakId", "DictRemover")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
-_WEAK = (weakref.ref, *weakref.ProxyTypes)
+_WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
 
 
 def skip_idle_collections() -> None:

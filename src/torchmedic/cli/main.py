@@ -3,7 +3,6 @@
 import os
 import sys
 
-from torchmedic.commands.launch import become, run_environment
 from torchmedic.core.bootstrap import standard_library_first
 
 _VERBOSITIES = {(): "normal", ("--quiet",): "quiet", ("--verbose",): "verbose"}
@@ -19,6 +18,8 @@ def main() -> None:
     # A script's folder may be on the path here too, by PYTHONPATH or `python -m`.
     with standard_library_first():
         if verbosity and command and os.name == "posix":
+            from torchmedic.commands.launch import become, run_environment
+
             # It returns only if the command cannot start, which the long way then explains.
             become(command, run_environment(verbosity))
         _run_command(words)

@@ -5,12 +5,17 @@ import signal
 
 from torchmedic.core.bootstrap import is_off, with_task
 
+# With varying shapes, oneDNN's cached kernels pin the heap, since glibc hands them the scraps that
+# aligning a tensor leaves. With a smaller cache of such scraps they merge again. Smaller caches in
+# oneDNN cure it too, but make a model with many small layers twice as slow.
+_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=2"}
 
-def run_environment(options: str) -> dict[str, str]:
-    """`options` is what `RunOptions.decode` reads."""
+
+def run_environment(options: str, defaults: bool = True) -> dict[str, str]:
+    """`options` is what `RunOptions.decode` reads. No default replaces a user's variable."""
     if is_off():
         return dict(os.environ)
-    return with_task(os.environ, "inject", options)
+    return (_DEFAULTS if defaults else {}) | with_task(os.environ, "inject", options)
 
 
 def become(words: list[str], variables: dict[str, str]) -> str:

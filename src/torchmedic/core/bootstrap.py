@@ -60,7 +60,12 @@ class standard_library_first:
     def __enter__(self) -> None:
         library = os.path.dirname(os.__file__)  # noqa: PTH120
         ahead = sys.path[: sys.path.index(library)] if library in sys.path else []
-        self._shadowed = {name for folder in ahead for name in _standard_names_in(folder)}
+        self._shadowed = {
+            name
+            for folder in ahead
+            for name in _standard_names_in(folder)
+            if not str(getattr(sys.modules.get(name), "__file__", "")).startswith(library)
+        }
         self._path, self._theirs = sys.path, self._take_shadowed()
         if self._shadowed:
             sys.path = sys.path[len(ahead) :] + ahead

@@ -15,14 +15,21 @@ def start(argument: str) -> None:
     # What is registered first runs last.
     if not atexit._ncallbacks():
         atexit.register(_exit_quickly)
-    after_import("torch", lambda: _watch_models(argument))
+    after_import("torch", lambda: _start_in_torch(argument))
     sys.meta_path.insert(0, ImportPause())
     if os.environ.get(MATCHES):
         atexit.register(_conclude, *os.environ[MATCHES].split(":", 1))
 
 
-def _watch_models(argument: str) -> None:
+def _start_in_torch(argument: str) -> None:
     """It runs within the program's `import torch`, which must succeed whatever happens here."""
+    try:
+        _watch_models(argument)
+    except Exception as error:
+        say(f"cannot start ({type(error).__name__}: {error}); the program runs as written")
+
+
+def _watch_models(argument: str) -> None:
     with standard_library_first():
         from torchmedic.core import matches
 
@@ -31,11 +38,10 @@ def _watch_models(argument: str) -> None:
             from torchmedic.records.run_options import RunOptions
 
             watch_for(RunOptions.decode(argument))
-        except Exception as error:
-            say(f"cannot start ({type(error).__name__}: {error}); the program runs as written")
+        except Exception:
             matches.note(matches.WATCHING, matched=False)
-        else:
-            matches.note(matches.WATCHING)
+            raise
+        matches.note(matches.WATCHING)
 
 
 def _conclude(command_pid: str, notes: str) -> None:

@@ -34,7 +34,7 @@ def _orderings(answer: Answer) -> Tensor:
     if values.dim() == 3:  # Hidden states, which are pooled over their real positions.
         values = values.masked_fill(answer.padding[path], 0) if path in answer.padding else values
         values = values.sum(1)
-    vectors = values.flatten(1)
+    vectors: Tensor = values.flatten(1)
     vectors = vectors / vectors.norm(dim=1, keepdim=True).clamp(min=1e-30)
     is_other = ~vectors.new_ones(len(vectors)).diag().bool()
     return (vectors @ vectors.T)[is_other].reshape(len(vectors), len(vectors) - 1)

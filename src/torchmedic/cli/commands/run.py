@@ -7,11 +7,11 @@ from torchmedic.cli.options import Metric, MinScore, flag
 
 
 def command(
-    recipe: Annotated[Path | None, typer.Argument(metavar="[RECIPE]", show_default=False)] = None,
-    words: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...")] = None,
+    recipe: Annotated[Path | None, typer.Argument(metavar="RECIPE", show_default=False)] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND")] = None,
     quantize: Annotated[
         str | None,
-        flag("--quantize", "PRECISION", "Accept a loss for speed: int8, int8-weights or bfloat16."),
+        flag("--quantize", "PRECISION", "Accept a loss: bfloat16, int8-weights, int8 or int4."),
     ] = None,
     metric: Metric = None,
     min_score: MinScore = None,

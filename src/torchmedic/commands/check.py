@@ -9,7 +9,7 @@ from typing import Unpack
 from torchmedic.catalog.knobs import active, all_knobs
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
-from torchmedic.commands.check_program import check_program
+from torchmedic.commands.check_program import check_program, is_written_for
 from torchmedic.commands.loss import loss_of_recipe
 from torchmedic.commands.outputs import open_session
 from torchmedic.commands.program import refuse_flags
@@ -113,8 +113,22 @@ def check(
     else:
         workload = _workload(target, inputs, settings, sweep)
         with open_session("check", settings) as session:
-            check_model(session, settle_brackets(session, workload), loaded)
+            workload = settle_brackets(session, workload)
+            if loaded and loaded.models:
+                loaded = _table_for(loaded, workload, session.describe(workload))
+            check_model(session, workload, loaded)
     return session.run
+
+
+def _table_for(recipe: Recipe, workload: Workload, info: ModelInfo) -> Recipe:
+    """Of a program's recipe, the part for one model that is given as the target."""
+    for name in recipe.models:
+        if is_written_for(part := recipe.of_model(name), info):
+            return part
+    raise TorchmedicError(
+        f"the recipe has no table for a model with the modules and shapes of {workload.name}",
+        "give the command that it was written for, after --",
+    )
 
 
 def failed(run: Run) -> bool:
@@ -207,7 +221,7 @@ def prepare(
     if info is None or (known and known != info.inputs):
         workload = replace(workload, inputs=known or ())
         info = session.describe(workload)
-    if verified.get("structure", info.structure) != info.structure:
+    if recipe and not is_written_for(recipe, info):
         raise TorchmedicError(
             f"the recipe was verified on a model with other modules or parameter shapes than "
             f"{workload.name}",

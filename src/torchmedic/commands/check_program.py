@@ -7,6 +7,7 @@ from torchmedic.catalog.recipe import Recipe
 from torchmedic.commands import program
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.session import Session
+from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.recording import RecordedModel, Recording
 from torchmedic.workloads.workload import Workload
 
@@ -37,11 +38,16 @@ def check_program(
             )
 
 
+def is_written_for(recipe: Recipe, model: ModelInfo | RecordedModel) -> bool:
+    structure = model.structure_without_dtypes if recipe.format == 1 else model.structure
+    return recipe.verified.get("structure") in (None, structure)
+
+
 def _part_for(recipe: Recipe, model: RecordedModel) -> Recipe | None:
     """Without the inputs that it was verified on: the recorded calls take their place."""
     if name := recipe.find(model.class_name, model.structure):
         recipe = recipe.of_model(name)
-    elif recipe.models or recipe.verified.get("structure", model.structure) != model.structure:
+    elif recipe.models or not is_written_for(recipe, model):
         return None
     verified = {key: value for key, value in recipe.verified.items() if key != "inputs"}
     return replace(recipe, verified=verified)

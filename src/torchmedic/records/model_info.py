@@ -12,6 +12,8 @@ def is_generating(method: str) -> bool:
 @dataclass(frozen=True)
 class ModelInfo:
     structure: str = ""
+    # As a recipe of format 1 has it.
+    structure_without_dtypes: str = ""
     torch: str = ""
     inputs: list[str] = field(default_factory=list)
     # Those that the requests enter the model by. `inputs` are their arguments.

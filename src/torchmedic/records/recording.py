@@ -46,6 +46,8 @@ class SavedModel:
     # The program's working folder and import path, under which its classes load.
     folder: str
     path: list[str]
+    # As a recipe of format 1 has it.
+    structure_without_dtypes: str = ""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,7 @@ class RecordedModel:
     manifest: str = ""
     problem: str | None = None
     python: str = ""
+    structure_without_dtypes: str = ""
 
     @property
     def seconds(self) -> float:

@@ -16,6 +16,7 @@ from torchmedic.capture.record.log import append
 from torchmedic.capture.record.samples import Room
 from torchmedic.records.recording import CALLS_LOG, NO_ROOM, SavedModel
 from torchmedic.runtime.identity import Identity, identify
+from torchmedic.runtime.structure import structure_hash
 
 # A program may warm a model up before it loads the weights, or hold an ensemble of one structure.
 _MOST_STATES = 3
@@ -123,6 +124,7 @@ class Snapshots:
             if isinstance(error, pickling.TooLarge):
                 raise pickling.TooLarge(NO_ROOM) from None
             raise
-        saved = SavedModel(str(path), sys.executable, str(Path.cwd()), pickling.import_path())
+        where = sys.executable, str(Path.cwd()), pickling.import_path()
+        saved = SavedModel(str(path), *where, structure_hash(model, dtypes=False))
         append(self._folder / CALLS_LOG, saved)
         self.seconds += time.monotonic() - start

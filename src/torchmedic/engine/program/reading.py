@@ -103,6 +103,7 @@ def _write_manifest(model: RecordedModel, saved: dict[str, SavedModel], path: Pa
     )
     path.write_bytes(encode(Manifest(saved[file], calls, threaded)))
     model.manifest, model.python = str(path), saved[file].python
+    model.structure_without_dtypes = saved[file].structure_without_dtypes
 
 
 def _within_limits(calls: list[RecordedCall]) -> list[RecordedCall]:

@@ -148,6 +148,7 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         inspection.layers.setdefault("", {})["output_order"] = orders
     info = ModelInfo(
         structure=structure_hash(model),
+        structure_without_dtypes=structure_hash(model, dtypes=False),
         torch=str(torch.__version__),
         inputs=[str(spec) for spec in requests.specs],
         methods=sorted(requests.methods),

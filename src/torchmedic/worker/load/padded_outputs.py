@@ -50,8 +50,9 @@ def _spread(positions: Tensor, over: Tensor) -> Tensor:
     return positions.reshape(*positions.shape, *[1] * (over.dim() - positions.dim()))
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    allowed = 0 if is_discrete(one) else floor(one.dtype)
+def _same(one: Tensor, other: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Two calls of one shape round alike, so only those of two shapes need their `dtype`."""
+    allowed = 0 if is_discrete(one) else floor(dtype)
     return not difference([("", one)], [("", other)], allowed).exceeds(allowed)
 
 
@@ -109,7 +110,7 @@ class _Trials:
         return {
             path: padding_id
             for path, value in padded.items()
-            if _follows(value, self._marker) and _same(cut(value), short[path])
+            if _follows(value, self._marker) and _same(cut(value), short[path], value.dtype)
         }
 
 

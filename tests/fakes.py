@@ -11,6 +11,7 @@ from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.observation import Observation
+from torchmedic.records.program import Replays
 from torchmedic.records.protocol import load, measure, profile
 
 
@@ -124,6 +125,8 @@ ANSWERS = {
     measure.ReadFootprint: always(measure.Footprint(own=100 * MIB, files=200 * MIB)),
     measure.InspectOutput: always(measure.OutputInfo(None, 1.0, {})),
     measure.ChooseKernels: always({}),
+    profile.FindMixing: always(None),
+    profile.TryCures: always(Replays()),
     profile.Observe: always(profile.Profile(Observation(), [])),
 } | fake_verify.ANSWERS
 ANSWERS |= fake_scores.ANSWERS

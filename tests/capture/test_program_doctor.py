@@ -4,21 +4,27 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from fakes import FakeLauncher, FakeWorker
+from fakes import FakeLauncher, FakeWorker, always
 
 from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands import doctor_program, program
+from torchmedic.commands.check import failed
 from torchmedic.commands.doctor_program import tune_program
 from torchmedic.commands.tuning import DoctorOptions
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program import timeline
 from torchmedic.engine.program.estimate import estimate
+from torchmedic.engine.program.replays import check_samples
 from torchmedic.records.goal import Goal
-from torchmedic.records.protocol import load
+from torchmedic.records.observation import Cure, Observation, OperatorProfile
+from torchmedic.records.program import Mixing, Replays
+from torchmedic.records.protocol import load, profile
 from torchmedic.records.recording import RecordedCall, RecordedModel, Recording, TimeSpent
+from torchmedic.records.run import Variant
 from torchmedic.records.runfile import load_run
 from torchmedic.report import markdown
 from torchmedic.report.assemble import view_of
+from torchmedic.workloads.workload import Workload
 
 LAUNCH_SECONDS = 1.0
 
@@ -40,8 +46,9 @@ def doctor(monkeypatch):
     def inspect(worker, workload, knobs):
         return replace(FakeWorker.inspect_model(worker, workload, knobs), structure=workload.name)
 
-    def doctor(models, seconds, times=()):
-        launcher = FakeLauncher(latency, answers={load.InspectModel: inspect}, rss=1, varying=True)
+    def doctor(models, seconds, times=(), answers=None):
+        answers = {load.InspectModel: inspect} | (answers or {})
+        launcher = FakeLauncher(latency, answers=answers, rss=1, varying=True)
         recording = Recording("python job.py", 0.0, seconds, False, models, list(times))
         monkeypatch.setattr("torchmedic.engine.session.Launcher", lambda limit: launcher)
         monkeypatch.setattr(program, "record", lambda session, words: recording)
@@ -66,7 +73,8 @@ def test_each_model_gets_its_part_of_one_recipe_and_the_estimate_follows_their_s
     estimate = run.summary["program"]["estimate"]
     assert estimate["after"] == pytest.approx(5 + 15 / 2.5 + LAUNCH_SECONDS, rel=0.01)
     view = view_of(run)
-    assert "By estimate, the whole program is then 1.67x" in view.conclusion
+    assert view.conclusion.startswith("By estimate, the recipe makes the whole program 1.67x")
+    assert "2.50x" not in view.conclusion
     reported = {entry.name for entry in view.entries if entry.reported}
     assert reported == {"Big, before", "Big, after", "Small, before", "Small, after"}
     assert {plot.title.partition(":")[0] for plot in view.plots} == {"Big", "Small"}
@@ -91,6 +99,54 @@ def test_an_edited_recipe_is_kept_and_the_doctors_own_output_is_not(doctor):
         assert [copy.read_text() for copy in kept] == edits[:number]
         assert f"kept as recipe.backup-{number}.toml" in page
         assert list(load_recipe(recipe).models) == ["Big", "Small"]
+
+
+def batches_gain(speedup):
+    replays = Replays({"unbatched-calls": Cure("batches", speedup)}, batch_size=64)
+    return {profile.TryCures: always(replays)}
+
+
+def what_to_do(run):
+    return markdown.render(view_of(run)).partition("What to do now")[2].partition("###")[0]
+
+
+@pytest.mark.parametrize(("speedup", "edit_leads"), [(20, True), (1.6, False)])
+def test_the_steps_and_the_headline_begin_with_the_largest_gain(doctor, speedup, edit_leads):
+    run = doctor([model("Net", (2, 10))], 20, answers=batches_gain(speedup))
+    steps = what_to_do(run)
+    assert (steps.index("unbatched-calls") < steps.index("torchmedic run")) == edit_leads
+    assert ("unbatched-calls" in view_of(run).conclusion) == edit_leads
+    assert "10.0 s, 50% of the program's time" in run.findings[0].message
+
+
+def test_a_recipe_that_would_slow_the_program_down_is_not_advised(doctor):
+    run = doctor([model("Net", (2, 0.5))], 5)
+    assert run.summary["program"]["estimate"]["speedup"] < 1
+    assert "torchmedic run" not in what_to_do(run) and "Do not use the recipe" in what_to_do(run)
+
+
+@pytest.mark.parametrize(("seconds", "rules"), [(10, ["copy-heavy"]), (2, [])])
+def test_a_models_finding_is_weighed_against_the_whole_program(doctor, seconds, rules):
+    copy = OperatorProfile("cat", "net.py:7", kind="copy", seconds=0.005, bytes=1e8)
+    seen = always(profile.Profile(Observation(seconds=0.01, operators=[copy]), []))
+    run = doctor([model("Net", (2, seconds))], 20, answers={profile.Observe: seen})
+    assert [finding.rule for finding in run.findings] == rules
+    assert all("25% of the program's time" in finding.message for finding in run.findings)
+
+
+def test_a_thread_count_that_the_program_sets_is_not_shown_as_part_of_the_recipe(doctor):
+    net = model("Net", (2, 10))
+    net.calls = [replace(call, threads=16, sets_threads=True) for call in net.calls]
+    page = markdown.render(view_of(doctor([net], 20)))
+    recipe = page.partition("#### The recipe")[2].partition("What was wrong")[0]
+    assert "prepack" in recipe and "threads" not in recipe
+
+
+def test_memory_is_judged_on_the_programs_own_run(doctor):
+    net = model("Net", *((start, 0.5) for start in range(40)))
+    net.calls = [replace(call, memory=int(5e8 + 1e7 * call.start)) for call in net.calls]
+    page = markdown.render(view_of(doctor([net], 41)))
+    assert "still growing at its last calls" in page and "stopped growing" not in page
 
 
 def test_no_estimate_is_made_from_a_speed_that_is_inconclusive(doctor):
@@ -130,3 +186,29 @@ def test_calls_that_overlap_share_their_time_and_a_server_waits_between_them():
     time = timeline.account(Recording("server", 0.0, 60.0, True, models, times))
     assert time["models"] == {"First": 2.0, "Second": 1.0}
     assert (time["startup"], time["rest"], time["waiting"]) == (1.0, 1.0, 55.0)
+
+
+@pytest.mark.parametrize(
+    ("as_it_is", "recipe", "shown", "fails", "note"),
+    [
+        (True, False, True, True, None),
+        (True, False, False, False, "do not show whether"),
+        (True, True, True, False, "as it is does that too"),
+        (False, True, True, True, None),
+        (False, False, True, False, None),
+    ],
+)
+def test_check_fails_on_mixed_samples_and_blames_a_recipe_only_for_its_own(
+    as_it_is, recipe, shown, fails, note
+):
+    def mixing(worker):
+        return Mixing("neighbours", 0.1, None, shown) if as_it_is or worker.knobs else None
+
+    launcher = FakeLauncher(latency, answers={profile.FindMixing: mixing})
+    recording = Recording("python job.py", 0.0, 5, False, [model("Net", (2, 1))])
+    with launcher.session() as session:
+        workload = Workload("recorded:net", label="Net")
+        session.finish(session.add_result(workload, {}, "check"))
+        check_samples(session, recording, workload, Variant({"fuse": "on"}) if recipe else None)
+    assert failed(session.run) == fails
+    assert [note in text for text in session.run.notes] == ([True] if note else [])

@@ -242,15 +242,17 @@ def test_every_call_is_noted_and_a_bounded_sample_with_the_extremes_is_kept(prog
     model = program.models["Busy"]
     kept = decode(Path(model.manifest).read_bytes()).calls
     assert model.count == 2002 and len(kept) <= 1000
+    assert any(call.count > 1 for call in model.calls)
     assert {call.shapes[0] for call in kept} == {"1x4", "5x4", "9x4"}
     assert len(list(Path(model.manifest).parent.glob("*.call"))) < 1100
 
 
-def test_the_time_adds_up_and_names_the_users_function(program):
+def test_the_time_adds_up_and_names_the_users_line_and_the_call_on_it(program):
     time = program.summary["program"]["time"]
     parts = time["startup"] + sum(time["models"].values()) + time["rest"]
     assert parts == pytest.approx(time["seconds"])
-    assert "prepare() in program.py" in time["rest_places"]
+    line = PROGRAM.splitlines().index("    time.sleep(0.4)") + 1
+    assert f"time.sleep at program.py:{line} in prepare()" in time["rest_places"]
     assert "imports" in time["startup_places"]
     assert "secret" not in repr(program.summary)
 

@@ -155,15 +155,17 @@ def test_only_a_yes_on_a_terminal_is_a_yes(monkeypatch, typed, agreed):
 @pytest.mark.parametrize(
     ("estimated", "verdict", "said"),
     [
-        (0.97, None, "next to nothing"),
+        (0.97, None, "is estimated to be slower"),
+        (1.01, None, "next to nothing"),
         (0.97, "faster", ""),
         (1.3, "inconclusive", ""),
-        (1.3, "slower", "was slower"),
+        (1.3, "slower", "was measured to be slower"),
     ],
 )
 def test_a_recipe_that_does_not_pay_for_itself_is_pointed_out(estimated, verdict, said):
     program = {"stopped": False, "estimate": {"speedup": estimated, "setup": 1.0}}
-    program["rerun"] = verdict and {"verdict": verdict}
+    measured = {"verdict": verdict, "speedup": 0.8 if verdict == "slower" else 1.2}
+    program |= {"rerun": verdict and measured, "models": {}}
     text = " ".join(report.caution(Run("doctor", summary={"program": program})))
     assert said in text if said else not text
 

@@ -26,6 +26,7 @@ from torchmedic.records.observation import (
     TinyOperators,
     TrainingMode,
 )
+from torchmedic.records.program import KeptGraphs, Mixing, Place, Program, Replays, Usage
 from torchmedic.records.run import Comparison, Metric, Result, Run
 
 CHECKED = [name for name, rule in all_rules().items() if rule.check is not Rule.check]
@@ -76,7 +77,29 @@ def weight(form, density, **seconds):
     return [SparseWeight("conv", "weight", form, density, seconds, sizes, break_even=0.2)]
 
 
+def program(model=None, replays=None, **fields):
+    usage = Usage("Net", "job.py:9", 100, 6.0, 6.0, replays=Replays(**replays or {}), **model or {})
+    return Evidence(program=Program(10.0, 8.0, 1000 * MIB, 2, [usage], **fields))
+
+
+def cured(rule, speedup, **replays):
+    return program(replays={"cures": {rule: replace(CURE, speedup=speedup)}, **replays})
+
+
+def doing(*activities, startup=False):
+    return [Place(3.0, "job.py:4", activities=frozenset(activities), startup=startup)]
+
+
 FIRES = {
+    "unbatched-calls": (cured("unbatched-calls", 4, batch_size=64), None),
+    "recomputed-prefix": (program(replays={"repeated": 0.9}), None),
+    "rebuilt-model": (program({"rebuilds": 9}, places=doing("building")), None),
+    "slow-loading": (program(places=doing("loading")), None),
+    "slow-start": (program(overwritten=doing("drawing")), None),
+    "kept-graphs": (program(graphs=KeptGraphs(200, 500 * MIB, "job.py:9", "total")), None),
+    "dense-gradients": (cured("dense-gradients", 4, tables={"words": 200_000}), None),
+    "debug-mode": (program({"tools": ["a tracing function"]}, places=doing("debugging")), None),
+    "batch-dependent": (program(replays={"mixing": Mixing("neighbours", 0.1, "rnn", True)}), "rnn"),
     "denormal-weights": (seen({"subnormal_weights": 8000}), "conv"),
     "denormal-activations": (seen({"subnormal_outputs": 500}), "conv"),
     "shape-churn": (replace(seen(churn=CHURN), memory=GROWN), None),
@@ -102,6 +125,15 @@ FIRES = {
 }
 # Each is a near miss.
 QUIET = {
+    "unbatched-calls": cured("unbatched-calls", 1.2, batch_size=4),
+    "recomputed-prefix": cured("recomputed-prefix", 1.1, repeated=0.9),
+    "rebuilt-model": program({"rebuilds": 1}, places=doing("building")),
+    "slow-loading": program(places=doing("loading", startup=True)),
+    "slow-start": program(places=doing("drawing", startup=True)),
+    "kept-graphs": program(graphs=KeptGraphs(200, 2 * MIB, "job.py:9", "total")),
+    "dense-gradients": cured("dense-gradients", 1.1, tables={"words": 2000}),
+    "debug-mode": program(),
+    "batch-dependent": program(replays={"mixing": Mixing("neighbours", 0.1, "rnn", False)}),
     "denormal-weights": seen({"subnormal_weights": 2}),
     "denormal-activations": tried(seen({"subnormal_outputs": 2}), {"denormals": "flush"}, 1.0),
     "shape-churn": replace(seen(churn=replace(CHURN, share=0.5)), memory=replace(MEMORY, sizes=4)),

@@ -51,7 +51,7 @@ def report(capsys):
 
 def test_a_sound_model_is_checked_under_each_layout_and_backend(in_process, report):
     run = torchmedic.check("planted:sound", grad=True)
-    assert not failed(run) and "Nothing is wrong" in report(run)
+    assert not failed(run) and "No wrong result" in report(run)
     tried = [result.knobs for result in run.results if result.status == "ok"]
     for knobs in ({}, {"onednn": "off"}, {"layout": "channels_last"}, {"fuse": "on"}):
         assert knobs in tried

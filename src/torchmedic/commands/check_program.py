@@ -6,6 +6,7 @@ from dataclasses import replace
 from torchmedic.catalog.recipe import Recipe
 from torchmedic.commands import program
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.engine.program.replays import check_samples
 from torchmedic.engine.session import Session
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.recording import RecordedModel, Recording
@@ -18,7 +19,10 @@ def check_program(
     session: Session, words: Sequence[str], recipe: Recipe | None, check_model: CheckModel
 ) -> None:
     def measure(own: Session, model: RecordedModel, workload: Workload) -> None:
-        check_model(own, workload, recipe and _part_for(recipe, model))
+        part = recipe and _part_for(recipe, model)
+        check_model(own, workload, part)
+        if not model.trains:
+            check_samples(own, recording, workload, part.variant if part else None)
 
     with program.recorded(session, words) as recording:
         if recipe is None:

@@ -10,10 +10,14 @@ from torchmedic.commands.outputs import write_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program.estimate import estimate
+from torchmedic.engine.program.findings import judge
+from torchmedic.engine.program.replays import replay
 from torchmedic.engine.program.rerun import Rerun, launch_seconds
+from torchmedic.engine.program.usage import program_of
 from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
-from torchmedic.records.recording import RecordedModel
+from torchmedic.records.program import Replays
+from torchmedic.records.recording import RecordedModel, Recording
 from torchmedic.records.run import Knobs, Variant
 from torchmedic.workloads.workload import Workload
 
@@ -26,12 +30,18 @@ def tune_program(
 ) -> None:
     """With `rerun` None, the user is asked whether the command may run again."""
     check_budget(session.settings.budget)
-    tuner, again = _Tuner(session, options), Rerun(session, words)
+    again = Rerun(session, words)
     with program.recorded(session, words) as recording:
+        tuner, summary = _Tuner(session, recording, options), session.run.summary["program"]
         models = program.worth_measuring(session, recording)
-        program.measure_each(session, recording, models, tuner.tune_model)
+        try:
+            program.measure_each(session, recording, models, tuner.tune_model)
+        finally:
+            # The recording shows most causes even where no model could be measured.
+            is_growing = (summary["memory"] or {}).get("levels_off") is False
+            whole = program_of(recording, tuner.replays)
+            session.run.findings[:] = judge(whole, session.run.findings, is_growing)
         recipe = tuner.recipe()
-        summary = session.run.summary["program"]
         summary["estimate"] = estimate(session.run, launch_seconds(options.recipe))
         if recipe.variant.knobs or any(part.variant.knobs for part in recipe.models.values()):
             summary["rerun"] = again.measure(recording, options.recipe, rerun)
@@ -42,8 +52,9 @@ def tune_program(
 class _Tuner:
     """The costliest model chooses the settings of the process. The others are tuned under them."""
 
-    def __init__(self, session: Session, options: DoctorOptions) -> None:
-        self._session, self._options = session, options
+    def __init__(self, session: Session, recording: Recording, options: DoctorOptions) -> None:
+        self._session, self._recording, self._options = session, recording, options
+        self.replays: dict[str, Replays] = {}
         self._process: Knobs | None = None
         self._machine: dict[str, str] = {}
         self._parts: dict[str, ModelRecipe] = {}
@@ -58,14 +69,16 @@ class _Tuner:
                 f"the program trains {model.name}, and so is no server",
                 "leave out --workers and --goal throughput",
             )
+        self.replays[model.name] = replay(session, self._recording, model, workload)
         tune(session, workload, options)
         session.run.summary["recipe"] = str(self._options.recipe)
         recipe = load_recipe(path)
         knobs, verified = recipe.variant.knobs, recipe.verified
+        if model.threads and not self._session.settings.threads and session.run.recipe:
+            # The program sets them itself, so they are no part of the recipe or of its report.
+            knobs = session.run.recipe["knobs"] = recipe.variant.without("threads").knobs
         if self._process is None:
             self._process = active(knobs, process=True)
-            if model.threads and not self._session.settings.threads:
-                self._process.pop("threads", None)  # The program sets them itself.
         self._machine |= {key: verified[key] for key in _MACHINE if key in verified}
         if verified:
             variant = Variant(active(knobs, process=False), recipe.variant.layers)

@@ -13,6 +13,7 @@ from torchmedic.engine.program.callers import load_of
 from torchmedic.engine.program.cleanup import removed_afterwards
 from torchmedic.engine.program.running import record
 from torchmedic.engine.program.steps import typical_step
+from torchmedic.engine.program.usage import memory_of
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
 from torchmedic.engine.workloads import with_callers
@@ -49,6 +50,7 @@ def recorded(session: Session, words: Sequence[str]) -> Iterator[Recording]:
             "stopped": recording.stopped,
             "time": timeline.account(recording),
             "step": typical_step(recording),
+            "memory": memory_of(recording),
             "models": {model.name: _facts(model) for model in recording.models},
         }
         yield recording

@@ -1,4 +1,4 @@
-"""What the rules judge. All of it is read from a run, so a saved run gives the same findings."""
+"""What the rules judge: one model's part of a run, or else a recorded program as a whole."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from torchmedic.records.noise import BEYOND_LUCK, levels_off
 from torchmedic.records.observation import Observation
+from torchmedic.records.program import Program
 from torchmedic.records.run import Comparison, Knobs, Result, Run
 
 
@@ -137,6 +138,7 @@ class Evidence:
     at_once: int = 1
     thread_growth: ThreadGrowth | None = None
     train: bool = False
+    program: Program = field(default_factory=Program)
 
     @classmethod
     def of(cls, run: Run) -> "Evidence":

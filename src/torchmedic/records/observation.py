@@ -225,6 +225,8 @@ class Observation:
     unreached: dict[str, str] = field(default_factory=dict)
     # The rest is looked for only in the model as it is, and is present where it applies.
     attention: list[Attention] = field(default_factory=list)
+    # A gather and a scatter that together are a sparse product, at the line of the gather.
+    messages: OperatorProfile | None = None
     recomputed: list[RecomputedWeights] = field(default_factory=list)
     promotion: Promotion | None = None
     tiny: TinyOperators | None = None

@@ -4,12 +4,14 @@ The program's processes append events to two logs, and save models and calls bes
 those saved files hold the user's data.
 """
 
-from collections import Counter
+import functools
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
 
 from torchmedic.core.units import MIB
 
-# The calls with what explains them, and the samples of the stack.
+# The calls with what explains them, and the samples of the stack with what happened around calls.
 CALLS_LOG, TIMES_LOG = "calls.jsonl", "times.jsonl"
 # Only a rerun has this file: the [class, method] by which the first recording entered its models,
 # and the [structure, method, number of calls] after which it went on to the models within.
@@ -28,8 +30,20 @@ RECORDED = "recorded:"
 # The methods under which a backward pass through a model, and an optimizer's step, are logged as
 # calls. For the second, the class and the structure tell one optimizer from another.
 BACKWARD, OPTIMIZER_STEP = "<backward>", "<step>"
+# What stands for the name of a stack: within an import, within a tracing hook, and for any other
+# that was not logged.
+IMPORTS, DEBUGGING, LIBRARIES = "imports", "tracing hooks", "library code"
+Tool = Literal[
+    "anomaly detection",
+    "torch's profiler",
+    "tracemalloc",
+    "a tracing function",
+    "a profiling function",
+    "a hook on every module",
+]
 # The most whole calls of one model, and their size. Every worker holds them.
 MOST_CALLS, MOST_BYTES = 1000, 256 * MIB
+_Event = TypeVar("_Event")
 # What helps where a model cannot be carried into a worker.
 BUILD_IT_INSTEAD = (
     "write a function that returns (model, inputs), give it as the target file.py:name, and use "
@@ -86,7 +100,18 @@ class RecordedCall:
     sets_threads: bool = False
     # The Python threads that its process had.
     live_threads: int = 1
-    # Past the limit of the log, one event stands for many calls and holds their total time.
+    # The name of the stack that made the call.
+    stack: str = ""
+    # A fingerprint, if the model was made or loaded since its last call.
+    weights: str = ""
+    tools: list[Tool] = field(default_factory=list)
+    # As it ended: how many calls' graphs were alive, and the process's resident bytes.
+    graphs: int = 0
+    memory: int = 0
+    # For a backward pass, the start of the oldest call that it went through.
+    since: float = 0.0
+    # For a run of short calls that are alike, or past the limit of the log, one event stands for
+    # many calls and holds their total time.
     count: int = 1
     # The first call of a method such as `encode` is on trial, and the calls within it are
     # recorded too. Those count only if no event has that trial's name.
@@ -119,8 +144,61 @@ class TimeSpent:
     """Where one process was outside its models, in a short stretch that began at `start`."""
 
     start: float
-    # For each place in the code, the seconds on the clock and on a CPU.
+    # By the name of a stack, the seconds on the clock and on a CPU.
     places: dict[str, list[float]]
+
+
+class Frame(NamedTuple):
+    """The expression that is running begins on `line`, and ends at `end_line` and `end_column`."""
+
+    file: str
+    line: int
+    function: str
+    is_users: bool
+    end_line: int = 0
+    end_column: int = 0
+
+
+@dataclass(frozen=True)
+class Stack:
+    name: str
+    # The innermost first.
+    frames: list[Frame]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where the program set `topic`, which is `threads`, `float64` or a `Tool`."""
+
+    topic: str
+    stack: str
+
+
+@dataclass(frozen=True)
+class Births:
+    """The stack that made each module of a model."""
+
+    structure: str
+    stacks: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Overwritten:
+    """A checkpoint replaced `share` of a model's weights. `places` ran since the model was made."""
+
+    start: float
+    stack: str
+    share: float
+    places: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A variable that holds many graphs, in one of the functions on `stack`."""
+
+    stack: str
+    function: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -185,6 +263,16 @@ class Recording:
     times: list[TimeSpent] = field(default_factory=list)
     optimizer_steps: list[RecordedCall] = field(default_factory=list)
     outside: list[Outside] = field(default_factory=list, kw_only=True)
+    # The other events of its second log.
+    events: list[object] = field(default_factory=list)
+
+    def all(self, kind: type[_Event]) -> list[_Event]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @functools.cached_property
+    def stacks(self) -> defaultdict[str, list[Frame]]:
+        found = {stack.name: [Frame(*each) for each in stack.frames] for stack in self.all(Stack)}
+        return defaultdict(list, found)
 
     def signature(self) -> Counter[tuple[str, ...]]:
         """Equal for two runs that made the same model calls, in whatever order."""

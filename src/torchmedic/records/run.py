@@ -117,6 +117,14 @@ class Finding:
     message: str
     evidence: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def priority(self) -> float:
+        """The share of the time or of the memory that its cure spares; 1 for a wrong answer."""
+        cost = self.evidence.get("cost")
+        if not cost or self.evidence.get("wrong"):
+            return 1.0
+        return float(cost["share"] if cost["bytes"] else self.evidence.get("gain", cost["share"]))
+
 
 @dataclass
 class Run:

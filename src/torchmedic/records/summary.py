@@ -46,6 +46,7 @@ class Program(TypedDict, total=False):
     stopped: bool
     time: dict[str, Any]
     step: dict[str, Any] | None
+    memory: dict[str, Any] | None
     models: dict[str, dict[str, Any]]
     estimate: dict[str, float] | None
     rerun: dict[str, Any] | None

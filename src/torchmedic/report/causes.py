@@ -22,9 +22,9 @@ _LEAST_SHARE = 0.02
 _LEAST_MEMORY_SHARE = 0.05
 
 
-def causes(run: Run) -> list[Block]:
+def causes(run: Run, program_grows: bool = False) -> list[Block]:
     """Under the goal `memory`, what each knob trades takes the place of the tables of time."""
-    sides, memory = observations(run), _memory(run.summary)
+    sides, memory = observations(run), _memory(run.summary, program_grows)
     if traded := trades(run):
         return [_trade(traded), Text("", memory)]
     if "before" not in sides or not sides["before"].layers:
@@ -116,7 +116,7 @@ def _kinds(seen: Observation) -> str:
     return f"By kind of layer, the time goes to {phrases.listed(parts)}."
 
 
-def _memory(summary: Summary) -> list[str]:
+def _memory(summary: Summary, program_grows: bool) -> list[str]:
     sides = {side: Memory(**data) for side, data in summary.get("memory", {}).items()}
     if "before" not in sides:
         return []
@@ -127,7 +127,9 @@ def _memory(summary: Summary) -> list[str]:
         f"{format_size(memory.activations)}{at}."
     ]
     if memory.growth > noise.MEMORY_NOISE:
-        sentences += [_growth(memory), _trend(memory, sides.get("after"))]
+        sentences.append(_growth(memory))
+        if not (program_grows and memory.levels_off):
+            sentences.append(_trend(memory, sides.get("after")))
     return [" ".join(filter(None, sentences))]
 
 
@@ -153,9 +155,9 @@ def _trend(before: Memory, after: Memory | None) -> str:
     if before.levels_off is None:
         return ""
     if before.levels_off:
-        said = "Memory had stopped growing by the last request"
+        said = "In a replay of the model alone, memory had stopped growing by the last request"
     else:
-        said = "Memory was still growing at the last request"
+        said = "In a replay of the model alone, memory was still growing at the last request"
     if after is None or after.levels_off in (None, before.levels_off):
         return f"{said}."
     return f"{said}; with the recipe it {'stops' if after.levels_off else 'had not'}."

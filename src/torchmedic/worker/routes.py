@@ -37,7 +37,7 @@ def import_handlers(job: str) -> None:
     elif job == score.__name__:
         from torchmedic.worker.score import calls, weights
     elif job == profile.__name__:
-        from torchmedic.worker.profile import observe
+        from torchmedic.worker.profile import mixing, observe, whole_calls
 
 
 def find_handler(request: type[Request[Reply]]) -> Callable[..., Reply]:

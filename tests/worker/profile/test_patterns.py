@@ -286,3 +286,42 @@ def test_a_packed_sequence_is_named_and_has_a_cure_with_the_same_result(rnn):
 
     found = row(run(read, torch.randn(9, 3, 4)), type(rnn).__name__.lower())
     assert found.kernel.endswith("PackedSequence") and found.cure.equal
+
+
+def expanded(index, rows):
+    return index[:, None].expand_as(rows)
+
+
+@pytest.mark.parametrize(
+    "gather",
+    [
+        lambda h, sources, weights: h[sources] * weights[:, None],
+        lambda h, sources, weights: weights.view(-1, 1) * h.index_select(0, sources),
+        lambda h, sources, weights: h.gather(0, sources[:, None].repeat(1, 8)),
+    ],
+)
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda out, targets, rows: out.scatter_add_(0, expanded(targets, rows), rows),
+        lambda out, targets, rows: out.index_add(0, targets, rows),
+        lambda out, targets, rows: out.index_put_((targets,), rows, accumulate=True),
+        lambda out, targets, rows: out.scatter_reduce(0, expanded(targets, rows), rows, "sum"),
+    ],
+)
+def test_a_gather_and_scatter_is_run_as_a_sparse_product(gather, scatter):
+    def layer(h, edges, weights):
+        return scatter(torch.zeros_like(h), edges[0], gather(h, edges[1], weights))
+
+    found = run(layer, torch.randn(20, 8), torch.randint(20, (2, 90)), torch.rand(90)).messages
+    assert found.line.endswith(line_of(gather)) and found.cure.equal
+
+
+@pytest.mark.parametrize(
+    "change", [torch.relu, torch.relu_, lambda rows: rows.mul_(2), lambda rows: rows * rows]
+)
+def test_messages_that_are_more_than_scaled_are_no_sparse_product(change):
+    def layer(h, edges):
+        return torch.zeros_like(h).index_add_(0, edges[0], change(h[edges[1]]))
+
+    assert run(layer, torch.randn(20, 8), torch.randint(20, (2, 90))).messages is None

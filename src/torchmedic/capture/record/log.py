@@ -1,6 +1,7 @@
 """The logs of a recording, to which all of the program's processes and threads append."""
 
 import atexit
+import mmap
 import os
 import threading
 from contextlib import suppress
@@ -28,6 +29,13 @@ def append(path: Path, event: object) -> int:
             return os.lseek(descriptor, 0, os.SEEK_CUR)
         finally:
             os.close(descriptor)
+    return 0
+
+
+def resident_bytes() -> int:
+    """0 on a system without /proc."""
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as sizes:  # noqa: PTH123
+        return int(sizes.read(128).split()[1]) * mmap.PAGESIZE
     return 0
 
 

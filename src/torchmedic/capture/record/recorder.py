@@ -3,8 +3,8 @@
 Whatever goes wrong in here is noted as the call's problem, and never reaches the program.
 """
 
-import functools
 import os
+import sys
 import threading
 import uuid
 from collections.abc import Iterator
@@ -20,9 +20,11 @@ from torchmedic.capture import outermost
 from torchmedic.capture.outermost import Call
 from torchmedic.capture.record import effects, models
 from torchmedic.capture.record.arguments import has_callbacks, measure
-from torchmedic.capture.record.log import CallLog, append
+from torchmedic.capture.record.circumstances import Circumstances
+from torchmedic.capture.record.log import CallLog, append, resident_bytes
 from torchmedic.capture.record.pickling import describe_error
 from torchmedic.capture.record.profiler import Profiler
+from torchmedic.capture.record.repeats import Repeats
 from torchmedic.capture.record.saving import Arguments, Saver, Slot
 from torchmedic.capture.record.snapshots import weights_state
 from torchmedic.capture.record.training import TrainingWatcher
@@ -49,6 +51,7 @@ class _Notes:
     shapes: list[str] = field(default_factory=list)
     elements: int = 0
     grad: bool = False
+    weights: str = ""
     trial: str = ""
     slot: Slot | None = None
     arguments: Arguments | None = None
@@ -63,24 +66,16 @@ class Recorder:
         self._identities, self._methods = models.Identities(), models.Methods(entries)
         self._training = TrainingWatcher(self._log, profiler)
         self._outside_log = folder / OUTSIDE_LOG
+        self._circumstances = Circumstances(profiler)
+        self._repeats = Repeats(self._log)
         self._thread = _Thread()
         self._has_called = False
         self._sets_threads = any(name in os.environ for name in _THREAD_VARIABLES)
 
     def start(self) -> None:
         self._training.start()
-        self._notice_thread_setting()
-        outermost.watch(self._handle)
-
-    def _notice_thread_setting(self) -> None:
-        set_num_threads = torch.set_num_threads
-
-        @functools.wraps(set_num_threads)
-        def noticing(count: int, /) -> None:
-            self._sets_threads = True
-            set_num_threads(count)
-
-        torch.set_num_threads = noticing  # type: ignore[assignment]
+        self._circumstances.start()
+        outermost.watch(self._handle, on_new_module=self._circumstances.note_birth)
 
     def _handle(self, call: Call) -> Any:
         if models.is_being_traced(call):
@@ -88,7 +83,7 @@ class Recorder:
         verdict = self._methods.verdict(call)
         if verdict == "untried":
             return self._try(call)
-        notes, identity = _Notes(), None
+        identity = None
         is_lazy = False
         if verdict == "entry":
             with suppress(Exception):
@@ -99,7 +94,9 @@ class Recorder:
             return call.run() if is_lazy else call.run_watched()
         self._profiler.in_model.add(threading.get_ident())
         try:
-            return self._record(call, identity, notes)
+            if self._repeats.covers(call):
+                return self._repeats.run(call)
+            return self._record(call, identity, _Notes())
         finally:
             self._profiler.in_model.discard(threading.get_ident())
 
@@ -186,11 +183,13 @@ class Recorder:
 
     def _finish(self, call: Call, identity: Identity, notes: _Notes, output: Any) -> None:
         with self._bookkeeping(notes, "its output"):
+            notes.weights = self._circumstances.fresh_weights(call.module, identity)
             notes.grad = models.has_graph(output)
             if notes.grad:
-                self._training.follow(identity, output)
+                self._training.follow(identity, notes.start, output)
             if notes.slot and notes.arguments:
                 notes.sample = self._saver.write(notes.slot, notes.arguments, output)
+        stack, memory = self._profiler.stacks.name(sys._getframe()), resident_bytes()
         overhead = monotonic() - notes.start - notes.seconds
         event = RecordedCall(
             *identity,
@@ -207,8 +206,13 @@ class Recorder:
             autocast=torch.is_autocast_enabled("cpu"),
             compiled=models.is_compiled(call.module),
             threads=torch.get_num_threads(),
-            sets_threads=self._sets_threads,
+            sets_threads=self._sets_threads or self._circumstances.sets_threads,
             live_threads=threading.active_count(),
+            stack=stack,
+            weights=notes.weights,
+            tools=self._circumstances.tools(),
+            graphs=len(self._training.graphs),
+            memory=memory,
             trial=notes.trial,
             within=list(self._thread.trials),
             sample=notes.sample,
@@ -216,6 +220,8 @@ class Recorder:
             skips_hooks=models.skips_hooks(call),
         )
         self._log.add(event)
+        if self._with_samples:
+            self._repeats.begin(call, event)
         self._saver.costs[identity] += notes.seconds
         self._thread.calls += 1
         self._thread.overhead += overhead

@@ -15,8 +15,9 @@ _FOLDER_FILES, _FOLDER_BYTES = 16_000, 2 * GIB
 # Past that a model may still save this many, since the costliest may be the last to be called.
 _FEWEST_CALLS = 32
 _RECOUNT_SECONDS = 1.0
-# Saving calls may take this many seconds, and beyond that this share of the program's time.
-_FREE_SECONDS, _TIME_SHARE = 1.0, 0.03
+# Saving calls may take this many seconds, and beyond that this share of the program's time. The
+# fewest calls and the extremes matter most, and may take longer.
+_FREE_SECONDS, _TIME_SHARE, _EXTRA_SECONDS = 0.1, 0.03, 1.0
 
 
 class Room:
@@ -58,17 +59,17 @@ class Reservoir:
         """What a call of this size would be kept as. Each call must be offered once."""
         self._seen += 1
         allowance = _FREE_SECONDS + _TIME_SHARE * (time.monotonic() - self._born)
+        if self.seconds > allowance + _EXTRA_SECONDS:
+            return []
         if not self._pinned:
-            return ["first", "smallest", "largest", "even"] if self.seconds < allowance else []
+            return ["first", "smallest", "largest", "even"]
         roles = []
-        # The extremes matter most, so they still get time when the others no longer do.
-        if self.seconds < 2 * allowance:
-            if elements < self._pinned["smallest"][0]:
-                roles.append("smallest")
-            if elements > self._pinned["largest"][0]:
-                roles.append("largest")
+        if elements < self._pinned["smallest"][0]:
+            roles.append("smallest")
+        if elements > self._pinned["largest"][0]:
+            roles.append("largest")
         drawn = not self._is_full() or self._random.randrange(self._seen) < len(self._even)
-        if drawn and self.seconds < allowance:
+        if drawn and (self.seconds < allowance or self.saved < _FEWEST_CALLS):
             roles.append("even")
         return roles
 

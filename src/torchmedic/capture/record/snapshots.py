@@ -37,7 +37,7 @@ def _is_plain(weight: Tensor) -> bool:
     return type(weight) is nn.Parameter and weight.layout == torch.strided and weight.is_cpu
 
 
-def _fingerprint(model: nn.Module, identity: Identity) -> str:
+def fingerprint(model: nn.Module, identity: Identity) -> str:
     """The same in every process that has loaded the same weights."""
     values = [_some_values(weight) for weight in model.parameters()]
     return hashlib.sha256(repr((identity, model.training, values)).encode()).hexdigest()[:16]
@@ -80,7 +80,7 @@ class Snapshots:
                 return file, saved == state
         if identify(model) != identity:  # The program has only just changed it.
             return None
-        path = self._folder / f"{_fingerprint(model, identity)}.model"
+        path = self._folder / f"{fingerprint(model, identity)}.model"
         path = path.with_stem(f"{path.stem}-bare") if bare else path
         if not path.exists():
             if self._states[identity, model.training] >= _MOST_STATES:

@@ -5,10 +5,8 @@ import os
 import sysconfig
 from pathlib import Path
 
-_INSTALLED = (
-    f"{Path(__file__).parents[2]}{os.sep}",
-    *(f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib", "scripts")),
-)
+OURS = f"{Path(__file__).parents[2]}{os.sep}"
+_INSTALLED = (OURS, *(f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib", "scripts")))
 _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 # The file name of every frame of the import system starts with this.
 IMPORT_SYSTEM = "<frozen importlib"

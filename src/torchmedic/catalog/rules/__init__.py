@@ -28,6 +28,10 @@ class Symptom:
     advice: str = ""
     # The change to make in the user's code, which gets a line of its own.
     edit: str = ""
+    # The share of the time that its cure spares, where that is neither `share` nor a timed cure's.
+    gain: float | None = None
+    # Whether it changes answers, and so comes before any cost.
+    wrong: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 
 
 def _findings(evidence: Evidence) -> Iterator[Finding]:
-    peak = evidence.memory.peak if evidence.memory else 0
+    peak = evidence.memory.peak if evidence.memory else evidence.program.peak
+    seconds = evidence.before.seconds or evidence.program.seconds
     for rule in all_rules().values():
         if evidence.train and rule.inference_only:
             continue
@@ -75,7 +80,7 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
             fixes, refusal = _usable(evidence, symptom.fixes)
             knobs, remedy = _remedy(evidence, fixes, for_memory=symptom.size > 0)
             cost = {
-                "seconds": symptom.share * evidence.before.seconds,
+                "seconds": symptom.share * seconds,
                 "bytes": symptom.size,
                 "share": max(symptom.share, symptom.size / peak if peak else 0),
             }
@@ -84,7 +89,19 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
             )
             message += f"\n{symptom.edit}" if symptom.edit else ""
             details = symptom.evidence | {"cost": cost, "proposed": fixes}
+            details |= {"time_share": symptom.share, "gain": _gain(evidence, symptom, fixes)}
+            details["wrong"] = symptom.wrong
             yield Finding(rule.name, symptom.module, knobs, message, details)
+
+
+def _gain(evidence: Evidence, symptom: Symptom, fixes: list[Knobs]) -> float:
+    """The share of the time that the cure spares, as far as it was timed. Else all of the cost."""
+    if symptom.gain is not None:
+        return symptom.gain
+    if (cure := symptom.evidence.get("cure")) and cure["equal"]:
+        return float(symptom.share * max(0.0, 1 - 1 / cure["speedup"]))
+    tried = [trial.lost_share for trial in map(evidence.trial, fixes) if trial]
+    return min(symptom.share, max(tried, default=1.0))
 
 
 def _usable(evidence: Evidence, fixes: list[Knobs]) -> tuple[list[Knobs], str]:

@@ -10,6 +10,7 @@ least of the cores, the affinity mask and the cgroup quota.
 Cost: the same workers, really run at once, with their share of the cores each.
 
 Fix: `threads`, set to the usable cores over the workers. `--goal throughput` finds the best split.
+A count that the program sets itself has to be changed there, and the finding names the line.
 """
 
 import math
@@ -17,7 +18,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.catalog.rules._code import pays
+from torchmedic.catalog.rules._program import at, costing
 from torchmedic.records.evidence import Evidence
+from torchmedic.records.program import Program
 from torchmedic.records.run import Knobs
 
 # Of equal limits, the first is named.
@@ -25,7 +29,23 @@ _LIMITS = {"cores": "the machine has", "affinity": "the affinity mask has"}
 _LIMITS["cpu_quota"] = "the cgroup quota allows"
 
 
+def _in_program(program: Program) -> Iterator[Symptom]:
+    line, cores = program.settings.get("threads", ""), program.cores
+    for model in program.models:
+        cure = model.replays.cures.get(RULE.name)
+        if cure and pays(cure):
+            what = f"{model.name} runs on {model.threads} threads{at(line)}, "
+            what += f"where the process may use {cores} {'core' if cores == 1 else 'cores'}"
+            count = cure.change
+            code = f"torch.set_num_threads({count})" if line else f"export OMP_NUM_THREADS={count}"
+            fix = f"set the thread count to {count}"
+            yield costing(
+                program, what, line, model.seconds, fix, [code], cure=cure, model=model.name
+            )
+
+
 def check(evidence: Evidence) -> Iterator[Symptom]:
+    yield from _in_program(evidence.program)
     workers, threads = evidence.workers, evidence.before.threads
     limits = {name: evidence.machine[name] for name in _LIMITS if evidence.machine.get(name)}
     tightest = min(limits, key=lambda name: limits[name], default=None)

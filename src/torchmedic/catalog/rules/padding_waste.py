@@ -50,7 +50,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         gain = f"{'an estimated ' if found.estimated else ''}{cure.speedup:.2f}x"
         fix += f", and are {gain} as fast; a sample's outputs are {sameness(cure)}."
         share = 1 - 1 / cure.speedup
-    yield Symptom(None, message, asdict(found), share, edit=fix)
+    yield Symptom(None, message, asdict(found), share, edit=fix, gain=share)
 
 
 RULE = Rule("padding-waste", __doc__, check)

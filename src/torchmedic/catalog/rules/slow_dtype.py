@@ -7,6 +7,9 @@ Evidence: whether oneDNN supports the type here, and the kernel of the slowest l
 where float32 is measurably faster, or where a 16-bit type lacks support and no benchmark says that
 float32 is slower.
 
+float64 usually comes in from NumPy, and the model is then made double to quiet a type error. In a
+program, the finding names both lines, and float32 is timed on a recorded call.
+
 Cost: a benchmark against the same model in float32.
 
 Fix: dtype=float32, which keeps the types of the inputs and the outputs and doubles the weights'
@@ -16,13 +19,32 @@ memory. From float64 it loses precision, and needs --allow lossy.
 from collections.abc import Iterator
 
 from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.catalog.rules._code import pays
+from torchmedic.catalog.rules._program import at, costing
 from torchmedic.records.evidence import Evidence
+from torchmedic.records.program import Program
 from torchmedic.records.run import Knobs
 
 _FLOAT32: Knobs = {"dtype": "float32"}
 
 
+def _in_program(program: Program) -> Iterator[Symptom]:
+    for model in program.models:
+        cure, line = model.replays.cures.get(RULE.name), program.settings.get("float64")
+        if not (cure and pays(cure)):
+            continue
+        what = f"{model.name} runs in float64" + (f", as set at {line}" if line else "")
+        if model.replays.float64_inputs:
+            what += f", on inputs of NumPy's default type{at(model.line)}"
+        fix = f"keep the model in float32 and cast its inputs, which is equal to {cure.error:.0e}"
+        code = ["output = model(torch.from_numpy(array).float())"]
+        yield costing(
+            program, what, line or model.line, model.seconds, fix, code, cure=cure, model=model.name
+        )
+
+
 def check(evidence: Evidence) -> Iterator[Symptom]:
+    yield from _in_program(evidence.program)
     seen, trial = evidence.before, evidence.trial(_FLOAT32)
     layers = [layer for layer in seen.layers if layer.gflops]
     lacking = not seen.native and seen.dtype != "float64"

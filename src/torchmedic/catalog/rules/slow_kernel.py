@@ -11,6 +11,8 @@ it. It fires
 - where an operator with a tenth of the time takes 3 times that least, and another way to write it
   is 1.5 times as fast on the recorded tensors, with the same result;
 - where an operator with a quarter of the time takes 25 times that least;
+- where rows are gathered, scaled and added up by index, as in a graph net, in a tenth of the time,
+  and a sparse product is 1.3 times as fast even with the making of its matrix;
 - where reference or fallback conv kernels take a tenth of the time, at under 15% of the peak.
 Where the float type is the cause, slow-dtype is reported in its place. The second test is left out
 where there are subnormal numbers, which slow any kernel.
@@ -32,7 +34,7 @@ from torchmedic.catalog.rules import (
     place,
     slow_dtype,
 )
-from torchmedic.catalog.rules._code import cost, costs_enough, timed_fix, where
+from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
 from torchmedic.core.units import digits
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import LayerProfile, Observation, OperatorProfile
@@ -50,6 +52,10 @@ _FIXES: list[Knobs] = [
     {"layout": "channels_last", "prepack": "on", "fuse": "on"},
     {"prepack": "on", "fuse": "on"},
     {"onednn": "off"},
+]
+_SPARSE_PRODUCT = [
+    "links = torch.sparse_coo_tensor(torch.stack([targets, sources]), weights, size)",
+    "summed = links.to_sparse_csr() @ features",
 ]
 
 
@@ -117,8 +123,23 @@ def _operators(seen: Observation) -> Iterator[Symptom]:
             yield Symptom(row.module, message, asdict(row), share, edit=fix)
 
 
+def _messages(seen: Observation) -> Iterator[Symptom]:
+    row = seen.messages
+    if row and row.cure and pays(row.cure) and costs_enough(row.seconds, seen, _LEAST_SHARE):
+        message = (
+            f"a gather {where(row.module, row.line)} and the scatter after it are a sparse "
+            f"product, and take {cost(row.seconds, seen)}"
+        )
+        fix = f"{timed_fix(row.cure, row.seconds, seen)} Layers that share the matrix gain more."
+        details = asdict(row) | {"code": _SPARSE_PRODUCT}
+        yield Symptom(row.module, message, details, row.seconds / seen.seconds, edit=fix)
+
+
 def check(evidence: Evidence) -> Iterator[Symptom]:
     if any(slow_dtype.check(evidence)):
+        return
+    if messages := list(_messages(evidence.before)):
+        yield from messages
         return
     reported: set[str] = set()
     for symptom in _fallbacks(evidence.before):

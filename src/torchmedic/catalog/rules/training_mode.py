@@ -42,6 +42,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         max(0, 1 - 1 / ratio) if ratio else 0,
         training.saved_bytes,
         advice="Use eval() and inference_mode(), as these figures do.",
+        wrong=bool(changed),
     )
 
 

@@ -44,8 +44,10 @@ def outside(folder: Path) -> list[Outside]:
     return list(dict.fromkeys(e for e in _events(folder / OUTSIDE_LOG) if isinstance(e, Outside)))
 
 
-def read(folder: Path) -> tuple[list[RecordedModel], list[TimeSpent], list[RecordedCall]]:
-    """The models, of which the costliest comes first; the time outside; the optimizers' steps."""
+def read(
+    folder: Path,
+) -> tuple[list[RecordedModel], list[TimeSpent], list[RecordedCall], list[object]]:
+    """The fields of a `Recording`, from `models` on."""
     events = list(_events(folder / CALLS_LOG))
     saved = {event.file: event for event in events if isinstance(event, SavedModel)}
     calls = [event for event in events if isinstance(event, RecordedCall)]
@@ -70,8 +72,9 @@ def read(folder: Path) -> tuple[list[RecordedModel], list[TimeSpent], list[Recor
         if seen[model.class_name] > 1:
             model.name += f"-{seen[model.class_name]}"
         _write_manifest(model, saved, folder / f"{model.structure}-{seen.total()}.json")
-    times = [event for event in _events(folder / TIMES_LOG) if isinstance(event, TimeSpent)]
-    return sorted(found.values(), key=lambda model: -model.seconds), times, steps
+    around = list(_events(folder / TIMES_LOG))
+    times = [event for event in around if isinstance(event, TimeSpent)]
+    return sorted(found.values(), key=lambda model: -model.seconds), times, steps, around
 
 
 def _sample(call: RecordedCall) -> Sample:

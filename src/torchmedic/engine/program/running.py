@@ -71,10 +71,10 @@ def record(
             _end(process, patiently=signal.SIGINT in requests)
     if process.returncode and not stopped:
         raise _failed(name, process.returncode, folder)
-    models, times, steps = reading.read(folder)
+    models, times, steps, events = reading.read(folder)
     if not models:
         raise _no_model(name, folder, stopped)
-    recording = Recording(name, start, seconds, bool(stopped), models, times, steps)
+    recording = Recording(name, start, seconds, bool(stopped), models, times, steps, events)
     recording.outside = reading.outside(folder)
     return recording
 

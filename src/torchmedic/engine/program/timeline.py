@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-from torchmedic.records.recording import Recording, TimeSpent
+from torchmedic.engine.program.places import Places, label
+from torchmedic.records.program import Place
+from torchmedic.records.recording import LIBRARIES, Recording
 
 _LISTED_PLACES = 8
-_EXIT, _WAITS = "Python's exit", "waits for other threads, processes or clients"
+EXIT, _WAITS = "Python's exit", "waits for other threads, processes or clients"
 
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
@@ -19,21 +22,48 @@ def covered(intervals: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-def _places(times: Iterable[TimeSpent], seconds: float, on_cpu: bool) -> dict[str, float]:
-    """The seconds of each place. Where processes overlap, they are scaled to fit into `seconds`."""
+def _places(recording: Recording, first: float, startup: bool, seconds: float) -> list[Place]:
+    """Where processes overlap, the times are scaled to fit into `seconds`.
+
+    A loader's workers and tracing hooks run beside or within what is counted, and are left as is.
+    """
+    spent: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for event in recording.times:
+        for stack, (wall, cpu) in event.places.items() if (event.start < first) == startup else ():
+            spent[stack][0] += wall
+            spent[stack][1] += cpu
+    namer, places = Places(recording), []
+    for stack, (wall, cpu) in spent.items():
+        place = namer.of(stack, wall, startup=startup)
+        # A server, or a library's own process, may be waiting in a way that we do not know.
+        may_wait = place.call == LIBRARIES or (recording.stopped and not startup)
+        places.append(
+            replace(place, seconds=cpu) if may_wait and "loading" not in place.activities else place
+        )
+    scale = min(1.0, seconds / max(_total(places), 1e-9))
+    return [replace(p, seconds=scale * p.seconds) if _counts(p) else p for p in places]
+
+
+def _counts(place: Place) -> bool:
+    return place.activities.isdisjoint(("in a worker", "debugging"))
+
+
+def _total(places: Iterable[Place]) -> float:
+    return sum(place.seconds for place in places if _counts(place))
+
+
+def _costliest(places: Iterable[Place]) -> dict[str, float]:
     spent: dict[str, float] = defaultdict(float)
-    for event in times:
-        for place, (wall, cpu) in event.places.items():
-            spent[place] += cpu if on_cpu else wall
-    scale = min(1.0, seconds / max(sum(spent.values()), 1e-9))
-    return {place: scale * spent[place] for place in spent}
-
-
-def _costliest(places: dict[str, float]) -> dict[str, float]:
-    return dict(sorted(places.items(), key=lambda item: -item[1])[:_LISTED_PLACES])
+    for place in filter(_counts, places):
+        spent[label(place)] += place.seconds
+    return dict(sorted(spent.items(), key=lambda item: -item[1])[:_LISTED_PLACES])
 
 
 def account(recording: Recording) -> dict[str, Any]:
+    return split(recording)[0]
+
+
+def split(recording: Recording) -> tuple[dict[str, Any], list[Place]]:
     """Seconds on the clock, without what recording took. The parts add up to `seconds`.
 
     Calls that overlap share the time in which they ran. A program that had to be stopped waits
@@ -46,15 +76,17 @@ def account(recording: Recording) -> dict[str, Any]:
     in_models = {model.name: scale * model.seconds for model in recording.models}
     startup = first - recording.start
     outside = max(0.0, recording.seconds - startup - with_overhead)
-    before = _places((t for t in recording.times if t.start < first), startup, False)
-    after = _places((t for t in recording.times if t.start >= first), outside, recording.stopped)
-    rest = sum(after.values())
+    before, after = (
+        _places(recording, first, True, startup),
+        _places(recording, first, False, outside),
+    )
+    rest = _total(after)
     if not recording.stopped:
         last = max([*(t.start for t in recording.times), *(c.start + c.seconds for c in calls)])
-        after[_EXIT] = max(0.0, min(outside - rest, recording.start + recording.seconds - last))
-        after[_WAITS] = max(0.0, outside - sum(after.values()))
+        ending = max(0.0, min(outside - rest, recording.start + recording.seconds - last))
+        after += [Place(ending, call=EXIT), Place(max(0.0, outside - rest - ending), call=_WAITS)]
         rest = outside
-    return {
+    time = {
         "seconds": startup + sum(in_models.values()) + outside,
         "startup": startup,
         "models": in_models,
@@ -64,3 +96,4 @@ def account(recording: Recording) -> dict[str, Any]:
         "startup_places": _costliest(before),
         "rest_places": _costliest(after),
     }
+    return time, before + after

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from torchmedic.records.observation import Observation
+from torchmedic.records.program import Mixing, Replays
 from torchmedic.records.protocol import Request
+from torchmedic.records.recording import Tool
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,23 @@ class Observe(Request[Profile]):
     latency: float
     # Whether the mode that the model came in is the user's own choice, and so worth a finding.
     check_mode: bool
+
+
+@dataclass(frozen=True)
+class TryCures(Request[Replays]):
+    """After `Build`: time the changes to a program that its recorded calls can stand in for.
+
+    Each gets about `seconds`. The worker's model is of no use afterwards.
+    """
+
+    seconds: float
+    # The most calls that could share a batch.
+    independent_calls: int
+    tools: list[Tool]
+    # The class of the optimizer, for a model that trains.
+    optimizer: str
+
+
+@dataclass(frozen=True)
+class FindMixing(Request[Mixing | None]):
+    """After `Rewrite`: does a sample's output depend on the rest of its batch?"""

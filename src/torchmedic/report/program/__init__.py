@@ -37,6 +37,7 @@ def view(run: Run, view_of_model: Callable[[Run], View]) -> View:
     for own in views.values():
         blocks += [Heading(own.title), *own.blocks]
     conclusion = " ".join(f"{name}: {own.conclusion}" for name, own in views.items())
-    conclusion = f"{conclusion} {models.unmeasured(run)}".rstrip()
+    doubts = [note for note in run.notes if note.startswith(("In a batch", "Not probed: how"))]
+    conclusion = " ".join([conclusion, *doubts, models.unmeasured(run)]).rstrip()
     first = next(iter(views.values()))
     return replace(first, title=title, conclusion=conclusion, blocks=blocks + left_out)

@@ -5,45 +5,74 @@ from collections.abc import Callable
 
 from torchmedic.core.units import format_time
 from torchmedic.records.run import Knobs, Run
+from torchmedic.report.causes import causes
 from torchmedic.report.program import models, rerun, time
 from torchmedic.report.program.training import step_estimate
 from torchmedic.report.view import Block, Step, Text, View, filled, section
-from torchmedic.report.views.doctor import checked, gain, headline, search, steps, wrong
+from torchmedic.report.views.doctor import checked, gain, headline, search, steps
 
 Parts = dict[str, Run]
 
 
 def view(run: Run, title: str, parts: Parts) -> View:
+    in_models = [f"In {name}, {_lower(headline.conclusion(part))}" for name, part in parts.items()]
+    # A model's own figure may be many times that of the program, and then stands further down.
+    whole = rerun.sentence(run) or _estimate(run)
+    cured = any(part.summary["outcome"] == "cured" for part in parts.values())
+    leads = cured or not whole
     gains = [
+        Text("", [] if leads else in_models),
         *time.blocks(run),
         *_each(parts, gain.blocks),
         *rerun.blocks(run),
         models.left_out(run),
     ]
+    is_growing = (run.summary["program"].get("memory") or {}).get("levels_off") is False
+    faults: list[Block] = [
+        models.findings(run),
+        Text("", _all_clear(run, parts) + time.memory(run)),
+    ]
     blocks = [
         *section("What you gain", gains),
-        *section("What was wrong", _each(parts, wrong.blocks)),
+        *section("What was wrong", faults + _each(parts, lambda part: causes(part, is_growing))),
         *section("How far it was checked", _each(parts, checked.blocks)),
         *section("What to do now", _steps(run, parts)),
     ]
-    conclusions = [
-        f"In {name}, {_lower(headline.conclusion(part))}" for name, part in parts.items()
-    ]
     assurances = [(name, headline.assurance(part)) for name, part in parts.items()]
-    conclusions += [
-        models.unmeasured(run),
+    conclusions = [
+        _main_cause(run) or time.minor_share(run),
+        *(in_models if leads else []),
+        whole,
         step_estimate(run),
-        rerun.sentence(run) or _estimate(run),
+        models.unmeasured(run),
     ]
     return View(
         title,
-        " ".join(filter(None, [time.minor_share(run), *conclusions])),
+        " ".join(filter(None, conclusions)),
         blocks,
         assurance="\n".join(
             f"{name}: {text}" if len(parts) > 1 else text for name, text in assurances
         ),
         details=section("The search", _each(parts, search.blocks)),
     )
+
+
+def _main_cause(run: Run) -> str:
+    """A cause in the user's code whose cure gains more than the recipe."""
+    for finding in steps.edits(run)[:1]:
+        if finding.priority > 1 - 1 / rerun.speedup(run):
+            what = finding.message.partition("\n")[0]
+            return f"First change your own code ({finding.rule}): {what}"
+    return ""
+
+
+def _all_clear(run: Run, parts: Parts) -> list[str]:
+    if run.findings or not all(part.summary.get("observed") for part in parts.values()):
+        return []
+    where = " in what was measured" if models.left_out(run).lines else ""
+    return [
+        f"None of the faults that torchmedic looks for was found{where}, at a size worth curing."
+    ]
 
 
 def _lower(sentence: str) -> str:
@@ -65,11 +94,11 @@ def _estimate(run: Run) -> str:
         return ""
     speed = f"{estimate['speedup']:.2f}x as fast"
     if program["stopped"]:
-        return f"By estimate, all the work between the program's waits is then {speed}."
+        return f"By estimate, the recipe makes all the work between the program's waits {speed}."
     before, after = format_time(estimate["before"]), format_time(estimate["after"])
     return (
-        f"By estimate, the whole program is then {speed}: {after} in place of {before}, with the "
-        f"{format_time(estimate['setup'])} that launching and rewriting take."
+        f"By estimate, the recipe makes the whole program {speed}: {after} in place of {before}, "
+        f"with the {format_time(estimate['setup'])} that launching and rewriting take."
     )
 
 
@@ -78,11 +107,11 @@ def _steps(run: Run, parts: Parts) -> list[Block]:
     for part in parts.values():
         knobs |= part.recipe["knobs"] if part.recipe else {}
     delivery = []
-    if knobs:
+    if knobs and rerun.is_advisable(run):
         command = program["name"] + (" ..." if program["has_arguments"] else "")
         line = f"torchmedic run {shlex.quote(str(run.summary['recipe']))} -- {command}"
         delivery.append(Step("Start your command through torchmedic, with no edit to it:", [line]))
-    lines = list(rerun.caution(run))
+    lines = rerun.caution(run)
     for name, part in parts.items():
         lines += [f"{name}: {line}" if len(parts) > 1 else line for line in steps.further(part)]
-    return steps.around(run, knobs, delivery, lines)
+    return steps.around(run, knobs, delivery, lines, 1 - 1 / rerun.speedup(run))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torchmedic.records.run import Run
+from torchmedic.records.run import Finding, Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Table, Text
 
@@ -49,4 +49,15 @@ def left_out(run: Run) -> Text:
 
 
 def findings(run: Run) -> Table:
-    return replace(phrases.findings(run.findings), title="")
+    """Where there are several models, a finding on one of them has its name."""
+    found = run.findings
+    if len(run.summary["program"]["models"]) > 1:
+        found = [_with_model(finding) for finding in found]
+    return replace(phrases.findings(found), title="")
+
+
+def _with_model(finding: Finding) -> Finding:
+    name = finding.evidence.get("model", "")
+    if name in finding.message:
+        return finding
+    return replace(finding, message=f"in {name}, {finding.message}")

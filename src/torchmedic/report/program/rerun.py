@@ -7,6 +7,7 @@ from torchmedic.core.units import format_time
 from torchmedic.records import noise
 from torchmedic.records.run import Run
 from torchmedic.report import phrases
+from torchmedic.report.program import models
 from torchmedic.report.view import Block, Table, Text
 
 
@@ -54,19 +55,35 @@ def _output(found: dict[str, Any], pairs: int) -> str:
     return f"{text}."
 
 
+def speedup(run: Run) -> float:
+    """Of the whole program under its recipe: as measured if that is settled, or as estimated."""
+    found = _rerun(run)
+    if found.get("verdict") not in ("faster", "slower"):
+        found = run.summary["program"].get("estimate") or {}
+    return float(found.get("speedup", 1.0))
+
+
+def is_advisable(run: Run) -> bool:
+    """Not if it slows the program down, unless it cures a wrong result or memory is the goal."""
+    cures = any(part.summary["outcome"] == "cured" for part in models.runs(run).values())
+    return speedup(run) >= 1 or cures or run.summary.get("goal") == "memory"
+
+
 def caution(run: Run) -> list[str]:
     """For the steps, where the models are faster and the whole program is not."""
-    program, found = run.summary["program"], _rerun(run)
-    if found.get("verdict") == "slower":
-        return ["Measured whole, this program was slower that way: use it only for longer runs."]
-    estimate = program.get("estimate")
-    if found.get("verdict") == "faster" or not estimate or program["stopped"]:
-        return []
-    if estimate["speedup"] > 1 + noise.MARGIN:
+    estimate = run.summary["program"].get("estimate")
+    longer = "The recipe pays only where the models have more to do."
+    if not is_advisable(run):
+        how = "was measured" if _rerun(run).get("verdict") == "slower" else "is estimated"
+        return [
+            f"Do not use the recipe for a run like this one, which {how} to be slower with it.",
+            longer,
+        ]
+    if not estimate or run.summary["program"]["stopped"] or speedup(run) > 1 + noise.MARGIN:
         return []
     return [
         "A run like this one gains next to nothing as a whole, since launching and rewriting take "
-        f"{format_time(estimate['setup'])}. The recipe pays where the models have more to do."
+        f"{format_time(estimate['setup'])}. {longer}"
     ]
 
 

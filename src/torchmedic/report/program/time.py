@@ -1,8 +1,8 @@
-"""Where a recorded program's time goes: start-up, each model, and the rest by function."""
+"""Where a recorded program's time goes: start-up, each model, and the rest by line."""
 
 from typing import Any
 
-from torchmedic.core.units import format_time
+from torchmedic.core.units import format_size, format_time
 from torchmedic.records.run import Run
 from torchmedic.records.summary import Program
 from torchmedic.report import phrases
@@ -20,7 +20,7 @@ def _places(places: dict[str, float], total: float) -> str:
     named = [
         f"{place}: {format_time(s)}" for place, s in places.items() if s > _LEAST_PLACE * total
     ]
-    return "; ".join(named[:_MOST_PLACES])
+    return "\n".join(named[:_MOST_PLACES])
 
 
 def _calls(facts: dict[str, Any]) -> str:
@@ -50,6 +50,18 @@ def blocks(run: Run) -> list[Block]:
     notes = _autograd(program) + _side_by_side(run)
     title = f"The {format_time(total)} of {program['name']}, as recorded"
     return [Table(title, [], rows), *step_blocks(run), Text("", notes)]
+
+
+def memory(run: Run) -> list[str]:
+    """Of the program's own run. A replay keeps nothing of what the code around a model keeps."""
+    found = run.summary["program"].get("memory")
+    if not found:
+        return []
+    first, peak = format_size(found["first"]), format_size(found["peak"])
+    text = f"The program itself held {first} after its first call, and at most {peak} after any."
+    if found["levels_off"] is False:
+        text += " Its memory was still growing at its last calls."
+    return [text]
 
 
 def _autograd(program: Program) -> list[str]:

@@ -28,4 +28,7 @@ def step_estimate(run: Run) -> str:
     before = format_time(step["seconds"])
     if not (after := (program.get("estimate") or {}).get("step")):
         return f"A training step takes {before}."
-    return f"By estimate, a training step then takes {format_time(after)} in place of {before}."
+    speed = f"{step['seconds'] / after:.2f}x as fast"
+    return (
+        f"By estimate, a whole training step is {speed}: {format_time(after)} in place of {before}."
+    )

@@ -79,7 +79,7 @@ def _conclusion(run: Run) -> str:
         most, what = max(tried.values(), default=0), phrases.count(len(tried), "variant")
         what = f"{phrases.count(most, 'configuration')} under {what}"
     rest = len(run.results) - len(judged)
-    return f"{text}Nothing is wrong in {what}{f'; {rest} more could not run' if rest else ''}."
+    return f"{text}No wrong result in {what}{f'; {rest} more could not run' if rest else ''}."
 
 
 def _label(run: Run, result: Result) -> str:

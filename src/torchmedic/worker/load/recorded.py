@@ -38,6 +38,11 @@ def _load_call(recorded: RecordedCall) -> Call:
     return Call(args, kwargs, recorded.method)
 
 
+def calls_in_order(workload: Workload) -> list[Call]:
+    """As the program made them."""
+    return [_load_call(recorded) for recorded in _manifest(workload).calls]
+
+
 def load_recorded(workload: Workload) -> Target:
     manifest = _manifest(workload)
     sys.path[:] = dict.fromkeys([*manifest.model.path, *sys.path])

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from torchmedic.records.observation import Attention, Cure, Observation, Promotion
+from torchmedic.records.observation import Attention, Cure, Observation, OperatorProfile, Promotion
 from torchmedic.worker.profile import tables
 from torchmedic.worker.profile.cures.alternatives import alternatives
 from torchmedic.worker.profile.cures.attention import FusedAttention
@@ -14,12 +14,14 @@ from torchmedic.worker.profile.experiments import (
     Batching,
     GrowingCat,
     OneOperator,
+    SparseProduct,
     in_float32,
 )
 from torchmedic.worker.profile.operators import OperatorProfiler
 from torchmedic.worker.profile.patterns import Finder
 from torchmedic.worker.profile.patterns.attention import AttentionFinder, AttentionSteps
 from torchmedic.worker.profile.patterns.growth import GrowthFinder
+from torchmedic.worker.profile.patterns.messages import MessageFinder
 from torchmedic.worker.profile.patterns.promotion import PromotionFinder
 from torchmedic.worker.profile.patterns.recomputed import RecomputedFinder
 from torchmedic.worker.profile.timer import Timings
@@ -38,11 +40,13 @@ class Causes:
         self._modules = modules
         self.attention, self._growth = AttentionFinder(), GrowthFinder()
         self._recomputed, self._promotion = RecomputedFinder(weights), PromotionFinder(modules)
+        self._messages = MessageFinder()
         self.finders: list[Finder] = [
             self.attention,
             self._growth,
             self._recomputed,
             self._promotion,
+            self._messages,
         ]
 
     def add_to(
@@ -54,7 +58,7 @@ class Causes:
         chains = self.attention.by_line(timings)
         attention = [self._describe(group, timings) for group in chains]
         promotion = self._promoted(timings) if seen.dtype != "float64" else None
-        loop = profiler.loops.found(timings)
+        loop, messages = profiler.loops.found(timings), self._sent(timings)
 
         experiments: dict[object, Experiment] = {}
         for found, group in zip(attention, chains, strict=True):
@@ -76,6 +80,8 @@ class Causes:
             experiments[promotion] = OneOperator(site, info, cost, in_float32)
         if loop and loop.body and loop.tiny.independent and loop.tiny.seconds >= least:
             experiments[loop] = Batching(loop.body, self._modules[loop.body])
+        if messages and messages.seconds >= least:
+            experiments[messages] = SparseProduct(messages.seconds / messages.calls)
         run_experiments(profiler.subject, list(experiments.values()), seconds)
 
         def cure(key: object) -> Cure | None:
@@ -88,6 +94,7 @@ class Causes:
                 for row, group in zip(seen.operators, groups, strict=True)
             ],
             attention=[replace(found, cure=cure(found)) for found in attention],
+            messages=replace(messages, cure=cure(messages)) if messages else None,
             recomputed=self._recomputed.found(timings, self._modules),
             promotion=replace(promotion, cure=cure(promotion)) if promotion else None,
             tiny=replace(loop.tiny, cure=cure(loop)) if loop else None,
@@ -104,6 +111,14 @@ class Causes:
             modules=len({chain.first.module for chain in chains}),
             builtin=isinstance(self._modules.get(softmax.module), nn.MultiheadAttention),
         )
+
+    def _sent(self, timings: Timings) -> OperatorProfile | None:
+        sites = list(self._messages.sites)
+        if not sites:
+            return None
+        module, operator, line = sites[0]
+        calls = sum(timings.costs[site].calls for site in sites if site[1:] == (operator, line))
+        return OperatorProfile(operator, line, module, calls=calls, seconds=timings.of(set(sites)))
 
     def _promoted(self, timings: Timings) -> Promotion | None:
         finder = self._promotion

@@ -1,5 +1,7 @@
-"""Cures for one slow operator, a growing `cat`, float64, and a loop over samples."""
+"""Cures for a slow operator, a growing `cat`, float64, a gather and scatter, and a loop."""
 
+import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -10,6 +12,7 @@ from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.cures.compare import Candidate
 from torchmedic.worker.profile.cures.recording import Experiment
 from torchmedic.worker.profile.operators import SiteInfo, bytes_of
+from torchmedic.worker.profile.patterns.messages import MessageFinder, Messages
 from torchmedic.worker.profile.timer import Cost
 from torchmedic.worker.profile.tracing import OperatorCall, Site
 
@@ -86,6 +89,35 @@ class GrowingCat(Experiment):
 
         change = "allocate the full length once, and write each step into its slice"
         yield Candidate(change, original, cured)
+
+
+class SparseProduct(Experiment):
+    """Multiplies by a CSR matrix, in place of making one row for each edge and adding those up."""
+
+    def __init__(self, in_model: float) -> None:
+        self.in_model, self._finder = in_model, MessageFinder()
+        self._found: tuple[Messages, Tensor, int] | None = None
+
+    def see_operator(self, call: OperatorCall) -> None:
+        if found := self._finder.follow(call):
+            self._found, self.ready = (*found, len(call.outputs[0])), True
+
+    def candidates(self) -> Iterator[Candidate]:
+        assert self._found
+        (table, sources, weights, _), targets, rows = self._found
+
+        def original() -> Tensor:
+            messages = math.prod((weight[:, None] for weight in weights), start=table[sources])
+            return table.new_zeros(rows, table.shape[1]).index_add_(0, targets, messages)
+
+        def cured() -> Tensor:
+            values = math.prod(weights, start=table.new_ones(len(sources)))
+            with warnings.catch_warnings(action="ignore"):  # torch calls CSR a beta.
+                edges = torch.stack([targets, sources])
+                links = torch.sparse_coo_tensor(edges, values, (rows, len(table))).to_sparse_csr()
+            return links @ table
+
+        yield Candidate("multiply by a CSR matrix of the edges", original, cured)
 
 
 class Batching(Experiment):

@@ -1,9 +1,9 @@
-"""What do I do now? Steps that are all needed, and then what another run might add."""
+"""What do I do now? The steps in the order of their gain, and then what another run might add."""
 
 import shlex
 
 from torchmedic.catalog.knobs import all_knobs
-from torchmedic.records.run import Knobs, Run, format_knobs
+from torchmedic.records.run import Finding, Knobs, Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.generation import refused_for_its_text
 from torchmedic.report.prospects import prospects
@@ -12,21 +12,31 @@ from torchmedic.report.view import Block, Step, Steps, Text
 from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
 from torchmedic.report.views.doctor.search import describe_gain
 
+_FIX = "\nFix: "
+
 
 def blocks(run: Run) -> list[Block]:
     assert run.recipe is not None
     knobs = run.recipe["knobs"]
-    return around(run, knobs, _delivery_steps(run, knobs), further(run))
+    timing = outcome_of(run).timing
+    gain = 1 - 1 / timing.speedup if timing else 0.0
+    return around(run, knobs, _delivery_steps(run, knobs), further(run), gain)
 
 
-def around(run: Run, knobs: Knobs, delivery: list[Step], advice: list[str]) -> list[Block]:
-    """The whole section, given the steps that bring the recipe to a model or to a program."""
-    needed = _install_steps(knobs) + delivery
+def around(
+    run: Run, knobs: Knobs, delivery: list[Step], advice: list[str], gain: float
+) -> list[Block]:
+    """The whole section, given the steps that deliver the recipe and the time that it spares."""
+    recipe = _install_steps(knobs) + delivery if delivery else []
     if knobs and "workers" in run.summary:
-        needed.append(Step(f"Give your server {server_setup(run, outcome_of(run).after)}."))
-    needed += _edit_steps(run)
-    nothing = [] if needed else ["The recipe is empty, so there is nothing to apply."]
-    return [Steps("", needed), Text("", nothing + advice)]
+        recipe.append(Step(f"Give your server {server_setup(run, outcome_of(run).after)}."))
+    found = edits(run)
+    needed = [_edit_step(finding) for finding in found if finding.priority > gain]
+    needed += recipe + [_edit_step(finding) for finding in found if finding.priority <= gain]
+    lines = ["After a change to your code, run the doctor again."] if found else []
+    if not needed and not knobs:
+        lines.append("The recipe is empty, so there is nothing to apply.")
+    return [Steps("", needed), Text("", lines + advice)]
 
 
 def _delivery_steps(run: Run, knobs: Knobs) -> list[Step]:
@@ -67,17 +77,17 @@ def _env_lines(variables: list[str]) -> list[str]:
     return [f"ENV {variable}" for variable in variables]
 
 
-def _edit_steps(run: Run) -> list[Step]:
-    """A finding that needs a change to the user's code gives it on a second line."""
-    rules = dict.fromkeys(finding.rule for finding in run.findings if "\nFix" in finding.message)
-    if not rules:
-        return []
-    return [
-        Step(
-            f"Change your code as shown above under {phrases.listed(list(rules))}, which no recipe "
-            "can do for you. Then run the doctor again."
-        )
-    ]
+def edits(run: Run) -> list[Finding]:
+    """Those that need a change to the user's code, which they give on a second line."""
+    found = [finding for finding in run.findings if _FIX in finding.message]
+    return sorted(found, key=lambda finding: -finding.priority)
+
+
+def _edit_step(finding: Finding) -> Step:
+    change = finding.message.partition(_FIX)[2].partition(". ")[0].removesuffix(".")
+    where = f" at {line}" if (line := finding.evidence.get("line")) else ""
+    text = f"Change your code{where} ({finding.rule}): {change}."
+    return Step(text, finding.evidence.get("code", []))
 
 
 def further(run: Run) -> list[str]:

@@ -1,7 +1,9 @@
 """Runs a cure against the code that it would replace."""
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -50,26 +52,36 @@ def _relative_error(reference: Tensor, tensor: Tensor) -> float:
     return float((reference - tensor).where(finite, 0).abs().max()) / (scale or 1.0)
 
 
-def compare(candidate: Candidate, seconds: float, in_model: float) -> Cure:
+def compare(candidate: Candidate, seconds: float, in_model: float = math.inf) -> Cure:
     """Check the results, then time the two sides in turns. A cure that differs is not timed.
 
     Alone, the original may be slower than it was `in_model`, as when it gets more page faults.
     The shorter time counts, so that this does not flatter the cure.
     """
-    clock = rates.steady_clock()
-    deadline = time.perf_counter() + seconds
-    start = clock()
-    expected = candidate.original()
-    middle = clock()
-    got = candidate.cured()
-    before, after = [middle - start], [clock() - middle]
-    equal, error = difference(flat_tensors([expected]), flat_tensors([got]))
+    start = time.perf_counter()
+    equal, error = difference(
+        *(flat_tensors([run()]) for run in (candidate.original, candidate.cured))
+    )
     if not equal:
         return Cure(candidate.change, equal=False, error=error)
-    del expected, got
-    least = 1 if before[0] > _LONG_SECONDS else _LEAST_ROUNDS
-    while len(before) < least or (len(before) < _MOST_ROUNDS and time.perf_counter() < deadline):
-        before.append(rates.once(candidate.original, clock))
-        after.append(rates.once(candidate.cured, clock))
-    original = min(in_model, *before)
-    return Cure(candidate.change, original / min(after), error=error, seconds=original)
+    before, after = race(candidate.original, candidate.cured, start + seconds - time.perf_counter())
+    before = min(in_model, before)
+    return Cure(candidate.change, before / after, error=error, seconds=before)
+
+
+def race(
+    original: Callable[[], object],
+    cured: Callable[[], object],
+    seconds: float,
+    around_original: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> tuple[float, float]:
+    """The shortest time of each, in turns. Both must have run before."""
+    clock, deadline = rates.steady_clock(), time.perf_counter() + seconds
+    before, after = math.inf, math.inf
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        with around_original():
+            before = min(before, rates.once(original, clock))
+        after = min(after, rates.once(cured, clock))
+        if time.perf_counter() > deadline and (rounds >= _LEAST_ROUNDS or before > _LONG_SECONDS):
+            break
+    return before, after

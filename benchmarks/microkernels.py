@@ -28,6 +28,10 @@ MODELS = {
     "decoder": ([(960, 576), (576, 576), (3072, 576), (576, 1536)], 38, [1, 2, 4, 8]),
 }
 ROUNDS = 15
+# Many rows take long, and vary less.
+MANY_ROWS, FEWER_ROUNDS = 1000, 3
+# Far more than the last-level cache holds.
+MEMORY_FLOATS = 2**25
 
 
 class Products:
@@ -61,12 +65,12 @@ def contenders(shapes, blocks):
     return found
 
 
-def least_times(calls, *arguments):
+def least_times(calls, x, output):
     least = dict.fromkeys(calls, math.inf)
-    for _ in range(ROUNDS):
+    for _ in range(ROUNDS if len(x) < MANY_ROWS else FEWER_ROUNDS):
         for name, call in calls.items():
             start = time.thread_time()
-            call(*arguments)
+            call(x, output)
             least[name] = min(least[name], time.thread_time() - start)
     return least
 
@@ -76,10 +80,12 @@ def main(model, *counts):
     shapes, blocks, usual_rows = MODELS[model]
     calls = contenders(shapes, blocks)
     weights = blocks * sum(map(math.prod, shapes))
+    memory = torch.ones(MEMORY_FLOATS)
+    calls["memory"] = lambda *_: memory.sum()
     widest = max(map(max, shapes))
     for rows in map(int, counts or usual_rows):
         times = least_times(calls, torch.randn(rows, widest), torch.zeros(rows, widest))
-        print(f"rows: {rows}")
+        print(f"rows: {rows}; torch.sum reads {memory.nbytes / times.pop('memory') / 1e9:.1f} GB/s")
         for name, seconds in times.items():
             print(
                 f"  {' '.join(name):32} {seconds * 1e3:8.2f} ms"

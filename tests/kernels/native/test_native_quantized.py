@@ -167,6 +167,15 @@ def test_each_count_of_rows_gives_the_bits_of_single_rows(kind):
         assert torch.equal(kernel.run(x[:count]), alone[:count])
 
 
+@pytest.mark.parametrize("kind", LINEAR_KERNELS.values())
+def test_a_layer_that_is_packed_in_parts_keeps_its_channels_in_order(kind):
+    operation, x = operation_of((331, 1100), None, ACTIVATIONS[0]), torch.randn(2, 1100)
+    kernel = make(kind, operation)
+    step = operation.weight.abs().max() / fewest_steps(kernel)
+    assert (kernel.weight() - operation.weight).abs().max() < 2 * step
+    assert (kernel.run(x) - kernel.exact_product(x)).abs().max() < 1e-5
+
+
 def test_int8_keeps_at_least_7_bits_of_normal_weights():
     operation = operation_of((64, 384), None, ACTIVATIONS[0])
     values = make(INT8, operation).rounded_weight().values

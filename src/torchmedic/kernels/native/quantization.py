@@ -1,5 +1,6 @@
 """How weights and inputs are rounded. For inputs, csrc/quantize.c does the same to the bit."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -45,25 +46,23 @@ def filled(values: Tensor, multiple: int) -> Tensor:
     return F.pad(values, (0, spare)) if spare else values
 
 
-def round_to_int8(weight: Tensor, sums_in_16_bits: bool = False) -> RoundedWeight:
-    """Each output channel gets the finest steps that fit. Input channels come last."""
-    balance = _balance(weight)
-    balanced = weight / balance
+def round_to_int8(balanced: Tensor, sums_in_16_bits: bool) -> tuple[Tensor, Tensor]:
+    """The values and scales: the finest steps that fit each output channel. Uses up `balanced`."""
     if sums_in_16_bits:
         scales = _largest_sum_of_four(balanced) / _MAX_SUM_OF_FOUR
     else:
         rows = balanced.flatten(1)
         scales = torch.maximum(rows.amax(1), -rows.amin(1)) / MAX_WEIGHT
     scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
-    steps = balanced.div_(scales.view(-1, *[1] * (weight.dim() - 1)))
-    if weight.dim() == 2:
+    steps = balanced.div_(scales.view(-1, *[1] * (balanced.dim() - 1)))
+    if steps.dim() == 2:
         integers = steps.round_()
-    elif weight.shape[1:3] == (1, 1):
+    elif steps.shape[1:3] == (1, 1):
         integers = _round_keeping_sums(steps)
     else:
         taps_last = steps.flatten(1, 2).transpose(1, 2)
-        integers = _round_keeping_sums(taps_last).transpose(1, 2).reshape(weight.shape)
-    return RoundedWeight(integers.to(torch.int8), scales, balance)
+        integers = _round_keeping_sums(taps_last).transpose(1, 2).reshape(steps.shape)
+    return integers.to(torch.int8), scales
 
 
 def _largest_sum_of_four(weight: Tensor) -> Tensor:
@@ -77,15 +76,14 @@ def _largest_sum_of_four(weight: Tensor) -> Tensor:
     return torch.maximum(sums(rows.relu()).amax(1), sums(rows.neg().relu_()).amax(1))
 
 
-def round_to_int4(weight: Tensor) -> RoundedWeight:
+def round_to_int4(balanced: Tensor) -> tuple[Tensor, Tensor]:
     """The weight of a group that is furthest from zero becomes -8, since there is no 8."""
-    balance = _balance(weight)
-    groups = filled(weight / balance, 2 * INT4_GROUP).unflatten(1, (-1, INT4_GROUP))
+    groups = filled(balanced, 2 * INT4_GROUP).unflatten(1, (-1, INT4_GROUP))
     low, high = groups.amin(2), groups.amax(2)
     scales = (torch.where(high > -low, high, low) / -INT4_ZERO).bfloat16().float()
     scales.masked_fill_(scales.abs() < torch.finfo(torch.float32).tiny, 1)
     integers = groups.div_(scales[..., None]).round_().clamp_(max=INT4_ZERO - 1)
-    return RoundedWeight(integers.to(torch.int8).flatten(1), scales, balance)
+    return integers.to(torch.int8).flatten(1), scales
 
 
 def _round_keeping_sums(values: Tensor) -> Tensor:
@@ -103,20 +101,16 @@ def _round_keeping_sums(values: Tensor) -> Tensor:
     return integers.scatter_add_(-1, nearest_to_a_tie, direction * (ranks < count))
 
 
-def _balance(weight: Tensor) -> Tensor:
+def find_balance(parts: Sequence[Tensor]) -> Tensor:
     """Factors that move some of each input channel's size from its weights to its values.
 
     Training gives small weights to a channel whose values are large. Evening that out shrinks the
     outliers of the input, and gives those weights finer steps. It needs no calibration data.
     """
-    sizes = torch.linalg.vector_norm(weight.flatten(0, -2), dim=0)
+    squares = torch.stack([part.square().sum(0) for part in parts]).sum(0)
+    sizes = squares.reshape(len(squares), -1).sum(1).sqrt()
     shares: Tensor = sizes / sizes.max()
     return shares.sqrt().nan_to_num(1.0).clamp(min=_MIN_BALANCE)
-
-
-def round_to_bfloat16(weight: Tensor) -> RoundedWeight:
-    scales, balance = weight.new_ones(weight.shape[0]), weight.new_ones(weight.shape[-1])
-    return RoundedWeight(weight.to(torch.bfloat16), scales, balance)
 
 
 def round_input(x: Tensor, steps: int, dims: tuple[int, ...]) -> Tensor:

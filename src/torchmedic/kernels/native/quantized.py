@@ -21,6 +21,8 @@ from torchmedic.kernels.operation import Activation, Operation
 MAX_DEPTH = 2**16
 # The input under a whole window, gaps included, is held in scratch memory.
 _MAX_WINDOW_PIXELS = 2**14
+# Weights are rounded in parts of about this size, whose temporaries stay in the cache.
+_PART_ELEMENTS = 2**17
 _WORD = 4
 # As PANEL_EXTRA_ROWS in quantized_product.h.
 _EXTRA_ROWS = 2
@@ -92,25 +94,32 @@ class QuantizedKernel(Precision, NativeKernel):
 
     def pack(self, weight: Tensor) -> Tensor:
         """As quantized_conv.c describes. It is held as float32, whatever its words mean."""
-        weight = weight.movedim(1, -1).contiguous()
-        if len(weight) % 2:
-            weight = torch.cat([weight, torch.zeros_like(weight[:1])])
-        columns, balance = self._to_columns(weight)
-        packed = panels.pack(torch.cat(columns, dim=1), self.instructions)
-        return torch.cat([filled(balance, self.instructions.panel), packed[0].view(torch.float32)])
+        panel = self.instructions.panel
+        parts = weight.split(panel * math.ceil(_PART_ELEMENTS / panel / weight[0].numel()))
+        balance = weight.new_ones(self.in_channels)
+        if self.weight_dtype is torch.int8:
+            balance = quantization.find_balance(parts)
+        pieces = [filled(balance, panel)]
+        for part in parts:
+            if len(part) % 2:
+                part = torch.cat([part, torch.zeros_like(part[:1])])
+            columns = self._to_columns(part.movedim(1, -1).contiguous() / balance)
+            packed = panels.pack(torch.cat(columns, dim=1), self.instructions)
+            pieces.append(packed[0].view(torch.float32))
+        return torch.cat(pieces)
 
-    def _to_columns(self, weight: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The parts of each output channel's column in its panel, as words, and the balance."""
+    def _to_columns(self, balanced: Tensor) -> list[Tensor]:
+        """The parts of each output channel's column in its panel, as words."""
         if self.weight_dtype is torch.int8:
             is_narrow = self.microkernel.sums_in_16_bits and self.code is CKernel.INT8
-            values, scales, balance = quantization.round_to_int8(weight, is_narrow)
+            values, scales = quantization.round_to_int8(balanced, is_narrow)
             sums = values.flatten(1).sum(1, dtype=torch.int32)
         else:
-            values, scales, balance = quantization.round_to_bfloat16(weight)
+            values, scales = balanced.bfloat16(), balanced.new_ones(len(balanced))
             sums = torch.zeros_like(scales, dtype=torch.int32)
         step = self.microkernel.step_words * _WORD // values.itemsize
         words = filled(values, step).flatten().view(torch.int32).view(len(values), -1)
-        return [self._reordered(words), scales.view(torch.int32)[:, None], sums[:, None]], balance
+        return [self._reordered(words), scales.view(torch.int32)[:, None], sums[:, None]]
 
     def _from_columns(self, words: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         return self._reordered(words).flatten().view(self.weight_dtype), scales
@@ -159,14 +168,14 @@ class QuantizedKernel(Precision, NativeKernel):
 
 
 class Int4Linear(Int4, QuantizedKernel, NativeLinear):
-    def _to_columns(self, weight: Tensor) -> tuple[list[Tensor], Tensor]:
-        values, scales, balance = quantization.round_to_int4(weight)
+    def _to_columns(self, balanced: Tensor) -> list[Tensor]:
+        values, scales = quantization.round_to_int4(balanced)
         groups = self._reordered(values.add_(INT4_ZERO).view(torch.int32))
-        first, second = groups.view(len(weight), -1, 2, _GROUP_WORDS).unbind(2)
+        first, second = groups.view(len(values), -1, 2, _GROUP_WORDS).unbind(2)
         both_scales = scales.bfloat16().view(torch.int32)[..., None]
         blocks = torch.cat([first | second << 4, both_scales], dim=2)
-        ones = scales.new_ones(len(weight), _EXTRA_ROWS)
-        return [blocks.flatten(1), ones.view(torch.int32)], balance
+        ones = scales.new_ones(len(values), _EXTRA_ROWS)
+        return [blocks.flatten(1), ones.view(torch.int32)]
 
     def _from_columns(self, words: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         both, both_scales = words.view(len(words), -1, _GROUP_WORDS + 1).split(_GROUP_WORDS, dim=2)

@@ -7,6 +7,8 @@
 
 /* A pass fetches at most one cache line a step. Fewer passes cannot fetch a whole panel so. */
 #define MIN_PASSES_FOR_PREFETCHING PANEL_VECTORS
+/* Memory delivers about this many bytes while a fetch is under way. */
+#define STREAMING_DISTANCE 8192
 
 /* The sum of (input - zero) * weight, for one byte of the inputs and of their zero. */
 INLINE vec centered(vec_bits sum, uint32_t zero, vec_bits weight_sums) {
@@ -81,15 +83,15 @@ static void prefetch_outputs(const struct quantized_product *p, int64_t first_ro
     }
 }
 
-static void plan_fetching(const struct quantized_product *p, int64_t passes, struct pass *pass) {
-    int64_t depth = depth_of(&p->walk), row_bytes = round_up(p->columns, LANES) * WORD;
+static void start_fetching(const struct quantized_product *p, int64_t pass_rows,
+                           struct pass *pass) {
+    int64_t depth = depth_of(&p->walk), passes = divide_up(p->rows, pass_rows);
     pass->streams = passes < MIN_PASSES_FOR_PREFETCHING * p->layer->microkernel->step_words;
     if (pass->streams) {
-        /* The first pass reads the whole panel, so several passes fetch the next one. */
-        pass->ahead = (uintptr_t)p->panel;
-        if (passes > 1)
-            pass->ahead += (depth + PANEL_EXTRA_ROWS) * row_bytes;
-        pass->pace = divide_up(row_bytes, passes);
+        /* Each pass fetches its share of a panel, but the first one reads all of it. */
+        int64_t panel_bytes = depth * round_up(p->columns, LANES) * WORD;
+        int64_t head_start = panel_bytes * max(0, p->rows - pass_rows) / p->rows;
+        pass->ahead = (uintptr_t)p->panel + head_start + STREAMING_DISTANCE;
     } else {
         pass->ahead = p->upcoming;
         pass->pace = min(CACHE_LINE, p->upcoming_bytes / (passes * depth) + 1);
@@ -100,13 +102,12 @@ void multiply_quantized(const struct quantized_product *p) {
     const struct layer *layer = p->layer;
     const struct microkernel *microkernel = layer->microkernel;
     int64_t digits = digit_count(layer), pass_rows = microkernel->rows / digits;
-    int64_t passes = divide_up(p->rows, pass_rows);
 
     struct pass pass;
     pass.columns = p->columns;
     pass.walk = &p->walk;
     pass.panel = p->panel;
-    plan_fetching(p, passes, &pass);
+    start_fetching(p, pass_rows, &pass);
 
     for (int64_t first = 0; first < p->rows; first += pass_rows) {
         int64_t rows = min(pass_rows, p->rows - first);
@@ -116,6 +117,8 @@ void multiply_quantized(const struct quantized_product *p) {
                 pass.rows[row * digits + digit] = bytes + digit * p->walk.digit_stride;
         }
         pass.count = rows * digits;
+        if (pass.streams)
+            pass.pace = divide_up(round_up(p->columns, LANES) * WORD * rows, p->rows);
         prefetch_outputs(p, first, rows);
         microkernel->sum(&pass);
         if (p->columns == PANEL)

@@ -90,13 +90,15 @@ INLINE void finish_sums(struct step step, tile sums) {
 }
 #endif
 
-/* Moves `ahead` on for so many rows of the panel. */
-INLINE void fetch_ahead(int streams, uintptr_t *ahead, uintptr_t pace, int words, int vectors) {
-    if (streams)
-        stream_weights((const float *)*ahead, words * vectors * LANES);
-    else
-        prefetch(*ahead);
-    *ahead += words * pace;
+/* For a step that takes `bytes` of the panel, and moves `ahead` on by `pace`. */
+INLINE void fetch_ahead(int streams, int bytes, uintptr_t *ahead, uintptr_t pace) {
+    prefetch(*ahead);
+    if (streams) {
+        UNROLL
+        for (int byte = CACHE_LINE; byte < bytes; byte += CACHE_LINE)
+            prefetch(*ahead + byte);
+    }
+    *ahead += pace;
 }
 
 INLINE void sum_words(struct step step, struct pass *pass) {
@@ -111,7 +113,7 @@ INLINE void sum_words(struct step step, struct pass *pass) {
             step.offset = line * walk->line_stride + run * walk->run_stride;
             int64_t end = step.offset + walk->words * WORD;
             do {
-                fetch_ahead(streams, &ahead, pace, STEP_WORDS, vectors);
+                fetch_ahead(streams, STEP_WORDS * vectors * sizeof(vec), &ahead, STEP_WORDS * pace);
                 add_step(step, sums);
                 step.weights += STEP_WORDS * vectors * LANES;
                 step.offset += STEP_WORDS * WORD;
@@ -134,8 +136,9 @@ INLINE void add_group(struct step step, int group, struct pass *pass, uintptr_t 
     step.group = group;
     for (int word = 0; word < INT4_GROUP / WORD; word += STEP_WORDS) {
         step.offset = start + word * WORD;
-        if (group == 0)
-            fetch_ahead(pass->streams, ahead, pass->pace, STEP_WORDS, vectors);
+        /* Both groups read these weights, so each fetches half. */
+        fetch_ahead(pass->streams, STEP_WORDS * vectors * sizeof(vec) / 2, ahead,
+                    (STEP_WORDS * pass->pace + 1) / 2);
         add_step(step, sums);
         step.weights += STEP_WORDS * vectors * LANES;
     }
@@ -156,7 +159,7 @@ INLINE void sum_groups(struct step step, struct pass *pass) {
         pass->sums[row][v] = splat_bits(0);
     for (int64_t word = 0; word < pass->walk->words; word += INT4_BLOCK_WORDS) {
         add_group(step, 0, pass, &ahead);
-        fetch_ahead(pass->streams, &ahead, pass->pace, 1, vectors);
+        fetch_ahead(pass->streams, vectors * sizeof(vec), &ahead, pass->pace);
         add_group(step, 1, pass, &ahead);
         step.weights += INT4_BLOCK_WORDS * vectors * LANES;
         step.offset += 2 * sizeof(struct input_group);

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import importlib.util
 import logging
 import weakref
 from collections import deque
@@ -163,6 +164,17 @@ def _uncopyable(model: nn.Module, memo: Memo) -> Memo:
     return shared
 
 
+@functools.cache
+def _copier() -> Any:
+    """The module `copy`, as one that looks for functions in its memo. Python 3.14's does not."""
+    spec: Any = copy.__spec__
+    private: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(private)
+    vars(private).get("_atomic_types", set()).discard(FunctionType)
+    private._deepcopy_dispatch[FunctionType] = lambda function, memo: function
+    return private
+
+
 def _deepcopy(model: nn.Module, memo: Memo) -> tuple[nn.Module, Memo]:
     """deepcopy shares functions. This one also copies those that have captured the model."""
     parts = set(map(id, (*model.modules(), *model.parameters(), *model.buffers())))
@@ -175,10 +187,10 @@ def _deepcopy(model: nn.Module, memo: Memo) -> tuple[nn.Module, Memo]:
             new = FunctionType(value.__code__, value.__globals__, closure=tuple(cells))
             memo[id(value)] = functools.update_wrapper(new, value)
             captured.append((value, new))
-    twin = copy.deepcopy(model, memo)
+    twin = _copier().deepcopy(model, memo)
 
     def rebound(value: Any) -> Any:
-        return copy.deepcopy(value, memo) if _captures(value, parts) else value
+        return _copier().deepcopy(value, memo) if _captures(value, parts) else value
 
     for old, new in captured:
         for old_cell, cell in zip(old.__closure__ or (), new.__closure__ or (), strict=True):

@@ -1,9 +1,9 @@
 PYTHON ?= python3
-EXTRAS = vision,hf,onnx,openvino,cluster,dev
+EXTRAS = doctor,vision,hf,onnx,openvino,cluster,dev
 # The versions that the project is developed against. The package itself takes a range.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: setup mxnet demo test test-oldest lint schema
+.PHONY: setup mxnet demo test test-oldest test-newest lint schema wheels
 
 setup: .venv/.ready
 	.venv/bin/python -m torchmedic.kernels.native.build
@@ -35,6 +35,22 @@ test-oldest: setup
 	.venv/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
 		--editable ".[vision,hf,onnx,openvino,cluster]" "pytest>=8" "hypothesis>=6.100" "jsonschema>=4.18"
 	.venv-oldest/bin/pytest $(TESTS)
+
+# The tests of what runs inside a user's program, under the newest Python that torch supports.
+# uv fetches that Python unless it is on the path, or NEWEST_PYTHON is its own path.
+NEWEST_PYTHON ?= 3.14
+test-newest: setup
+	.venv/bin/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
+	.venv/bin/uv pip install --quiet --python .venv-newest $(TORCH) \
+		--editable ".[vision,hf]" pytest hypothesis jsonschema
+	.venv-newest/bin/pytest $(or $(TESTS),$(wildcard tests/runtime tests/graph) tests/kernels)
+
+# For any Linux with glibc 2.28 or later. It needs GCC for both CPUs, which .ci/arm-tools installs.
+wheels:
+	rm -f dist/torchmedic-*.whl
+	for machine in x86_64 aarch64; do \
+		MANYLINUX_MACHINE=$$machine $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist . || exit; \
+	done
 
 lint: setup
 	.venv/bin/ruff check .

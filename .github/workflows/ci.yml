@@ -21,6 +21,8 @@ jobs:
     env:
       # PyTorch's index of CPU wheels, which .ci/wheel needs. See CONTRIBUTING.md.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
+      # The same for uv, which .ci/newest-python installs with.
+      UV_TORCH_BACKEND: cpu
     steps:
       - uses: actions/checkout@v4
         with:

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.extras import require_doctor_extra
 from torchmedic.core.files import write_text
 from torchmedic.engine.program.cleanup import removed_afterwards
 from torchmedic.engine.session import Session
@@ -44,6 +45,7 @@ def open_session(
 
     An error that comes after something was measured carries the run, so that it can be shown.
     """
+    require_doctor_extra()
     with holding(settings.outputs | (outputs or {})):
         session = Session(command, settings)
         try:

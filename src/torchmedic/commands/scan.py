@@ -12,6 +12,7 @@ from torchmedic.checkpoints.shards import Checkpoint, find_checkpoint
 from torchmedic.checkpoints.stored import Stored
 from torchmedic.commands.outputs import open_session
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.core.extras import require_doctor_extra
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import check_outputs, parse_settings
 from torchmedic.records.run import Finding, Metric, Result, Run
@@ -23,6 +24,7 @@ _OPAQUE = re.compile(r"b?float|complex|void|[FC]\d")
 def scan(
     path: Path, flush: Path | None = None, json: Path | None = None, html: Path | None = None
 ) -> Run:
+    require_doctor_extra()
     settings, checkpoint = parse_settings(json=json, html=html), find_checkpoint(path)
     inputs = tuple(map(str, checkpoint.files + checkpoint.companions + checkpoint.passed_over))
     if flush:

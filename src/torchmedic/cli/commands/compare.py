@@ -5,6 +5,7 @@ import typer
 
 from torchmedic.cli.options import flag
 from torchmedic.cli.saved_runs import blaming_damage
+from torchmedic.core.extras import require_doctor_extra
 
 
 def command(
@@ -24,6 +25,7 @@ def command(
 
     A rise that noise can explain is shown, and does not fail the gate.
     """
+    require_doctor_extra()
     from torchmedic.records.runfile import load_run
     from torchmedic.report.compare import Limits, compare, parse_limit
     from torchmedic.report.compare_view import view

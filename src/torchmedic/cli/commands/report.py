@@ -5,6 +5,7 @@ import typer
 
 from torchmedic.cli.options import flag
 from torchmedic.cli.saved_runs import blaming_damage
+from torchmedic.core.extras import require_doctor_extra
 
 
 def command(
@@ -20,6 +21,7 @@ def command(
     ] = False,
 ) -> None:
     """Print a saved run again, or in another format."""
+    require_doctor_extra()
     from torchmedic.records.runfile import load_run
     from torchmedic.report.assemble import view_of
     from torchmedic.report.formats import parse_format, write

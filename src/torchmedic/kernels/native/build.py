@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,26 +105,29 @@ def _run(compiler: Sequence[str], *arguments: str | Path) -> str:
 
 def compile_library(
     compiler: Sequence[str], instructions: InstructionSet, output: Path, linker: Sequence[str] = ()
-) -> dict[str, BuildError]:
+) -> dict[str, BaseException]:
     """A microkernel that does not compile is left out. Returns those, with the reasons."""
-    left_out = {}
-    flags = *FLAGS, *instructions.flags, "-c"
-    with tempfile.TemporaryDirectory(dir=output.parent) as name:
-        folder = Path(name)
-        for source in SOURCES.glob("*.c"):
-            _run(compiler, *flags, source, "-o", folder / f"{source.stem}.o")
-        for each in MICROKERNELS:
-            if instructions in each.instruction_sets:
-                source = SOURCES / "microkernels" / f"{each.name}.c"
-                try:
-                    _run(compiler, *flags, source, "-o", folder / f"micro-{each.name}.o")
-                except BuildError as error:
-                    left_out[each.name] = error
+    optional = {
+        each.name: SOURCES / "microkernels" / f"{each.name}.c"
+        for each in MICROKERNELS
+        if instructions in each.instruction_sets
+    }
+    command = [*compiler, *FLAGS, *instructions.flags, "-c"]
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        folder = Path(scratch)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = {
+                source: pool.submit(_run, command, source, "-o", folder / f"{index:03}.o")
+                for index, source in enumerate([*sorted(SOURCES.glob("*.c")), *optional.values()])
+            }
+        errors = {name: jobs.pop(source).exception() for name, source in optional.items()}
+        for job in jobs.values():
+            job.result()
         objects = sorted(folder.glob("*.o"))
         _run(linker or compiler, "-shared", "-pthread", *objects, "-lm", "-o", folder / output.name)
         # No other process may load a half-written file.
         (folder / output.name).replace(output)
-    return left_out
+    return {name: error for name, error in errors.items() if error}
 
 
 def instruction_sets_of(machine: str) -> list[InstructionSet]:

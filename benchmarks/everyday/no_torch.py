@@ -1,0 +1,3 @@
+"""A Python that never imports torch."""
+
+print("done")

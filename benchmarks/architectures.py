@@ -20,10 +20,10 @@ import torchvision
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+from torchmedic.runtime.groups import FusedGroup
 
 import torchmedic
 from torchmedic.calls.trees import map_tensors, tensors
-from torchmedic.runtime.groups import FusedGroup
 from torchmedic.runtime.switches import fastpath_off
 from torchmedic.runtime.tuning import plan_of
 

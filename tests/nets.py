@@ -9,8 +9,8 @@ import torchmedic
 from torchmedic.calls.trees import tensors
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.records.run import Variant
-from torchmedic.runtime.groups import FusedGroup
-from torchmedic.runtime.tuning import plan_of, tune
+from torchmedic.runtime.model import runtime_of
+from torchmedic.runtime.tuning import Tuning, tune
 
 FAST = {"layout": "channels_last", "prepack": "on", "fuse": "on"}
 
@@ -29,8 +29,8 @@ def randomised(model):
 
 def tuned(model, knobs, layers=None, inputs=()):
     """Every knob must find something to act on."""
-    fast = tune(model, Variant(knobs, layers or {}), inputs)
-    assert not plan_of(fast).skipped, plan_of(fast).skipped
+    fast = tune(model, Tuning(Variant(knobs, layers or {}), inputs))
+    assert not runtime_of(fast).skipped, runtime_of(fast).skipped
     return fast
 
 
@@ -42,7 +42,7 @@ def apply(model, knobs, layers=None, inplace=False, **verified):
 
 def skipped(model, knobs, inputs=()):
     """Why the one idle knob has no effect."""
-    [reason] = plan_of(tune(model, Variant(knobs), inputs)).skipped.values()
+    [reason] = runtime_of(tune(model, Tuning(Variant(knobs), inputs))).skipped.values()
     return reason
 
 
@@ -54,12 +54,6 @@ def assert_same(model, fast, *inputs):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert ours.is_contiguous() == theirs.is_contiguous()
         assert (ours - theirs).abs().max() <= 2e-5 * theirs.abs().max()
-
-
-def fused(fast):
-    """The names of the layers that start a fused group."""
-    origins = plan_of(fast).origins
-    return sorted({origin.name for part, origin in origins.items() if type(part) is FusedGroup})
 
 
 def operators_run(call):

@@ -8,9 +8,9 @@ import torch
 from contenders import Bare, onnx_file
 from int8_suite import TASKS, Task
 from torch import nn
+from torchmedic.runtime.precision import weight_bytes
 
 import torchmedic
-from torchmedic.runtime.precision import weight_bytes
 from torchmedic.runtime.runtimes.engines import import_runtime
 from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.load.requests import Given, as_calls

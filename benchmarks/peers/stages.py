@@ -7,6 +7,7 @@ from pathlib import Path
 import contenders
 import torch
 from suite import Files, Model
+from torchmedic.runtime.entry import recast
 
 import torchmedic
 from torchmedic.calls.trees import tensors
@@ -19,7 +20,6 @@ from torchmedic.engine.settings import parse_settings
 from torchmedic.records.protocol.load import Load
 from torchmedic.records.run import Metric, Variant
 from torchmedic.records.runfile import load_run
-from torchmedic.runtime.entry import recast
 from torchmedic.workloads.workload import Workload
 
 

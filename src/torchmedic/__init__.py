@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torchmedic.core.errors import TorchmedicError
     from torchmedic.runtime.apply import apply
     from torchmedic.runtime.denormals import flush_denormals
-    from torchmedic.runtime.tuning import stats
+    from torchmedic.runtime.optimize import optimize, stats
     from torchmedic.worker.verify.equivalent import assert_equivalent
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "check",
     "doctor",
     "flush_denormals",
+    "optimize",
     "stats",
 ]
 
@@ -37,7 +38,8 @@ _HOMES = {
     "check": "commands.check",
     "doctor": "commands.doctor",
     "flush_denormals": "runtime.denormals",
-    "stats": "runtime.tuning",
+    "optimize": "runtime.optimize",
+    "stats": "runtime.optimize",
 }
 
 
@@ -47,3 +49,8 @@ def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext torchmedic`"""
+    __getattr__("optimize")()

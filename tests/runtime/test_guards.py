@@ -1,7 +1,6 @@
 """Guards notice each change to what they read, also after they have held for a while."""
 
 from torch import nn
-
 from torchmedic.runtime.guards import Guards
 
 

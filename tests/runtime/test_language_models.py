@@ -7,11 +7,11 @@ import math
 import pytest
 import torch
 from torch import nn
+from torchmedic.kernels.native.rms_norm import RmsNorm
 
 import torchmedic
 from torchmedic.catalog.recipe import Recipe, save_recipe
 from torchmedic.kernels.native import library
-from torchmedic.kernels.native.rms_norm import RmsNorm
 from torchmedic.records.run import Variant
 from torchmedic.runtime.tuning import plan_of, stats, tune
 

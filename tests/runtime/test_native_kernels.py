@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from nets import FAST, assert_same, operators_run, randomised, residual_net, skipped, tuned
 from torch import nn
+from torchmedic.runtime.native.chains import ChainedLayers
 
 from torchmedic.core.errors import Unavailable
 from torchmedic.kernels.native import library
 from torchmedic.records.run import Variant
-from torchmedic.runtime.native.chains import ChainedLayers
 from torchmedic.runtime.tuning import plan_of, tune
 
 pytestmark = pytest.mark.skipif(not library.is_available(), reason="the kernels are not built")

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from nets import FAST, assert_same, operators_run, randomised, residual_net, tuned
 from torch import nn
-
-from torchmedic.kernels.native import library, workspace
 from torchmedic.runtime.native.stretches import layer_by_layer
 from torchmedic.runtime.precision import set_precision
+
+from torchmedic.kernels.native import library, workspace
 from torchmedic.runtime.tuning import plan_of
 
 pytestmark = pytest.mark.skipif(not library.is_available(), reason="the kernels are not built")

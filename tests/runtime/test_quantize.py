@@ -9,10 +9,10 @@ import pytest
 import torch
 from nets import FAST, apply, residual_net, skipped, tuned
 from torch import nn
+from torchmedic.runtime.precision import precisions, set_precision, weight_bytes
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.kernels.native import library
-from torchmedic.runtime.precision import precisions, set_precision, weight_bytes
 from torchmedic.runtime.tuning import plan_of
 
 pytestmark = pytest.mark.skipif(not library.is_available(), reason="the kernels are not built")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from nets import FAST, assert_same, randomised, residual_net, tuned
 from torch import nn
-
 from torchmedic.runtime.passes.tile import Tiled
+
 from torchmedic.runtime.tuning import plan_of
 
 

@@ -1,5 +1,6 @@
 """Memory layouts, and giving a tuned model's outputs the layout that the original's had."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,38 @@ from torch import Tensor
 from torchmedic.calls.trees import map_tensors, tensors
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@functools.cache
+def _ordinary_dispatch_keys() -> set[int]:
+    keys = set()
+    for is_inference in True, False:
+        with torch.inference_mode(is_inference):
+            keys.add(torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
+    return keys
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its values simply lie in this process's memory.
+
+    The dispatch keys rule out other devices, sparse and nested tensors, lazily negated views and
+    the wrappers of vmap, all at once.
+    """
+    return torch._C._dispatch_keys(tensor).raw_repr() in _ordinary_dispatch_keys()
+
+
+def shares_memory(one: Tensor, other: Tensor) -> bool:
+    strided = one.layout is other.layout is torch.strided
+    return one is other or (strided and torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions from the outermost. Where sizes of 1 leave that open, the strides decide."""
+    strides = list(tensor.stride())
+    for dim in reversed(range(len(strides) - 1)):
+        strides[dim] = strides[dim] or strides[dim + 1]
+    sizes = tensor.shape
+    return tuple(sorted(range(len(strides)), key=lambda dim: (-strides[dim], sizes[dim] == 1)))
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """What a kernel is. Any subclass with a `name`, anywhere in this package, is in the registry."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -16,8 +16,6 @@ class Kernel:
     family: ClassVar[str]
     # Whether its packed weights are much larger than the dense ones.
     grows_weights: ClassVar[bool] = False
-    # False where the kernel's own activation may turn a NaN into a number.
-    keeps_nan: bool = True
 
     @classmethod
     def supports(cls, operation: Operation) -> bool:
@@ -32,19 +30,12 @@ class Kernel:
         """
         return 1
 
-    def __init__(self, operation: Operation, prepack: bool = True) -> None:
-        """Pack the weights. Without `prepack`, a kernel that can run on dense weights does so."""
-        self.activation = operation.activation
+    def __init__(self, operation: Operation) -> None:
+        """Pack the weights."""
 
-    def run(
-        self, x: Tensor, residual: Any = None, may_overwrite_residual: bool = False
-    ) -> Tensor | None:
-        """The result, or None for an input that it leaves to torch, as it does invalid ones.
+    def run(self, x: Tensor) -> Tensor:
+        """For a kernel that torch runs. The executor runs the native ones.
 
         A conv's result may be channels-last whatever the layout of `x`.
         """
-        raise NotImplementedError
-
-    def weight(self) -> Tensor:
-        """The weight in its dense form again."""
         raise NotImplementedError

@@ -1,32 +1,19 @@
-"""What a kernel is asked to compute: `activation(conv_or_linear(x) + residual)`."""
+"""What a kernel is asked to compute: a conv or a linear layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Activation:
-    """An activation under oneDNN's name for it. `algorithm` is GELU's `approximate`."""
+    """An activation under torch's name for it. `algorithm` is GELU's `approximate`."""
 
     name: str = "none"
     scalars: tuple[float, ...] = ()
     algorithm: str = ""
-
-    @property
-    def post_op(self) -> tuple[str, Sequence[float], str]:
-        return self.name, self.scalars, self.algorithm
-
-    def apply_(self, x: Tensor) -> Tensor:
-        if self.name == "gelu":
-            torch.ops.aten.gelu_(x, approximate=self.algorithm)
-        elif self.name != "none":
-            name = "silu" if self.name == "swish" else self.name
-            getattr(torch.ops.aten, f"{name}_")(x, *self.scalars)
-        return x
 
 
 NO_ACTIVATION = Activation()
@@ -40,14 +27,6 @@ class Geometry(NamedTuple):
     dilation: tuple[int, ...]
     groups: int
 
-    def output_size(self, size: Sequence[int], kernel_size: Sequence[int]) -> list[int]:
-        """The spatial size of the output. An entry below 1 means that the input is too small."""
-        dimensions = zip(size, kernel_size, self.padding, self.stride, self.dilation, strict=True)
-        return [
-            (length + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
-            for length, taps, padding, stride, dilation in dimensions
-        ]
-
 
 @dataclass(frozen=True, eq=False)
 class Operation:
@@ -59,7 +38,6 @@ class Operation:
     weight: Tensor
     bias: Tensor | None = None
     geometry: Geometry | None = None
-    activation: Activation = NO_ACTIVATION
     input_shape: Sequence[int] | None = None
 
     @property
@@ -70,15 +48,3 @@ class Operation:
     @property
     def out_channels(self) -> int:
         return self.weight.shape[0]
-
-
-def add_and_activate(output: Tensor, residual: Any, activation: Activation) -> Tensor:
-    """Finish the fresh `output` of a kernel that did neither."""
-    if residual is not None:
-        fits = (
-            type(residual) is Tensor
-            and residual.shape == output.shape
-            and residual.dtype == output.dtype
-        )
-        output = output.add_(residual) if fits else output + residual
-    return activation.apply_(output)

@@ -23,21 +23,23 @@ def all_kernels() -> list[type[Kernel]]:
     return [kind for kind in _subclasses(Kernel) if "name" in vars(kind)]
 
 
-def candidates(operation: Operation, families: Sequence[str]) -> list[type[Kernel]]:
-    """The kernels of `families`, then torch's, that support `operation`, the likeliest first."""
-    found: list[type[Kernel]] = []
-    for family in dict.fromkeys([*families, "torch"]):
-        able = [k for k in all_kernels() if k.family == family and k.supports(operation)]
-        found += sorted(able, key=lambda kind: -kind.preference(operation))
-    return found
-
-
 def select(
-    operation: Operation, families: Sequence[str], wanted: str | None = None
+    operation: Operation, families: Sequence[str], wanted: str | None, lean: bool
 ) -> type[Kernel]:
-    """The kernel named `wanted` if it is among the candidates, or else the likeliest of them."""
-    kinds = candidates(operation, families)
-    for kind in kinds:
-        if kind.name == wanted:
+    """The kernel named `wanted` if it can be had, or else the likeliest to be fastest.
+
+    `families` come in order of preference, and torch's last. `lean` rules out those that take much
+    more memory than the weight does.
+    """
+    kinds = [k for family in (*families, "torch") for k in all_kernels() if k.family == family]
+    named = [kind for kind in kinds if kind.name == wanted]
+    kinds = [kind for kind in kinds if not (lean and kind.grows_weights)]
+    for kind in named:
+        if kind.supports(operation):
             return kind
-    return next(kind for kind in kinds if kind.preference(operation) > 0)
+    for family in *families, "torch":
+        able = [kind for kind in kinds if kind.family == family and kind.supports(operation)]
+        best = max(able, key=lambda kind: kind.preference(operation), default=None)
+        if best and best.preference(operation) > 0:
+            return best
+    raise AssertionError("torch's kernel takes any operation")

@@ -1,1 +1,1 @@
-"""What `apply` does to a model. Workers run the same code, so what was measured is what ships."""
+"""Serves a model's calls from graphs. Workers run the same code, to measure what ships."""

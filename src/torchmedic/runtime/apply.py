@@ -1,6 +1,7 @@
 """`torchmedic.apply`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -8,22 +9,22 @@ import torch
 from torch import nn
 
 from torchmedic.catalog.knobs import active, require_in_effect
-from torchmedic.catalog.recipe import Recipe, load_recipe
+from torchmedic.catalog.recipe import load_recipe
 from torchmedic.core import matches
+from torchmedic.core.bootstrap import is_off
 from torchmedic.core.errors import TorchmedicError, Unavailable
-from torchmedic.core.heap import release_free_memory, trim_heap
 from torchmedic.core.machine import cpu_name
 from torchmedic.kernels.registry import all_kernels
-from torchmedic.runtime.calls import warn
-from torchmedic.runtime.entry import Supervisor
+from torchmedic.records.recipe import Recipe
+from torchmedic.runtime.context import Policy
+from torchmedic.runtime.copying import with_same_tensors
 from torchmedic.runtime.fingerprint import for_these_weights
-from torchmedic.runtime.fork import end_threads_before_fork
 from torchmedic.runtime.identity import identify
-from torchmedic.runtime.plan import Plan
-from torchmedic.runtime.structure import structure_hash
+from torchmedic.runtime.model import Runtime, runtime_of
+from torchmedic.runtime.stats import warn
+from torchmedic.runtime.structure import set_eval, structure_hash
 from torchmedic.runtime.training import tune_for_training
-from torchmedic.runtime.training.ordinary import with_same_tensors
-from torchmedic.runtime.tuning import plan_of, restore, tune
+from torchmedic.runtime.tuning import Tuning, convert_back, install, tune
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,24 +32,23 @@ Model = TypeVar("Model", bound=nn.Module)
 def apply(
     model: Model, recipe: str | os.PathLike[str] = "torchmedic.toml", *, inplace: bool = False
 ) -> Model:
-    """A model of the same class, for inference, rewritten as the recipe file says.
+    """A model of the same class, in eval mode, that runs as the recipe file says.
 
-    `model` is left untouched, and weights that need no rewriting are shared with it. With
-    `inplace`, `model` itself is rewritten and returned. A recipe that was made for training gives
-    a model that trains, with the very parameters of `model`.
+    `model` is left untouched, and the copy shares its memory until either is written to. With
+    `inplace`, `model` itself is returned. A recipe that was made for training gives a model that
+    trains, with the very parameters of `model`.
     """
     if not isinstance(model, nn.Module):
         raise TorchmedicError(f"apply() takes an nn.Module, not a {type(model).__name__}")
     if not isinstance(recipe, str | os.PathLike):
         raise TorchmedicError(f"apply() takes a recipe's path, not a {type(recipe).__name__}")
     loaded = load_recipe(Path(recipe))
-    for module in model.modules():
-        if (plan := plan_of(module)) and plan.entry.supervisor:
-            plan.entry.supervisor.give_back()
+    if is_off():
+        return model if loaded.verified.get("train") else cast(Model, set_eval(model))
     if inplace:
-        restore(model)
-    if loaded.models:
-        loaded = _table_for(model, loaded, recipe)
+        convert_back(model)
+    loaded = _table_for(model, loaded, recipe) if loaded.models else loaded
+    _require_structure(model, loaded, recipe)
     try:
         tuned, doubts = apply_loaded(model, loaded, recipe, inplace)
     except Unavailable as error:
@@ -68,29 +68,44 @@ def apply_loaded(
     recipe: Recipe,
     path: object,
     inplace: bool,
-    supervisor: Supervisor | None = None,
+    under_run: Policy | None = None,
+    name: str | None = None,
 ) -> tuple[nn.Module, list[str]]:
-    """The tuned model, and the reasons to doubt that it gains what the recipe says."""
-    _require_structure(model, recipe, path)
-    end_threads_before_fork()
-    circumstances = _other_circumstances(recipe, path, under_run=bool(supervisor))
+    """The tuned model, and the reasons to doubt that it gains what the recipe says.
+
+    Under `run`, nothing of the model changes.
+    """
+    doubts = _other_circumstances(recipe, path, under_run is not None)
     if recipe.verified.get("train"):
-        trained = tune_for_training(model if inplace else with_same_tensors(model), recipe.variant)
-        return trained.root, [*circumstances, *_not_applied(trained)]
+        model = model if inplace else with_same_tensors(model)
+        return model, doubts + _not_applied(tune_for_training(model, recipe.variant), recipe)
     watched = recipe.verified if recipe.is_for_forward else {}
-    inputs, tied = watched.get("inputs", ()), watched.get("tied", ())
     variant, other_weights = for_these_weights(model, recipe)
-    tuned = tune(model, variant, inputs, tied, inplace, supervisor)
-    plan = plan_of(tuned)
-    assert plan is not None
-    doubts = [other_weights] if other_weights else []
-    doubts += [*circumstances, *_not_applied(plan)]
-    # Rewriting frees several times the weights, which an allocator may hold.
-    if supervisor:
-        trim_heap()
+    tuning = Tuning(variant, watched.get("inputs", ()), watched.get("tied", ()))
+    if under_run:
+        install(model, replace(tuning, policy=under_run, converts=False, name=name))
     else:
-        release_free_memory()
-    return tuned, doubts
+        model = tune(model, tuning, inplace)
+    runtime = runtime_of(model)
+    assert runtime
+    if not other_weights:
+        runtime.context.on_new_weights = _WeightWatch(runtime, recipe)
+    return model, [*filter(None, [other_weights]), *doubts, *_not_applied(runtime, recipe)]
+
+
+class _WeightWatch:
+    """Weights that are written later are not those that a loss was measured on either."""
+
+    def __init__(self, runtime: Runtime, recipe: Recipe) -> None:
+        self._runtime, self._recipe = runtime, recipe
+
+    def __call__(self) -> None:
+        context = self._runtime.context
+        if context.options.precision or context.options.dtype:
+            _, other_weights = for_these_weights(self._runtime.root, self._recipe)
+            if other_weights:
+                context.options = replace(context.options, precision=None, dtype=None)
+                context.tell(f": {other_weights}")
 
 
 def _table_for(model: nn.Module, recipe: Recipe, path: object) -> Recipe:
@@ -125,12 +140,15 @@ def _require_structure(model: nn.Module, recipe: Recipe, path: object) -> None:
 
 
 def _other_circumstances(recipe: Recipe, path: object, under_run: bool) -> list[str]:
-    here = {"cpu": ("the CPU", cpu_name()), "torch": ("torch", str(torch.__version__))}
-    doubts = [
-        f"it was verified on {what} {recipe.verified[key]}, and this is {actual}"
-        for key, (what, actual) in here.items()
-        if recipe.verified.get(key, actual) != actual
-    ]
+    doubts = []
+    if recipe.verified.get("cpu", cpu_name()) != cpu_name():
+        doubts.append(
+            f"it was verified on the CPU {recipe.verified['cpu']}, and this is {cpu_name()}"
+        )
+    # What follows the plus, such as `cpu` or `cu130`, names a build with the same CPU kernels.
+    versions = recipe.verified.get("torch", torch.__version__), torch.__version__
+    if len({str(version).partition("+")[0] for version in versions}) > 1:
+        doubts.append(f"it was verified on torch {versions[0]}, and this is {versions[1]}")
     try:
         require_in_effect(active(recipe.variant.knobs, process=True))
     except Unavailable as error:
@@ -139,21 +157,12 @@ def _other_circumstances(recipe: Recipe, path: object, under_run: bool) -> list[
     return doubts
 
 
-def _not_applied(plan: Plan) -> list[str]:
-    doubts = [
-        f"{knob}={plan.knobs[knob]} has no effect: {why}" for knob, why in plan.skipped.items()
-    ]
-    # A hint stays in a recipe when its kernel's knob is turned off, and then means nothing.
-    kinds = all_kernels() if plan.prepack else []
-    off = {kind.name for kind in kinds if kind.family not in ("torch", *plan.families)}
-    lacking = {
-        layer.options.kernel_name
-        for layer in plan.packed_layers()
-        if plan.prepack and layer.options.kernel_name not in (None, layer.kernel.name, *off)
-        if layer.options.kind is None
-    }
-    if lacking:
-        names = ", ".join(sorted(map(str, lacking)))
+def _not_applied(runtime: Runtime, recipe: Recipe) -> list[str]:
+    knobs = recipe.variant.knobs
+    doubts = [f"{knob}={knobs[knob]} has no effect: {why}" for knob, why in runtime.skipped.items()]
+    named = {hints["kernel"] for hints in recipe.variant.layers.values() if "kernel" in hints}
+    if lacking := named and named - {kind.name for kind in all_kernels()}:
+        names = ", ".join(sorted(lacking))
         doubts.append(
             f"layers that name a kernel which is not available here ({names}) use another"
         )

@@ -16,8 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.graph.weights import lazy_copy
 
 Memo = dict[int, Any]
+# The one attribute that `apply` gives a model.
+RECIPE_ATTRIBUTE = "_torchmedic"
 
 # These belong to the whole process, and lead to all of it.
 _PROCESS_WIDE = (type, ModuleType, CodeType, FrameType, logging.Logger)
@@ -30,12 +33,15 @@ def clone(model: nn.Module) -> nn.Module:
     Its parameters are new, frozen objects on the same storage. Buffers are copied, since a
     forward pass may write to them. Closures over the model's modules get the copy's modules.
     """
-    return _copy(model)[0]
+    return _copy(model, independent=False)[0]
 
 
-def faithful_copy(model: nn.Module) -> nn.Module:
-    """`clone(model)`. Raises `Unavailable` if code in the copy would still reach `model`."""
-    twin, memo = _copy(model)
+def faithful_copy(model: nn.Module, independent: bool = True) -> nn.Module:
+    """Raises `Unavailable` if code in the copy would still reach `model`.
+
+    The parameters of an `independent` copy are as the model's, and never change with those.
+    """
+    twin, memo = _copy(model, independent)
     for value, function in _reachable(twin, _referents):
         duplicated = memo.get(id(value), value) is not value
         if duplicated and (issubclass(type(value), _MUTABLE) or type(value).__dictoffset__):
@@ -53,9 +59,8 @@ def trial_copy(model: nn.Module) -> nn.Module:
 
     The root's own hooks are left out, since they run around whatever stands in for its `forward`.
     """
-    twin = faithful_copy(model)
+    twin = faithful_copy(model, independent=False)
     for name, module in twin.named_modules():
-        _remove_tuning(module)
         for table in (module._forward_hooks, module._forward_pre_hooks):
             for key in [key for key, hook in table.items() if not is_torch_hook(hook)]:
                 if module is not twin:
@@ -64,13 +69,14 @@ def trial_copy(model: nn.Module) -> nn.Module:
     return twin
 
 
-def _remove_tuning(module: nn.Module) -> None:
-    for name, value in list(vars(module).items()):
-        owner = value.__self__ if type(value) is MethodType else value
-        if type(owner).__module__.startswith(("torchmedic.runtime.", "torchmedic.capture.")):
-            del vars(module)[name]
-            if name == "forward" and value.own is not None:
-                vars(module)[name] = value.own
+def with_same_tensors(model: nn.Module) -> nn.Module:
+    """A copy that has the very parameters and buffers of `model`, so one optimizer trains both."""
+    twin = faithful_copy(model, independent=False)
+    for own, original in zip(twin.modules(), model.modules(), strict=True):
+        for table in ("_parameters", "_buffers"):
+            for name, tensor in getattr(original, table).items():
+                getattr(own, table)[name] = tensor
+    return twin
 
 
 def is_torch_hook(hook: Any) -> bool:
@@ -78,7 +84,7 @@ def is_torch_hook(hook: Any) -> bool:
     return type(hook).__module__.startswith("torch.nn.utils")
 
 
-def shares_storage(model: nn.Module) -> list[nn.Parameter]:
+def _shared_weights(model: nn.Module) -> list[nn.Parameter]:
     """The parameters whose storage a copy shares: those that only the user writes, visibly."""
     renormed = {
         id(module.weight)
@@ -94,9 +100,12 @@ def shares_storage(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def _copy(model: nn.Module) -> tuple[nn.Module, Memo]:
+def _copy(model: nn.Module, independent: bool) -> tuple[nn.Module, Memo]:
     with torch.inference_mode(False):
-        memo = _tensor_copies(model) | _outside_hooks(model)
+        memo = _tensor_copies(model, independent) | _outside_hooks(model)
+        for module in model.modules():
+            if RECIPE_ATTRIBUTE in vars(module) and not independent and module is model:
+                memo[id(vars(module)[RECIPE_ATTRIBUTE])] = None
         try:
             twin, memo = _deepcopy(model, dict(memo))
         except (TypeError, RuntimeError):
@@ -105,22 +114,26 @@ def _copy(model: nn.Module) -> tuple[nn.Module, Memo]:
             # A parametrized RNN is copied with its weak references to the original's weights.
             if isinstance(module, nn.RNNBase):
                 module._init_flat_weights()
-        for weight in twin.parameters():
+        for weight in () if independent else twin.parameters():
             if weight.is_leaf:
                 weight.requires_grad_(False)
     return twin, memo
 
 
-def _tensor_copies(model: nn.Module) -> Memo:
+def _tensor_copies(model: nn.Module, independent: bool) -> Memo:
     memo: Memo = {}
     for value, _ in _reachable(model, _data_referents):
         # deepcopy refuses tensors that are part of an autograd graph, and some sparse ones.
         if type(value) is Tensor and (not value.is_leaf or value.layout != torch.strided):
             memo[id(value)] = value.detach().clone()
-    for weight in shares_storage(model):
-        # Through `.data`, the copy counts its own writes apart from the original's.
-        memo[id(weight)] = nn.Parameter(weight.data, requires_grad=False)
-        memo[id(weight)].__dict__.update(vars(weight))
+    for weight in _shared_weights(model):
+        # Shared memory is there so that others may write to it.
+        is_shared = not independent or (weight.layout == torch.strided and weight.is_shared())
+        data = weight.data if is_shared else lazy_copy(weight)
+        copied = memo[id(weight)] = nn.Parameter(data, independent and weight.requires_grad)
+        vars(copied).update(vars(weight))
+        for hook in (weight._backward_hooks or {}).values() if copied.requires_grad else ():
+            copied.register_hook(hook)
     return memo
 
 

@@ -16,6 +16,7 @@ class VerifiedInputs:
     def __init__(self, inputs: Sequence[str], tied: Tied) -> None:
         self.specs = [parse_input(text) for text in inputs]
         self.tied = tied
+        self.has_warned = False
         self._last_checked: list[Any] = []
 
     def admit(self, inputs: Sequence[Any]) -> bool:

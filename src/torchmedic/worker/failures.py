@@ -18,7 +18,7 @@ def summarise(error: BaseException) -> str:
 
 def running_module(error: BaseException, state: State) -> str | None:
     """The innermost of the user's modules that the exception passed through."""
-    names = {id(module): origin.name for module, origin in state.origins.items()}
+    names = {id(module): origin for module, origin in state.origins.items()}
     owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next((names[owner] for owner in reversed(owners) if owner in names), None)
 

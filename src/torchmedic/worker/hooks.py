@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchmedic.runtime.forward import Forward
-from torchmedic.runtime.native.stretches import layer_by_layer
+from torchmedic.runtime.context import layer_by_layer
 from torchmedic.worker.call import Call
 
 # Given the module, its own forward function and the call, an interceptor returns the output.
@@ -30,12 +29,7 @@ def intercepted(modules: Iterable[nn.Module], intercept: Interceptor) -> Iterato
         for module in dict.fromkeys(modules):
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            forward = module.forward
-            # Within a tuned model, another `forward` would make the blocks around it fall back.
-            if isinstance(forward, Forward) and not forward.is_root:
-                stack.enter_context(replaced(vars(forward), "run", wrap(module, forward.run)))
-            else:
-                stack.enter_context(replaced(vars(module), "forward", wrap(module, forward)))
+            stack.enter_context(replaced(vars(module), "forward", wrap(module, module.forward)))
         yield
 
 

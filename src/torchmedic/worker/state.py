@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from torchmedic.records.channel import Channel
-    from torchmedic.runtime.origin import Origin
     from torchmedic.worker.call import Call, Requests
     from torchmedic.workloads.workload import Workload
 
@@ -27,7 +26,7 @@ class State:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.origins: dict[nn.Module, Origin] = {}
+        self.origins: dict[nn.Module, str] = {}
         # Facts about the target that the report should pass on.
         self.remarks: list[str] = []
         # The modules that the target handed over in training mode.

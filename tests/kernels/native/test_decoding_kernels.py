@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from native_builds import WEIGHT_FLOATS
 from test_native_arithmetic import draw, each_build, exactly  # noqa: F401
-
 from torchmedic.kernels.native.half_linear import Bfloat16Weights, Float16Weights, HalfLinear
-from torchmedic.kernels.native.linear import NativeLinear
 from torchmedic.kernels.native.rms_norm import RmsNorm
+
+from torchmedic.kernels.native.linear import NativeLinear
 from torchmedic.kernels.operation import Operation
 from torchmedic.kernels.registry import select
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from native_builds import WEIGHT_FLOATS, build_names, open_build
+from torchmedic.kernels.native.attention import attend
+from torchmedic.kernels.native.chain import Chain, can_chain
+from torchmedic.kernels.native.layer_norm import LayerNorm
 
 from torchmedic.kernels.eager import TorchKernel
 from torchmedic.kernels.native import library, max_pool, mean_pool
-from torchmedic.kernels.native.attention import attend
-from torchmedic.kernels.native.chain import Chain, can_chain
 from torchmedic.kernels.native.conv import NativeConv, NativeStem
 from torchmedic.kernels.native.depthwise import NativeDepthwise
-from torchmedic.kernels.native.layer_norm import LayerNorm
 from torchmedic.kernels.native.linear import NativeLinear
 from torchmedic.kernels.native.transposed import transposed_conv
 from torchmedic.kernels.native.winograd import Winograd2, Winograd4, Winograd4Lean

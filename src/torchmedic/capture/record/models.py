@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.calls.trees import leaves
-from torchmedic.capture.outermost import Call
 from torchmedic.runtime.identity import Identity, identify
+from torchmedic.runtime.interception import Call
 
 # A program may change a model's layers. Its identity is taken anew after this many times the
 # time that taking it cost.

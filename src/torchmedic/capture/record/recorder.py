@@ -16,8 +16,6 @@ from typing import Any
 
 import torch
 
-from torchmedic.capture import outermost
-from torchmedic.capture.outermost import Call
 from torchmedic.capture.record import effects, models
 from torchmedic.capture.record.arguments import has_callbacks, measure
 from torchmedic.capture.record.circumstances import Circumstances
@@ -29,7 +27,9 @@ from torchmedic.capture.record.saving import Arguments, Saver, Slot
 from torchmedic.capture.record.snapshots import weights_state
 from torchmedic.capture.record.training import TrainingWatcher
 from torchmedic.records.recording import OUTSIDE_LOG, Outside, RecordedCall, Sample
+from torchmedic.runtime import interception
 from torchmedic.runtime.identity import Identity
+from torchmedic.runtime.interception import Call
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -75,7 +75,7 @@ class Recorder:
     def start(self) -> None:
         self._training.start()
         self._circumstances.start()
-        outermost.watch(self._handle, on_new_module=self._circumstances.note_birth)
+        interception.watch(self._handle, on_new_module=self._circumstances.note_birth)
 
     def _handle(self, call: Call) -> Any:
         if models.is_being_traced(call):

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.capture.outermost import Call
 from torchmedic.capture.record import effects
 from torchmedic.capture.record.log import CallLog
 from torchmedic.records.recording import RecordedCall
+from torchmedic.runtime.interception import Call
 
 # That while, as a multiple of what recording the call took. A killed program loses its count.
 _WHILE, _MOST_SECONDS = 50, 0.05

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchmedic.capture.outermost import Call
 from torchmedic.capture.record import pickling, samples
 from torchmedic.capture.record.arguments import replayable
 from torchmedic.capture.record.digest import Digest, digest
@@ -24,6 +23,7 @@ from torchmedic.capture.record.models import skips_hooks
 from torchmedic.capture.record.snapshots import Snapshots
 from torchmedic.records.recording import MOST_BYTES, NO_ROOM, Sample
 from torchmedic.runtime.identity import Identity
+from torchmedic.runtime.interception import Call
 
 
 class Outcome(NamedTuple):

@@ -1,15 +1,13 @@
 """What all native kernels share."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from torchmedic.kernels.kernel import Kernel
 from torchmedic.kernels.native import library
-from torchmedic.kernels.native.chain import Chain
 from torchmedic.kernels.native.library import CKernel, CLayer, CWindow
-from torchmedic.kernels.native.tensors import is_readable
 from torchmedic.kernels.operation import Activation, Operation
 
 
@@ -21,14 +19,9 @@ class NativeKernel(Kernel):
 
     @classmethod
     def supports(cls, operation: Operation) -> bool:
-        weight, bias = operation.weight, operation.bias
-        if bias is not None and not (is_readable(bias.detach()) and bias.shape == weight.shape[:1]):
-            return False
         return (
-            is_readable(weight.detach())
-            and weight.numel() > 0
+            operation.weight.dtype is torch.float32
             and _has_valid_geometry(operation)
-            and library.has_activation(operation.activation)
             and library.is_available()
             and cls.fits(operation)
         )
@@ -41,8 +34,7 @@ class NativeKernel(Kernel):
     def pack(self, weight: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def __init__(self, operation: Operation, prepack: bool = True) -> None:
-        super().__init__(operation)
+    def __init__(self, operation: Operation) -> None:
         self.instructions = library.load().instructions
         self.weight_shape = operation.weight.shape
         self.geometry = operation.geometry
@@ -77,14 +69,3 @@ def _has_valid_geometry(operation: Operation) -> bool:
         and max(*padding, *stride, *dilation) <= library.MAX_SETTING
         and operation.out_channels % groups == 0
     )
-
-
-class NativeConvKernel(NativeKernel):
-    def __init__(self, operation: Operation, prepack: bool = True) -> None:
-        super().__init__(operation)
-        self.chain = Chain([self.describe(self.activation)], self.activation)
-
-    def run(
-        self, x: Tensor, residual: Any = None, may_overwrite_residual: bool = False
-    ) -> Tensor | None:
-        return self.chain.run(x, residual, may_overwrite_residual)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchmedic.kernels.native import library, panels
-from torchmedic.kernels.native.base import NativeConvKernel
+from torchmedic.kernels.native.base import NativeKernel
 from torchmedic.kernels.native.depthwise import has_narrow_groups
 from torchmedic.kernels.operation import Operation
 
@@ -18,7 +18,7 @@ def _is_stem(operation: Operation) -> bool:
     return geometry.groups == 1 and geometry.dilation[1] == 1
 
 
-class NativeConv(NativeConvKernel):
+class NativeConv(NativeKernel):
     name = "native"
     code = library.CKernel.CONV
 
@@ -38,11 +38,6 @@ class NativeConv(NativeConvKernel):
 
     def pack(self, weight: Tensor) -> Tensor:
         return panels.pack(weight.permute(0, 2, 3, 1), self.instructions, self.groups)
-
-    def weight(self) -> Tensor:
-        outputs, inputs, height, width = self.weight_shape
-        weight = panels.unpack(self.packed, self.instructions, (outputs, height, width, inputs))
-        return weight.permute(0, 3, 1, 2).contiguous()
 
 
 class NativeStem(NativeConv):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmedic.kernels.native import library
-from torchmedic.kernels.native.base import NativeConvKernel
+from torchmedic.kernels.native.base import NativeKernel
 from torchmedic.kernels.operation import Operation
 
 
@@ -17,7 +17,7 @@ def has_narrow_groups(operation: Operation) -> bool:
     return operation.in_channels == operation.out_channels and lanes % group_width == 0
 
 
-class NativeDepthwise(NativeConvKernel):
+class NativeDepthwise(NativeKernel):
     name = "native"
     code = library.CKernel.DEPTHWISE
 
@@ -37,9 +37,3 @@ class NativeDepthwise(NativeConvKernel):
         filters = self._exchange(weight).transpose(1, 2).flatten(1)
         filters = F.pad(filters, (0, 0, 0, -len(weight) % lanes))
         return filters.view(-1, lanes, filters.shape[1]).transpose(1, 2).contiguous()
-
-    def weight(self) -> Tensor:
-        channels, group_width, height, width = self.weight_shape
-        filters = self.packed.transpose(1, 2).flatten(0, 1)[:channels]
-        filters = filters.reshape(channels, height, group_width, width).transpose(1, 2)
-        return self._exchange(filters).contiguous()

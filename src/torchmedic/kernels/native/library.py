@@ -6,21 +6,20 @@ import functools
 import math
 import os
 import platform
-import struct
 import sys
-from ctypes import c_double, c_float, c_int32, c_int64, c_void_p
+from ctypes import c_float, c_int32, c_int64, c_uint64, c_void_p
+from typing import Any
 
 import torch
 
 from torchmedic.core.errors import Unavailable
-from torchmedic.core.machine import cpu_flags
 from torchmedic.kernels.native import build
+from torchmedic.kernels.native.host import describe_host
 from torchmedic.kernels.operation import Activation
 
 MAX_CHAIN = 4
 # The largest stride, padding or dilation. Its products with an image's sizes fit in 64 bits.
 MAX_SETTING = 2**20
-OUT_OF_MEMORY = "a native kernel could not allocate its scratch memory"
 
 
 class CKernel(enum.IntEnum):
@@ -34,13 +33,8 @@ class CKernel(enum.IntEnum):
     INT8 = 7
     INT8_WEIGHTS = 8
     BFLOAT16 = 9
-    BFLOAT16_WEIGHTS = 10
-    FLOAT16_WEIGHTS = 11
-    TRANSPOSED = 12
-    MEAN_POOL = 13
-    LAYER_NORM = 14
-    RMS_NORM = 15
-    INT4 = 16
+    TRANSPOSED = 10
+    INT4 = 11
 
 
 # The values of `enum activation_kind`, by an activation's name and algorithm.
@@ -49,7 +43,7 @@ _ACTIVATION_KINDS = {
     ("relu", ""): 0,
     ("hardtanh", ""): 0,
     ("leaky_relu", ""): 1,
-    ("swish", ""): 2,
+    ("silu", ""): 2,
     ("gelu", "none"): 3,
     ("gelu", "tanh"): 4,
     ("hardswish", ""): 5,
@@ -79,20 +73,7 @@ class CLayer(ctypes.Structure):
         ("x", CWindow),
         ("activation", CActivation),
         ("microkernel", c_void_p),
-        ("epsilon", c_double),
     )
-
-
-# Makes a `struct request` of layers, count, input, residual, output, batch, height, width and
-# planar. That takes a fraction of the time in which ctypes converts nine arguments.
-pack_request = struct.Struct("PqPPPqqqq").pack
-# Makes a `struct attention`: five tensors as an address and three strides, six sizes, whether
-# it is causal, and the scale.
-pack_attention = struct.Struct("Pqqq" * 5 + "qqqqqqqd").pack
-
-
-def has_activation(activation: Activation) -> bool:
-    return (activation.name, activation.algorithm) in _ACTIVATION_KINDS
 
 
 def c_activation(activation: Activation) -> CActivation:
@@ -113,7 +94,7 @@ class Library:
     def __init__(self, instructions: build.InstructionSet) -> None:
         self.instructions = instructions
         host = ctypes.CDLL(torch._C.__file__)
-        if not hasattr(host, "torch_parallel_for"):
+        if not hasattr(host, "torch_parallel_for") or not hasattr(host, "torch_get_const_data_ptr"):
             raise Unavailable(
                 f"torch {torch.__version__} does not share its thread pool with native kernels",
                 "they need torch 2.10 or later",
@@ -129,9 +110,25 @@ class Library:
         self._library.tm_use_pool(host.torch_parallel_for, host.torch_get_num_threads)
         # ctypes releases the GIL during a call.
         self.run = self._library.tm_run
-        self.attend = self._library.tm_attention
+        self.execute = self._function("tm_execute", c_int32, *[c_void_p] * 4)
+        self.digest = self._function("tm_digest", c_uint64, c_void_p, c_int64)
+        # These keep the GIL: they are brief, or read Python's objects.
+        self._library.tm_use_host(describe_host(host))
+        self.end_call = self._held("tm_end_call", None, c_void_p)
+        self.read_tensor = self._held("tm_read_tensor", c_int32, c_void_p, c_void_p)
+        self.tensors_hold = self._held("tm_tensors_hold", c_int32, c_void_p, c_int64)
+        self.failing_guard = self._held("tm_failing_guard", c_int64, c_void_p, c_int64)
         # Asking the CPU is slow in a virtual machine.
         self.find_microkernel = functools.cache(self._find_microkernel)
+
+    def _function(self, name: str, *types: Any) -> Any:
+        return ctypes.CFUNCTYPE(*types)((name, self._library))
+
+    def _held(self, name: str, *types: Any) -> Any:
+        return ctypes.PYFUNCTYPE(*types)((name, self._library))
+
+    def address_of(self, name: str) -> int:
+        return ctypes.cast(getattr(self._library, name), c_void_p).value or 0
 
     def _find_microkernel(self, symbol: str) -> int | None:
         """The address of its `struct microkernel`, if the library and the CPU have it."""
@@ -153,11 +150,6 @@ def usable_instruction_sets() -> list[build.InstructionSet]:
         return [build.NEON]
     by_capability = {"AVX512": [build.AVX512, build.AVX2], "AVX2": [build.AVX2]}
     return by_capability.get(torch.backends.cpu.get_cpu_capability(), [])
-
-
-@functools.cache
-def has_dot_instruction(instructions: build.InstructionSet, dtype: torch.dtype) -> bool:
-    return (instructions, dtype) == (build.AVX512, torch.bfloat16) and "avx512_bf16" in cpu_flags()
 
 
 # What oneDNN may not use under each cap, such as the knob `isa` sets. These kernels follow it.

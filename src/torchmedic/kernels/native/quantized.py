@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchmedic.kernels.eager import TorchKernel
 from torchmedic.kernels.native import library, panels, quantization
-from torchmedic.kernels.native.base import NativeConvKernel, NativeKernel
+from torchmedic.kernels.native.base import NativeKernel
 from torchmedic.kernels.native.library import CKernel, CLayer
 from torchmedic.kernels.native.linear import NativeLinear
 from torchmedic.kernels.native.quantization import INT4_GROUP, INT4_ZERO, RoundedWeight, filled
@@ -68,7 +68,7 @@ class Bfloat16(Precision):
 
 
 class QuantizedKernel(Precision, NativeKernel):
-    def __init__(self, operation: Operation, prepack: bool = True) -> None:
+    def __init__(self, operation: Operation) -> None:
         found = library.microkernel_for(self.code)
         assert found is not None
         self.microkernel, self._microkernel_address = found
@@ -188,7 +188,7 @@ class Int8Linear(Int8, QuantizedKernel, NativeLinear):
     pass
 
 
-class Int8Conv(Int8, QuantizedKernel, NativeConvKernel):
+class Int8Conv(Int8, QuantizedKernel):
     pass
 
 
@@ -196,7 +196,7 @@ class Int8WeightsLinear(Int8Weights, QuantizedKernel, NativeLinear):
     pass
 
 
-class Int8WeightsConv(Int8Weights, QuantizedKernel, NativeConvKernel):
+class Int8WeightsConv(Int8Weights, QuantizedKernel):
     pass
 
 
@@ -204,7 +204,7 @@ class Bfloat16Linear(Bfloat16, QuantizedKernel, NativeLinear):
     pass
 
 
-class Bfloat16Conv(Bfloat16, QuantizedKernel, NativeConvKernel):
+class Bfloat16Conv(Bfloat16, QuantizedKernel):
     pass
 
 

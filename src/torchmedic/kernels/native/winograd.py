@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmedic.kernels.native import panels
-from torchmedic.kernels.native.base import NativeConvKernel
+from torchmedic.kernels.native.base import NativeKernel
 from torchmedic.kernels.native.library import CKernel
 from torchmedic.kernels.operation import Operation
 
@@ -19,6 +19,8 @@ from torchmedic.kernels.operation import Operation
 _MIN_CHANNELS = 16
 # With fewer output pixels, reading four times the weights takes longer than transforming them.
 _MIN_PIXELS_FOR_TRANSFORMED = 128
+# Of so many learnt weights, even in 16 bits, fewer than this share have the size of another.
+_SAMPLED_WEIGHTS, _MOST_REPEATS = 72, 0.4
 
 
 def _output_pixels(operation: Operation) -> float:
@@ -27,13 +29,24 @@ def _output_pixels(operation: Operation) -> float:
     return math.inf if shape is None else math.prod(shape) / operation.in_channels
 
 
-class _Winograd(NativeConvKernel):
+def _is_learnt(weight: Tensor) -> bool:
+    """False for filters that were made by hand, or pruned, and may be meant to give exact numbers.
+
+    A count of valid pixels is one. Winograd's algorithm would add noise to it, whatever the input.
+    """
+    filters = weight.flatten(1)
+    sample = filters[:, :_SAMPLED_WEIGHTS].abs().sort().values
+    repeats = (sample[:, 1:] == sample[:, :-1]).float().mean(1)
+    return bool((repeats[filters.any(1)] < _MOST_REPEATS).all())
+
+
+class _Winograd(NativeKernel):
     @classmethod
     def fits(cls, operation: Operation) -> bool:
         if operation.geometry is None or operation.weight.shape[2:] != (3, 3):
             return False
         _, stride, dilation, groups = operation.geometry
-        return {*stride, *dilation, groups} == {1}
+        return {*stride, *dilation, groups} == {1} and _is_learnt(operation.weight)
 
     @classmethod
     def preference(cls, operation: Operation) -> int:
@@ -47,7 +60,7 @@ class _Winograd(NativeConvKernel):
 
 
 class _Transformed(_Winograd):
-    """Keeps the weights transformed."""
+    """Keeps the weights transformed, and after them as they are, for tiles that need that."""
 
     grows_weights = True
     # The finite interpolation points, in the order of csrc/winograd_transforms.h.
@@ -65,15 +78,8 @@ class _Transformed(_Winograd):
         def to_points(filters: Tensor) -> Tensor:
             return (matrix @ filters.flatten(2).mT.double()).float()
 
-        return panels.pack(weight, self.instructions, transform=to_points)
-
-    def weight(self) -> Tensor:
-        """Right to rounding, and not to the bit."""
-        matrix = self._transform()
-        shape = (self.out_channels, len(matrix), self.in_channels)
-        points = panels.unpack(self.packed, self.instructions, shape)
-        filters: Tensor = torch.linalg.pinv(matrix) @ points.double()
-        return filters.mT.float().reshape(self.weight_shape).contiguous()
+        points = panels.pack(weight, self.instructions, transform=to_points)
+        return torch.cat([points, panels.pack(weight, self.instructions)], dim=1)
 
 
 class Winograd2(_Transformed):
@@ -104,6 +110,3 @@ class Winograd4Lean(_Winograd):
 
     def pack(self, weight: Tensor) -> Tensor:
         return panels.pack(weight, self.instructions)
-
-    def weight(self) -> Tensor:
-        return panels.unpack(self.packed, self.instructions, self.weight_shape)

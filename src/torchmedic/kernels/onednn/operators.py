@@ -7,18 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchmedic.kernels.operation import Activation, Geometry, Operation
+from torchmedic.kernels.operation import Geometry
 
 _ops = torch.ops.mkldnn
 _NEEDED = (
     "_reorder_convolution_weight",
     "_convolution_pointwise",
-    "_convolution_pointwise_",
     "_reorder_linear_weight",
     "_linear_pointwise",
     "data_ptr",
     "_nbytes",
 )
+# The executor applies activations, since some of oneDNN's turn a NaN into a number.
+_NO_POST_OP = ("none", (), "")
 # Two packings of one weight that differ at all already differ in their first blocks.
 _COMPARED_BYTES = 1 << 18
 
@@ -31,22 +32,6 @@ def supports(dtype: torch.dtype) -> bool:
     short = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     probe = getattr(_ops, f"_is_mkldnn_{short}_supported", None)
     return dtype == torch.float32 or bool(probe and probe())
-
-
-def keeps_nan(activation: Activation) -> bool:
-    """oneDNN's activations that clamp turn a NaN into one of their limits."""
-    return activation.name not in ("relu", "hardtanh", "hardsigmoid")
-
-
-def can_pack(operation: Operation) -> bool:
-    weight = operation.weight
-    return is_dense(weight, weight.dtype) and supports(weight.dtype)
-
-
-def is_dense(x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `x` is an ordinary CPU tensor of `dtype` that is not empty."""
-    ordinary = x.is_cpu and x.layout == torch.strided and not x.is_nested
-    return ordinary and x.dtype == dtype and x.numel() > 0
 
 
 def pack_conv(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -> Tensor:
@@ -63,22 +48,8 @@ def packed_alike(one: Tensor, other: Tensor) -> bool:
     return len(heads) == 1
 
 
-def conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, activation: Activation
-) -> Tensor:
-    output: Tensor = _ops._convolution_pointwise.default(
-        x, weight, bias, *geometry, *activation.post_op
-    )
-    return output
-
-
-def conv_add_(
-    total: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, relu: bool
-) -> Tensor:
-    """Add the conv of `x` to `total` in place."""
-    output: Tensor = _ops._convolution_pointwise_.binary(
-        total, x, weight, bias, *geometry, "add", None, "relu" if relu else None, [], None
-    )
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    output: Tensor = _ops._convolution_pointwise.default(x, weight, bias, *geometry, *_NO_POST_OP)
     return output
 
 
@@ -87,6 +58,6 @@ def pack_linear(weight: Tensor, rows: int) -> Tensor:
     return packed
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-    output: Tensor = _ops._linear_pointwise.default(x, weight, bias, *activation.post_op)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = _ops._linear_pointwise.default(x, weight, bias, *_NO_POST_OP)
     return output

@@ -10,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.errors import Unavailable
-from torchmedic.runtime.guards import Guards
+from torchmedic.graph.trace.state import State
+from torchmedic.graph.trace.watch import Watch
+from torchmedic.runtime.copying import is_torch_hook
 from torchmedic.runtime.runtimes.flat import Flat
-from torchmedic.runtime.runtimes.state import PythonState
+from torchmedic.runtime.switches import fastpath_off
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class TrialRun:
     template: Any
     # For each input that holds ids, by its index, the size of the table that they look up.
     table_sizes: dict[int, int]
+    # Those that ran, with their globals.
+    functions: dict[Any, dict[str, Any]]
 
 
 class _Lookups(TorchFunctionMode):
@@ -37,19 +41,34 @@ class _Lookups(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def run_trial(flat: Flat, outside: PythonState) -> TrialRun:
-    """`flat` is a copy that may be spoilt. The globals that it reads are added to `outside`."""
-    example, own = flat.example_inputs(), PythonState(Guards())
-    own.add_model(flat.model)
-    own.add(example)
+def run_trial(flat: Flat) -> TrialRun:
+    """`flat` is a copy that may be spoilt."""
+    example = flat.example_inputs()
     with torch.random.fork_rng(devices=[]):
         generator = torch.get_rng_state()
-        with outside.watching_globals():
-            output = flat.nested(*example)
-        if not own.guards.hold() or not outside.guards.hold():
+        flat.nested(*flat.example_inputs())  # It may initialise something once.
+        watch = Watch(State([flat.model], {}), stops=False)
+        held = [*example, *flat.model.buffers(), *flat.model.parameters()]
+        versions = [tensor._version for tensor in held]
+        with fastpath_off():
+            watch.run(flat.nested, *example)
+        if watch.objection:
+            raise Unavailable(f"{watch.objection.reason}, which a runtime would not repeat")
+        recomputed = [
+            vars(m)
+            for m in flat.model.modules()
+            if any(map(is_torch_hook, m._forward_pre_hooks.values()))
+        ]
+        changes = [
+            guard
+            for guard in watch.state.changes()
+            if all(guard.owner is not each for each in recomputed)
+        ]
+        if watch.fault or changes or versions != [tensor._version for tensor in held]:
             raise Unavailable(
                 "the model changes its state or its inputs, which a runtime would not"
             )
+        output = flat.nested(*example)
         again = flat(*example)
         with _Lookups(example) as lookups:
             flat(*example)
@@ -57,7 +76,11 @@ def run_trial(flat: Flat, outside: PythonState) -> TrialRun:
     pairs = zip(tensors(output), again, strict=True)
     if drew or not all(map(_agree, pairs)):
         raise Unavailable("the model draws random numbers, which a runtime would not repeat")
-    return TrialRun(map_tensors(lambda tensor: tensor.new_empty(0), output), lookups.table_sizes)
+    return TrialRun(
+        map_tensors(lambda tensor: tensor.new_empty(0), output),
+        lookups.table_sizes,
+        watch.state.functions,
+    )
 
 
 def _agree(pair: tuple[Tensor, Tensor]) -> bool:

@@ -1,10 +1,7 @@
 """A layout as users set it: on the model and its input, with none of our guards."""
 
-import functools
-import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +11,13 @@ from torchmedic.calls.trees import map_tensors
 from torchmedic.catalog.knobs import active, get_knob
 from torchmedic.core.errors import Unavailable
 from torchmedic.records.run import Knobs, Value, Variant
-from torchmedic.runtime.copying import clone
-from torchmedic.runtime.entry import Run
-from torchmedic.runtime.plan import Plan
+from torchmedic.runtime import interception
+from torchmedic.runtime.copying import RECIPE_ATTRIBUTE
+from torchmedic.runtime.model import runtime_of
 from torchmedic.runtime.switches import fastpath_off
-from torchmedic.runtime.tuning import plan_of, run_passes, tune
-from torchmedic.runtime.verified import VerifiedInputs
+from torchmedic.runtime.tuning import Tuning, tune
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.settling import UNCHECKED
 from torchmedic.workloads.shapes import InputSpec
 
 _FOR_GOOD = ExitStack()
@@ -50,51 +47,30 @@ def require_effect(model: nn.Module, specs: Sequence[InputSpec], knobs: Knobs, t
         raise Unavailable(f"layout={layout} has no effect: no tensor has 4 or 5 dimensions")
 
 
-def build(model: nn.Module, variant: Variant) -> tuple[nn.Module, Plan]:
-    """The model under `variant`. Only rewrites that torch does not have go through `tune`."""
+def build(model: nn.Module, variant: Variant) -> nn.Module:
+    """The model under `variant`. Only what torch does not have goes through graphs."""
     knobs = active(variant.knobs, process=False)
-    if any(not get_knob(name).can_train for name in knobs):
-        has_own_layout = "on" in (knobs.get("prepack"), knobs.get("fuse")) or "kernels" in knobs
-        plan = plan_of(tune(model, variant if has_own_layout else variant.without("layout")))
-        assert plan is not None
-        return plan.root, plan
-
-    plan = Plan(clone(model), variant.without("layout"), VerifiedInputs((), ()), inplace=False)
-    run_passes(plan)
+    has_own_layout = "on" in (knobs.get("prepack"), knobs.get("fuse")) or "kernels" in knobs
+    root = tune(
+        model, Tuning(variant if has_own_layout else variant.without("layout"), policy=UNCHECKED)
+    )
+    runtime = runtime_of(root)
+    assert runtime
     if knobs.get("fastpath") == "off":
-        plan.entry.contexts.append(fastpath_off)
-    if knobs.get("layout") == "channels_last":
-        plan.root._apply(lambda tensor: _convert(tensor, "channels_last"))
-    return Raw(plan), plan
+        runtime.contexts.append(fastpath_off)
+    if knobs.get("layout") == "channels_last" and not runtime.wants_graphs:
+        root._apply(lambda tensor: _convert(tensor, "channels_last"))
+    return root
 
 
-class Raw(nn.Module):
-    def __init__(self, plan: Plan) -> None:
-        super().__init__()
-        self.model, self.contexts, self.cast = plan.root, plan.entry.contexts, plan.entry.cast
-
-    def for_good(self) -> nn.Module:
-        """The bare model, with its switches set for the life of this process and off the clock."""
-        for context in self.contexts:
-            _FOR_GOOD.enter_context(context())
-        self.contexts = []
-        return self if self.cast else self.model
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self.model, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        """The model's other methods are ways in too."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "model" or name.startswith("_"):
-                raise
-        found = getattr(self.model, name)
-        return functools.partial(self._call, found) if inspect.ismethod(found) else found
-
-    def _call(self, method: Run, /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for context in self.contexts:
-                stack.enter_context(context())
-            return self.cast(method, args, kwargs) if self.cast else method(*args, **kwargs)
+def set_for_good(model: nn.Module) -> None:
+    """Set the model's switches for the life of this process, and so off the clock."""
+    runtime = runtime_of(model)
+    if runtime is None or runtime.wants_graphs:
+        return
+    for context in runtime.contexts:
+        _FOR_GOOD.enter_context(context())
+    runtime.contexts = []
+    if "dtype" not in vars(model)[RECIPE_ATTRIBUTE].tuning.variant.knobs:
+        for module in model.modules():
+            del interception.servers[id(module)]

@@ -12,19 +12,18 @@ from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.records.protocol.load import Build, Load, Rewrite
 from torchmedic.records.recording import RECORDED
 from torchmedic.records.run import Variant
-from torchmedic.runtime.origin import Origin
-from torchmedic.runtime.placeholder import Placeholder
-from torchmedic.runtime.plan import Plan
+from torchmedic.runtime.copying import with_same_tensors
+from torchmedic.runtime.model import runtime_of
 from torchmedic.runtime.structure import set_eval
 from torchmedic.runtime.training import tune_for_training
-from torchmedic.runtime.training.ordinary import with_same_tensors
-from torchmedic.runtime.tuning import plan_of, tune
+from torchmedic.runtime.tuning import Tuning, tune
 from torchmedic.worker import memory
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import Requests, make_requests
 from torchmedic.worker.load.targets import load_target
 from torchmedic.worker.load.training import TrainingStep
+from torchmedic.worker.settling import UNCHECKED
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 
@@ -40,7 +39,7 @@ def build(state: State, workload: Workload) -> None:
     state.in_training = [name for name, module in target.model.named_modules() if module.training]
     state.model = state.original = _set_mode(target.model, workload)
     state.prepare = lambda call: call
-    state.origins = {module: Origin(name) for name, module in state.model.named_modules()}
+    state.origins = {module: name for name, module in state.model.named_modules()}
 
 
 def _set_mode(model: nn.Module, workload: Workload) -> nn.Module:
@@ -58,28 +57,29 @@ def rewrite(state: State, variant: Variant) -> None:
     require_in_effect(knobs)
     if state.workload.raw:
         raw.require_effect(state.original, state.requests.specs, knobs, state.workload.train)
-        state.model, plan = raw.build(state.original, variant)
+        state.model = raw.build(state.original, variant)
         if state.workload.train:
             state.model.train()
         state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
     elif active(knobs, process=False):
-        plan = _tune(state, variant)
-        state.model = plan.root
+        state.model = tuned(state, variant)
     else:
         return
-    for knob, reason in plan.skipped.items():
+    runtime = runtime_of(state.model)
+    assert runtime
+    for knob, reason in runtime.skipped.items():
         error = Unavailable(f"{knob}={knobs[knob]} has no effect: {reason}")
         error.knob = knob
         raise error
-    state.origins = plan.origins
+    state.origins = {module: name for name, module in state.model.named_modules()}
 
 
 def apply_empty_recipe(state: State) -> None:
     """A variant without rewrites is timed as the user's own model, but `apply` gives a copy."""
     # For a model that cannot be copied, `apply` too returns the original.
     with suppress(Unavailable):
-        plan = _tune(state, Variant())
-        state.model, state.origins = plan.root, plan.origins
+        state.model = tuned(state, Variant())
+        state.origins = {module: name for name, module in state.model.named_modules()}
 
 
 def forward_inputs(requests: Requests) -> list[str]:
@@ -87,19 +87,20 @@ def forward_inputs(requests: Requests) -> list[str]:
     return [str(spec) for spec in requests.specs] if requests.methods == {"forward"} else []
 
 
-def _tune(state: State, variant: Variant) -> Plan:
+def tuned(state: State, variant: Variant) -> nn.Module:
     if state.workload.train:
-        return tune_for_training(with_same_tensors(state.original), variant)
-    plan = plan_of(tune(state.original, variant, forward_inputs(state.requests)))
-    assert plan is not None
-    return plan
+        model = with_same_tensors(state.original)
+        tune_for_training(model, variant)
+        return model
+    # `run` converts nothing of a program's model.
+    converts = not state.workload.target.startswith(RECORDED)
+    tuning = Tuning(variant, forward_inputs(state.requests), policy=UNCHECKED, converts=converts)
+    return tune(state.original, tuning)
 
 
 def _read_weights(model: nn.Module) -> None:
     """Weights that are mapped from a file would otherwise count as growth when first used."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if isinstance(tensor, Placeholder):
-            continue
         if tensor.layout == torch.strided and type(tensor.data) is torch.Tensor and tensor.numel():
             torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[::PAGESIZE].max()
 
@@ -110,12 +111,10 @@ def load(state: State, workload: Workload, variant: Variant) -> float:
     start = time.perf_counter()
     rewrite(state, variant)
     setup = time.perf_counter() - start
-    # `run` rewrites a program's model in place, where it keeps its own weights too.
-    if not workload.target.startswith(RECORDED):
-        del state.original
+    del state.original
     _read_weights(state.model)
-    if isinstance(state.model, raw.Raw):
-        state.model = state.model.for_good()
+    if workload.raw:
+        raw.set_for_good(state.model)
     if state.workload.train:
         state.model = TrainingStep(state.model, state.requests.methods, of_inputs=workload.raw)
     memory.begin(state)

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from torchmedic.calls.trees import tensors
 from torchmedic.kernels.onednn import operators as onednn
+from torchmedic.kernels.sparse import own_tensors
 from torchmedic.records.observation import Observation
 from torchmedic.records.protocol.profile import Observe, Profile
 from torchmedic.runtime.structure import dtype_name, float_dtype
-from torchmedic.runtime.tuning import plan_of
-from torchmedic.runtime.weights import own_tensors
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.requests import Given
 from torchmedic.worker.profile import onednn_costs, rates, reach, tables, training_mode
@@ -50,7 +49,7 @@ def observe(
         names = {module: name for name, module in modules.items()}
         subject = Subject(state.original, names, request)
     else:
-        names = {module: origin.name for module, origin in state.origins.items()}
+        names = dict(state.origins)
         subject = Subject(state.model, names, request)
     slow = latency > _EXAMINING * seconds
     if not slow:
@@ -78,9 +77,8 @@ def observe(
     if left_alive and (memory.total > left_alive or not slow):
         seen = replace(seen, kept=find_leak(subject, memory, _SMALL_CHECK * seconds))
     timings = time_operators(first, _TIMING * seconds, latency)
-    plan = plan_of(subject.model)
-    if plan:
-        timings = reach.name_native_kernels(plan, profiler, timings)
+    if not baseline:
+        timings = reach.time_graphs(subject, profiler, timings, _TIMING * seconds)
     seen = replace(
         seen,
         seconds=timings.seconds,
@@ -88,8 +86,8 @@ def observe(
         operators=tables.by_operator(profiler, timings),
         drops=drops.seconds(),
     )
-    if plan:
-        seen = replace(seen, unreached=reach.unreached(plan, seen.layers))
+    if not baseline:
+        seen = replace(seen, unreached=reach.unreached(subject.model))
     seen = _with_machine(seen, state.original, _MACHINE * seconds, baseline)
     if causes:
         seen = _with_checks(seen, state, profiler, seconds, slow)

@@ -11,7 +11,6 @@ import torch
 
 from torchmedic.core.units import MIB
 from torchmedic.kernels.onednn import operators as onednn
-from torchmedic.kernels.operation import NO_ACTIVATION
 
 # Larger than the share of the last cache that one thread gets on most CPUs.
 _COPIED_BYTES = 16 * MIB
@@ -49,7 +48,7 @@ def peak_gflops(seconds: float, dtype: torch.dtype = torch.float32) -> float:
     products: list[Callable[[], object]] = [lambda: x @ weight]
     if onednn.supports(dtype):
         packed = onednn.pack_linear(weight, rows)
-        products.append(lambda: onednn.linear(x, packed, None, NO_ACTIVATION))
+        products.append(lambda: onednn.linear(x, packed, None))
     best = min(fastest(product, seconds / len(products)) for product in products)
     return 2 * rows * side * side / best / 1e9
 

@@ -1,61 +1,62 @@
-"""What a recipe did to each layer: which ones run on our own kernels, and why others on none."""
+"""What became of each layer under a recipe: its time in the executor, or why it stayed in torch."""
 
+import time
 from dataclasses import replace
 
 from torch import nn
 
-from torchmedic.records.observation import LayerProfile
-from torchmedic.runtime.layers import LAYERS
-from torchmedic.runtime.native.modules import has_kernel
-from torchmedic.runtime.plan import Plan
+from torchmedic.runtime.model import runtime_of
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
-from torchmedic.worker.profile.timer import PYTHON, Timings
+from torchmedic.worker.profile.timer import PYTHON, Cost, Timings
+from torchmedic.worker.profile.tracing import Site, Subject
+from torchmedic.worker.settling import time_nodes, versions_for
 
-# What `fuse` would absorb into the layer before it.
-_FUSIBLE = ("torch.nn.modules.batchnorm", "torch.nn.modules.activation")
-_AROUND_A_KERNEL = (PYTHON, "new_empty", "new_empty_strided", "contiguous", "clone")
+_MOST_CALLS = 25
+_PRODUCTS = ("matmul", "packed_linear", "layers", "attention")
 
 
-def name_native_kernels(plan: Plan, profiler: OperatorProfiler, timings: Timings) -> Timings:
-    """torch does not see a native kernel run, so its time would pass for Python's."""
-    native = {
-        layer.name: layer.kernel.name
-        for layer in plan.packed_layers()
-        if layer.kernel.family == "native"
+def time_graphs(
+    subject: Subject, profiler: OperatorProfiler, timings: Timings, seconds: float
+) -> Timings:
+    """In place of `timings`, which are the Python's: whatever watches torch keeps graphs off.
+
+    The time outside the graphs is charged to the model as a whole.
+    """
+    if not versions_for(subject.model, subject.request):
+        return timings
+    deadline, calls = time.perf_counter() + seconds, [time_nodes(subject.model, subject.request)]
+    while len(calls) < _MOST_CALLS and time.perf_counter() < deadline:
+        calls.append(time_nodes(subject.model, subject.request))
+    by_node, total = sorted(calls, key=lambda call: call[1])[len(calls) // 2]
+
+    flops: dict[str, float] = {}
+    for site, info in profiler.sites.items():
+        flops[site.module] = flops.get(site.module, 0) + info.flops
+    costs: dict[Site, Cost] = {}
+    for node, taken in by_node.items():
+        layers = node.kwargs.get("layers", ())
+        operator = layers[0].kernel.name if layers else node.name or node.op
+        site = Site(node.place.module, operator, node.place.line)
+        if site not in costs:
+            info = profiler.sites[site] = SiteInfo(
+                kind="product" if node.op in _PRODUCTS else "other"
+            )
+            info.kernels[operator if node.op == "torch" else f"native {operator}"] = 1
+            if node.op in _PRODUCTS:
+                names = [layer.name for layer in layers] or [site.module]
+                info.calls, info.flops = 1, sum(flops.pop(name, 0) for name in names)
+            costs[site] = Cost(calls=1)
+        costs[site].seconds += taken
+    costs[Site("", PYTHON, "")] = Cost(max(0.0, total - sum(by_node.values())), 1)
+    return replace(timings, costs=costs, spans=[("", 0.0, total)])
+
+
+def unreached(model: nn.Module) -> dict[str, str]:
+    """By module: why it has no graph."""
+    runtime = runtime_of(model)
+    return {
+        graphs.name: f"it has no graph, because {kind.refusal}"
+        for graphs in (runtime.all_graphs() if runtime else ())
+        for kind in graphs.kinds.values()
+        if kind.refusal and not graphs.versions
     }
-    # A pool or a norm that its kernel declined has run one of torch's operators.
-    on_torch = {site.module for site in timings.costs if site.operator not in _AROUND_A_KERNEL}
-    others = {name: module for module, name in plan.names.items() if has_kernel(module)}
-    if "native" in plan.families:
-        native |= dict.fromkeys(others.keys() - on_torch, "native")
-    costs = {}
-    for site, cost in timings.costs.items():
-        if site.operator == PYTHON and site.module in native:
-            site = site._replace(operator=native[site.module])
-            multiplies = isinstance(others.get(site.module), nn.ConvTranspose2d | None)
-            profiler.sites[site] = SiteInfo(kind="product" if multiplies else "other")
-            profiler.sites[site].kernels[f"native {site.operator}"] = 1
-        costs[site] = cost
-    return replace(timings, costs=costs)
-
-
-def unreached(plan: Plan, layers: list[LayerProfile]) -> dict[str, str]:
-    """To the passes' own reasons, add those for the layers that no pass looks at."""
-    modules = {name: module for module, name in plan.names.items()}
-    found = dict(plan.reasons)
-    for row in layers:
-        if row.module in modules and (reason := _reason(plan, modules[row.module], row)):
-            found[row.module] = reason
-    return found
-
-
-def _reason(plan: Plan, module: nn.Module, row: LayerProfile) -> str | None:
-    if row.gflops and plan.swapped and not isinstance(module, LAYERS):
-        if any(inner in plan.inside_builtin for inner in module.children()):
-            return f"torch's {row.type} reads its layers' weights directly"
-        if any(True for _ in module.parameters(recurse=False)):
-            return f"only plain conv and linear layers get other kernels, and it is a {row.type}"
-    block = row.module.rpartition(".")[0]
-    if type(module).__module__ in _FUSIBLE and block in plan.unfused:
-        return f"the block around it is not fused: {plan.unfused[block]}"
-    return None

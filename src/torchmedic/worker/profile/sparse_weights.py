@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from torchmedic.kernels.sparse import density, is_sparse, own_tensors, to_csr, worth_csr
 from torchmedic.records.observation import SparseWeight
-from torchmedic.runtime.weights import density, is_sparse, own_tensors, to_csr, worth_csr
 from torchmedic.worker.profile.memory_tracker import size_of
 from torchmedic.worker.profile.operator_kinds import format_of
 from torchmedic.worker.profile.rates import fastest, steady_clock

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from torchmedic.kernels.sparse import own_tensors
 from torchmedic.records.observation import LayerProfile, OperatorProfile
-from torchmedic.runtime.weights import own_tensors
 from torchmedic.worker.profile.operator_kinds import is_fallback
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.source import first_line

@@ -13,6 +13,7 @@ from torchmedic.catalog.metrics import Answer
 from torchmedic.worker.call import Call
 from torchmedic.worker.load.padded_outputs import output_masks
 from torchmedic.worker.repeatable import buffers_kept, seed_all
+from torchmedic.worker.settling import settled
 from torchmedic.worker.verify.generation import Generated, Steps, recording, teacher_forced
 
 
@@ -34,7 +35,7 @@ class Asker:
 
     def ask(self, model: nn.Module, steps: Steps, prepare: Callable[[Call], Call]) -> Answer:
         call = teacher_forced(self.call, steps) if steps else self.call
-        return self._answer(_run(model, prepare(call)), steps)
+        return self._answer(settled(model, lambda: _run(model, prepare(call))), steps)
 
     def _answer(self, output: Any, steps: Steps) -> Answer:
         answer = Answer(self.original, self.call, output, {}, {}, _batch_sizes(self.call))

@@ -1,32 +1,48 @@
 """The weights that a worker holds: their size, their precision and their fingerprint."""
 
+from dataclasses import replace
+
 from torchmedic.records.protocol.score import (
     FingerprintWeights,
     InspectWeights,
     SetPrecisions,
     Weights,
 )
-from torchmedic.runtime import precision
+from torchmedic.records.run import Variant
 from torchmedic.runtime.fingerprint import weights_fingerprint
-from torchmedic.runtime.tuning import plan_of
+from torchmedic.runtime.model import runtime_of
 from torchmedic.worker.handlers import handles
+from torchmedic.worker.settling import versions_for
 from torchmedic.worker.state import State
 
 
 @handles(InspectWeights)
 def inspect_weights(state: State) -> Weights:
-    plan = plan_of(state.model)
-    if plan is None:
-        return Weights(sum(w.numel() * w.element_size() for w in state.model.parameters()), {})
-    return Weights(precision.weight_bytes(plan), precision.precisions(plan))
+    """The size is that of the weights which a call reads, packed or not."""
+    probe = state.requests.probe("data" if state.requests.has_data else "random", "small")
+    layers = [layer for each in versions_for(state.model, probe) for layer in each.lowered.layers]
+    sizes = {
+        id(weight): weight.numel() * weight.element_size() for weight in state.model.parameters()
+    }
+    packed = {}
+    for layer in layers:
+        if layer.precision not in (None, "float32"):
+            packed[layer.name] = layer.kernel.packed.nbytes  # type: ignore[attr-defined]
+            sizes |= dict.fromkeys(map(id, layer.weight.sources), 0)
+    for module in state.model.modules():
+        if hasattr(module, "num_embeddings"):  # It may be tied to a layer that was quantised.
+            sizes |= {id(weight): weight.nbytes for weight in module.parameters()}
+    precisions = {layer.name: layer.precision for layer in layers if layer.precision}
+    return Weights(sum(sizes.values()) + sum(packed.values()), precisions)
 
 
 @handles(SetPrecisions)
 def set_precisions(state: State, precisions: dict[str, str]) -> None:
-    plan = plan_of(state.model)
-    assert plan is not None
-    for name, value in precisions.items():
-        precision.set_precision(plan, name, value)
+    runtime = runtime_of(state.model)
+    assert runtime is not None
+    context, changed = runtime.context, {name: {"precision": p} for name, p in precisions.items()}
+    hints = Variant({}, context.options.hints).with_layers(changed).layers
+    runtime.lower_again(replace(context.options, hints=hints))
 
 
 @handles(FingerprintWeights)

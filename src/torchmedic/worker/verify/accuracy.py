@@ -25,7 +25,6 @@ from torchmedic.records.protocol.verify import (
     RunOriginal,
     SecondReference,
 )
-from torchmedic.runtime.origin import Origin
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.padding import padded_share
 from torchmedic.worker.load.requests import Call
@@ -82,7 +81,7 @@ def run_original(state: State, probe: ProbeInput, path: str, plain: bool = False
     if plain:
         seed_all()
         with torch.inference_mode():
-            outputs, random = references.run(Origin(""), call, False)
+            outputs, random = references.run("", call, False)
         expected = Expected(outputs, floor(references.dtype), {}, random=random)
     else:
         expected = ask_original(state.original, call, references.dtype, probe.padding_id)

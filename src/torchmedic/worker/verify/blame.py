@@ -22,7 +22,6 @@ from torchmedic.calls.trees import leaves, map_tensors, tensors
 from torchmedic.core.faults import Difference, Fault
 from torchmedic.records.protocol.verify import CheckOptions
 from torchmedic.runtime.denormals import denormal_mode
-from torchmedic.runtime.origin import Origin
 from torchmedic.runtime.structure import is_builtin
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
@@ -37,13 +36,9 @@ _SMALL_INPUT = 2**22
 _TIES = 1e-4
 
 
-def innermost(origins: Mapping[nn.Module, Origin]) -> list[nn.Module]:
-    """The modules that compute on their own: leaves, fused groups and torch's composite layers."""
-    return [
-        module
-        for module, origin in origins.items()
-        if origin.graph or is_builtin(module) or not any(module.named_children())
-    ]
+def innermost(origins: Mapping[nn.Module, str]) -> list[nn.Module]:
+    """The modules that compute on their own: leaves, and torch's composite layers."""
+    return [module for module in origins if is_builtin(module) or not any(module.named_children())]
 
 
 def _overwrite(output: Any, expected: Flat) -> Any:
@@ -84,7 +79,7 @@ class LayerCheck:
     """After `run`, `faults` lists the layers that were wrong alone, innermost and first first."""
 
     references: References
-    origins: Mapping[nn.Module, Origin]
+    origins: Mapping[nn.Module, str]
     options: CheckOptions
     # Where the padding is in the output of the whole model.
     masks: Masks = field(default_factory=dict)
@@ -133,7 +128,7 @@ class LayerCheck:
         elif verdict.wrong and verdict.excusable:
             self.sensitive.add(module)
         elif verdict.wrong or (self.twice and not random):
-            fault = new_fault(self.references, origin.name, verdict.found, verdict.allowed)
+            fault = new_fault(self.references, origin, verdict.found, verdict.allowed)
             varies, kernel = self._repeat(forward, before, snapshot(got))
             if verdict.wrong or varies:
                 fault = replace(fault, wrong=verdict.wrong, varies=varies, kernel=kernel)
@@ -146,7 +141,7 @@ class LayerCheck:
         self, module: nn.Module, call: Call, got: Flat, plain: Flat, random: bool
     ) -> _Verdict:
         origin, dtype = self.origins[module], self.references.dtype
-        masks = self.masks if origin == Origin("") else {}
+        masks = self.masks if origin == "" else {}
         allowed = max(self.options.tolerance or 0, floor(dtype))
         if not masks and agrees(got, plain, dtype):
             return _Verdict(plain, Difference(), allowed, wrong=False)
@@ -176,7 +171,7 @@ class LayerCheck:
         if self.options.float64:
             return True
         origin = self.origins[module]
-        single = origin.graph is not None or not any(self.references.twin(origin, False).children())
+        single = not any(self.references.twin(origin, False).children())
         small = sum(tensor.numel() for tensor in tensors(call)) <= _SMALL_INPUT
         return small and (single or is_builtin(module))
 

@@ -152,7 +152,7 @@ def capture(state: State, probe: ProbeInput, module: str, backward: bool, data: 
 
     seed_all()
     call = state.prepare(make_call(state.requests, state.original, probe))
-    layers = [layer for layer, origin in state.origins.items() if origin.name == module]
+    layers = [layer for layer, origin in state.origins.items() if origin == module]
     try:
         with ExitStack() as stack:
             for context in (torch.no_grad, *getattr(state.model, "contexts", ())):

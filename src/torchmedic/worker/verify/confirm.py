@@ -15,7 +15,6 @@ from torchmedic.calls.difference import (
 )
 from torchmedic.core.faults import Difference
 from torchmedic.records.protocol.verify import Agreement, CheckOptions, SecondReference
-from torchmedic.runtime.origin import Origin
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.repeatable import seed_all
 from torchmedic.worker.verify.comparison import compare, with_masked_from
@@ -23,7 +22,7 @@ from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.verdict import VariantCheck, origins_of
 
-_ROOT = Origin("")
+_ROOT = ""
 
 
 @torch.inference_mode()

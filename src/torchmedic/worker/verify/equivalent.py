@@ -11,7 +11,6 @@ from torchmedic.calls.trees import tensors
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Fault
 from torchmedic.records.protocol.verify import CheckOptions
-from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.load.requests import Call, as_calls
 from torchmedic.worker.repeatable import Generators, run_once
 from torchmedic.worker.verify.confirm import confirm
@@ -80,9 +79,7 @@ def _compare(
     # Only a model of the same structure has layers that can be checked against their namesakes.
     alike = _outline(references.model) == _outline(other)
     options = CheckOptions(layers=alike, tolerance=tolerance)
-    plan = plan_of(other)
-    origins = plan.origins if plan else origins_of(other)
-    check = VariantCheck(other, origins if alike else {}, references, call, options)
+    check = VariantCheck(other, origins_of(other) if alike else {}, references, call, options)
     check.side_effects = side_effects
     report = check.outputs(replace(expected, types=None))
     if report.faults:

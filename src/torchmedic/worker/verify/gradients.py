@@ -21,7 +21,6 @@ from torchmedic.calls.difference import (
 )
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.runtime.origin import Origin
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
@@ -129,7 +128,7 @@ class GradientCheck:
     """After `run`, `faults` lists the modules with a wrong gradient, and `error` is the worst."""
 
     references: References
-    origins: Mapping[nn.Module, Origin]
+    origins: Mapping[nn.Module, str]
     note: Callable[..., None]
     name_kernels: bool = False
     tolerance: float = 0.0
@@ -178,7 +177,7 @@ class GradientCheck:
         if not plain:
             return
         exact = self._reference(module, call, replies, True) or plain
-        self.note(running=origin.name, backward=True)
+        self.note(running=origin, backward=True)
         got = differentiate(module, call, replies)
         self.checked += 1
         worst: tuple[float, str, Difference, float] | None = None
@@ -199,6 +198,6 @@ class GradientCheck:
         if worst:
             with watch_kernels(self.name_kernels) as kernels:
                 differentiate(module, call, replies)
-            fault = new_fault(self.references, origin.name, worst[2], worst[3])
+            fault = new_fault(self.references, origin, worst[2], worst[3])
             self.faults.append(replace(fault, gradient=worst[1], kernel=", ".join(kernels) or None))
         self.note(running=None, backward=False)

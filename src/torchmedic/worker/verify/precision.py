@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from torchmedic.calls.difference import difference, flatten, is_discrete, sensitivity_limit
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.runtime.origin import Origin
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.repeatable import copy_call
@@ -68,7 +67,7 @@ class _Decisions(TorchFunctionMode):
 
 def _loss(references: References, name: str, call: Call, masks: Masks) -> Difference | None:
     """How far the module `name` is from float64 on this call, if that is far."""
-    origin, decisions, limit = Origin(name), _Decisions(), sensitivity_limit(references.dtype)
+    origin, decisions, limit = name, _Decisions(), sensitivity_limit(references.dtype)
     with suppress(Exception):  # It cannot run alone, or float64 cannot follow it.
         plain, _ = references.run(origin, call, False, not name, decisions)
         decisions.replaying = True
@@ -81,7 +80,7 @@ def _loss(references: References, name: str, call: Call, masks: Masks) -> Differ
 
 def _calls_of_parts(references: References, name: str, call: Call) -> list[tuple[str, Call]]:
     """The calls that the module `name` makes itself to the modules within it."""
-    module = references.twin(Origin(name), False)
+    module = references.twin(name, False)
     names = {part: path for path, part in module.named_modules(prefix=name) if part is not module}
     calls: list[tuple[str, Call]] = []
     running: list[nn.Module] = []
@@ -96,7 +95,7 @@ def _calls_of_parts(references: References, name: str, call: Call) -> list[tuple
             running.pop()
 
     with intercepted(names, record):
-        references.run(Origin(name), call, False, not name)
+        references.run(name, call, False, not name)
     return calls
 
 

@@ -16,7 +16,6 @@ from torchmedic.calls.difference import Flat, agrees, dense, flatten, snapshot
 from torchmedic.calls.trees import map_tensors
 from torchmedic.runtime.copying import clone
 from torchmedic.runtime.denormals import denormal_mode
-from torchmedic.runtime.origin import Origin
 from torchmedic.runtime.structure import float_dtype
 from torchmedic.runtime.switches import fastpath_off, onednn_off
 from torchmedic.worker.load.requests import Call
@@ -71,7 +70,7 @@ class References:
         # start from the same state, so the unchanged copy shows how faithful the other two are.
         with torch.inference_mode(False):
             self._unchanged, self._for_plain, self._for_exact = (clone(model) for _ in range(3))
-        self._twins: dict[tuple[Origin, bool], nn.Module] = {}
+        self._twins: dict[tuple[str, bool], nn.Module] = {}
 
     def compute_dtype(self, exact: bool) -> torch.dtype:
         return torch.float64 if exact else torch.float32 if self.narrow else self.dtype
@@ -108,14 +107,16 @@ class References:
                 module.register_forward_hook(lambda m, args, out: map_tensors(self._rounded, out))
         return model
 
-    def twin(self, origin: Origin, exact: bool) -> nn.Module:
+    def twin(self, origin: str, exact: bool) -> nn.Module:
         if (origin, exact) not in self._twins:
-            self._twins[origin, exact] = origin.twin(self.exact if exact else self.plain)
+            model = self.exact if exact else self.plain
+            # TorchScript has no get_submodule, and is only ever checked whole.
+            self._twins[origin, exact] = model.get_submodule(origin) if origin else model
         return self._twins[origin, exact]
 
     def run(
         self,
-        origin: Origin,
+        origin: str,
         call: Call,
         exact: bool,
         hooks: bool = True,
@@ -144,7 +145,7 @@ class References:
     def _rounded(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype).float() if tensor.dtype == torch.float32 else tensor
 
-    def in_float64(self, origin: Origin, call: Call, hooks: bool = True) -> Flat | None:
+    def in_float64(self, origin: str, call: Call, hooks: bool = True) -> Flat | None:
         try:
             return self.run(origin, call, True, hooks)[0]
         except Exception:  # An operator lacks a float64 kernel, or the code insists on its type.

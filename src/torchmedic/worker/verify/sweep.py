@@ -12,7 +12,6 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.core.faults import Fault
 from torchmedic.records.protocol.verify import CheckOptions, ProbeInput, Sweep, SweptVariant
 from torchmedic.records.run import Variant
-from torchmedic.runtime.origin import Origin
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import variant
@@ -54,8 +53,8 @@ def _judge(
 @torch.inference_mode()
 def _reference(references: References, call: Call) -> Expected:
     """A sweep asks about torch's kernels, so float64 judges and the operator as it is does not."""
-    plain, random = references.run(Origin(""), call, False)
-    exact = (None if random else references.in_float64(Origin(""), call)) or plain
+    plain, random = references.run("", call, False)
+    exact = (None if random else references.in_float64("", call)) or plain
     allowed = allowed_error(references.dtype, difference(plain, exact).error)
     return Expected(exact, allowed, {}, agreement="agrees")
 

@@ -12,7 +12,6 @@ from torchmedic.calls.difference import Flat, difference, flatten, snapshot
 from torchmedic.calls.trees import leaves, tensors
 from torchmedic.core.faults import Difference
 from torchmedic.records.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
-from torchmedic.runtime.origin import Origin
 from torchmedic.worker.generation import first_steps
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
@@ -33,9 +32,9 @@ _CHECKED_STEPS = 3
 _ANY_FINITE_ERROR = 1e30
 
 
-def origins_of(model: nn.Module) -> dict[nn.Module, Origin]:
+def origins_of(model: nn.Module) -> dict[nn.Module, str]:
     """For a model whose modules each stand for their namesake."""
-    return {module: Origin(name) for name, module in model.named_modules()}
+    return {module: name for name, module in model.named_modules()}
 
 
 def _describe_strides(tensor: Tensor) -> Strides:
@@ -56,7 +55,7 @@ class VariantCheck:
     """`model` is the variant; `origins` say what its modules stand for in `references.model`."""
 
     model: nn.Module
-    origins: Mapping[nn.Module, Origin]
+    origins: Mapping[nn.Module, str]
     references: References
     call: Call
     options: CheckOptions
@@ -77,7 +76,7 @@ class VariantCheck:
         recent: list[str] = []
 
         def announce(module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
-            stack.append((module in layers, self.origins[module].name))
+            stack.append((module in layers, self.origins[module]))
             self.note(running=stack[-1][1], in_layer=stack[-1][0])
             output = call.to(forward)
             is_layer, name = stack.pop()
@@ -148,7 +147,7 @@ class VariantCheck:
     def _check_layers(
         self, modules: list[nn.Module], expected: Expected, hand_on: bool, twice: bool
     ) -> LayerCheck:
-        origins = {**self.origins, self.model: Origin("")}
+        origins = {**self.origins, self.model: ""}
         wrapper = None if self.model in self.origins else self.model
         check = LayerCheck(
             self.references, origins, self.options, expected.masks, wrapper, hand_on, twice

@@ -76,3 +76,12 @@ void apply_function(const struct activation *activation, float *values, int64_t 
         break;
     }
 }
+
+void activate(const struct activation *activation, float *values, int64_t rows, int64_t columns,
+              int64_t stride) {
+    if (activation && activation->kind == CLAMP) {
+        FOR_EACH_VALUE(clamp(x, activation->low, activation->high));
+    } else if (activation) {
+        apply_function(activation, values, rows, columns, stride);
+    }
+}

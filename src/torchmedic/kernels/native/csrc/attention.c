@@ -1,150 +1,186 @@
 /* Scaled dot-product attention. A task is one block of queries of one head.
  *
  * A head's keys and values are packed as panels in scratch memory. A block's scores stay in the
- * cache from the first product, through the softmax, to the second.
+ * cache from the first product, through the softmax, to the second. A few queries, as in decoding,
+ * do not pay for packing, and read the keys and values where they lie.
  */
-#include <math.h>
+#include "attention.h"
 
-#include "exponential.h"
-#include "lanes.h"
+#include "convert.h"
+#include "half.h"
+#include "matmul.h"
 #include "product.h"
-#include "shapes.h"
+#include "softmax.h"
 #include "threads.h"
 
-static const int64_t BLOCK_QUERIES = 24;
+#define BLOCK_QUERIES 24
+static const int64_t MIN_QUERIES_FOR_PACKING = 6;
 
 struct plan {
     struct attention attention;
+    int packs;
     int64_t blocks;
     int64_t key_floats, value_floats, score_stride;
 };
 
-static float *row_of(const struct heads *tensor, struct place head, int64_t row) {
-    return tensor->values + head.image * tensor->batch_stride + head.y * tensor->head_stride +
-           row * tensor->row_stride;
+/* The keys from `begin` up to `end`. */
+struct span {
+    int64_t begin, end;
+};
+
+static void *row_of(const struct heads *tensor, struct place head, int64_t row) {
+    int64_t offset = head.image * tensor->batch_stride + head.y * tensor->head_stride;
+    return tensor->values + (offset + row * tensor->row_stride) * element_bytes((int)tensor->type);
 }
 
-/* The keys become the columns of panels. */
-static void pack_keys(const struct attention *a, struct place head, float *panels) {
-    int64_t depth = a->depth, stride = a->key.row_stride;
+/* The keys become the columns of panels. `wide` has room for a panel. */
+static void pack_keys(const struct attention *a, struct place head, float *panels, float *wide) {
     for (int64_t first = 0; first < a->keys; first += PANEL) {
-        int64_t keys = min(PANEL, a->keys - first), width = round_up(keys, LANES);
-        const float *source = row_of(&a->key, head, first);
-        float *target = panels + first * depth;
-        for (int64_t key = 0; key < keys; key += LANES) {
-            for (int64_t d = 0; d < depth; d += LANES) {
-                vec square[LANES];
-                UNROLL
-                for (int i = 0; i < LANES; i++) {
-                    square[i] = splat(0);
-                    if (key + i < keys)
-                        square[i] = load_up_to(source + (key + i) * stride + d, depth - d);
-                }
-                transpose(square);
-                UNROLL
-                for (int i = 0; i < LANES; i++) {
-                    if (d + i < depth)
-                        store(target + (d + i) * width + key, square[i]);
-                }
-            }
+        int64_t keys = min(PANEL, a->keys - first), stride = a->key.row_stride;
+        const float *source = wide;
+        if (a->key.type == FLOAT32) {
+            source = row_of(&a->key, head, first);
+        } else {
+            stride = a->depth;
+            for (int64_t key = 0; key < keys; key++)
+                read_floats(wide + key * stride, row_of(&a->key, head, first + key),
+                            (int)a->key.type, 1, a->depth);
         }
+        pack_transposed(panels + first * a->depth, source, stride, keys, a->depth);
     }
 }
 
 static void pack_values(const struct attention *a, struct place head, float *panels) {
+    int type = (int)a->value.type;
     for (int64_t first = 0; first < a->depth; first += PANEL) {
-        int64_t columns = min(PANEL, a->depth - first);
+        int64_t end = min(first + PANEL, a->depth);
         for (int64_t key = 0; key < a->keys; key++) {
-            const float *source = row_of(&a->value, head, key) + first;
-            for (int64_t c = 0; c < columns; c += LANES, panels += LANES)
-                store(panels, load_up_to(source + c, columns - c));
+            const char *source = row_of(&a->value, head, key);
+            for (int64_t c = first; c < end; c += LANES, panels += LANES)
+                store(panels, load_as_float(type, source + c * element_bytes(type), end - c));
         }
     }
 }
 
-/* Scales and masks one row of scores, and fills it with minus infinity from `visible` up to whole
- * vectors. Returns what to subtract before the exponential. */
-static vec prepare_scores(float *scores, int64_t keys, int64_t visible, float scale,
-                          const float *mask) {
-    vec largest = splat(-INFINITY);
-    for (int64_t i = 0; i < keys; i += LANES) {
-        vec score = load(scores + i) * scale;
-        if (mask)
-            score += load_up_to(mask + i, keys - i);
-        if (visible - i < LANES)
-            score = keep_first(score, visible - i, splat(-INFINITY));
-        store(scores + i, score);
-        largest = at_least(largest, score);
+/* Leaves out the keys at either end that the mask hides from all of these queries, as with padding
+ * or a sliding window. The span starts a panel. */
+static struct span visible_keys(const struct attention *a, struct place head, int64_t first,
+                                int64_t queries) {
+    int64_t keys = a->causal ? min(a->keys, first + queries) : a->keys;
+    if (!a->mask.values)
+        return (struct span){0, keys};
+    struct span seen = {keys - 1, 1};
+    for (int64_t row = 0; row < (a->mask.row_stride ? queries : 1); row++) {
+        const float *mask = row_of(&a->mask, head, first + row);
+        int64_t begin = 0, end = keys;
+        while (begin < seen.begin && mask[begin] == -INFINITY)
+            begin++;
+        while (end > seen.end && mask[end - 1] == -INFINITY)
+            end--;
+        seen = (struct span){begin, end};
     }
-    largest = largest_lane(largest);
-    return largest[0] == -INFINITY ? splat(0) : largest;
+    return (struct span){min(seen.begin, seen.end - 1) / PANEL * PANEL, seen.end};
 }
 
-/* The softmax but for its division. Returns the factor that is left: as in torch, 0 for a query
- * whose keys are all masked. */
-static float exponentiate(float *scores, int64_t keys, vec shift) {
-    vec sum = splat(0);
-    for (int64_t i = 0; i < keys; i += LANES) {
-        vec weight = exponential(load(scores + i) - shift);
-        store(scores + i, weight);
-        sum += weight;
+static void score(const struct plan *plan, struct place head, struct matmul product,
+                  struct span keys, const float *panels) {
+    const struct attention *a = &plan->attention;
+    if (!plan->packs) {
+        product.right =
+            row_of(&a->key, (struct place){head.image, head.y / a->group, 0}, keys.begin);
+        product.right_type = a->key.type;
+        product.column_stride = a->key.row_stride;
+        multiply_by_dots(&product, 0, keys.end - keys.begin);
+        return;
     }
-    float total = sum_of_lanes(sum)[0];
-    return total == 0 ? 0 : 1 / total;
+    struct prefetcher idle;
+    clear_spans(&idle);
+    for (int64_t key = keys.begin; key < keys.end; key += PANEL) {
+        multiply(&(struct product){
+            .rows = product.rows,
+            .depth = a->depth,
+            .columns = round_up(min(PANEL, a->keys - key), LANES),
+            .input = product.left,
+            .input_stride = product.left_stride,
+            .panel = panels + key * a->depth,
+            .output = product.output + key - keys.begin,
+            .output_stride = product.output_stride,
+            .ahead = &idle,
+        });
+    }
+}
+
+static void mix_values(const struct plan *plan, struct place head, struct matmul product,
+                       struct span keys, const float *panels) {
+    const struct attention *a = &plan->attention;
+    if (!plan->packs) {
+        product.right =
+            row_of(&a->value, (struct place){head.image, head.y / a->group, 0}, keys.begin);
+        product.right_type = a->value.type;
+        product.depth_stride = a->value.row_stride;
+        multiply_by_rows(&product, 0, a->depth);
+        return;
+    }
+    struct prefetcher idle;
+    clear_spans(&idle);
+    for (int64_t column = 0; column < a->depth; column += PANEL) {
+        int64_t columns = min(PANEL, a->depth - column);
+        multiply(&(struct product){
+            .rows = product.rows,
+            .depth = product.depth,
+            .columns = columns,
+            .input = product.left,
+            .input_stride = product.left_stride,
+            .panel = panels + column * a->keys + keys.begin * round_up(columns, LANES),
+            .output = product.output + column,
+            .output_stride = product.output_stride,
+            .ahead = &idle,
+        });
+    }
 }
 
 static void attend(const struct plan *plan, struct place head, int64_t first, int64_t queries,
                    float *scratch) {
     const struct attention *a = &plan->attention;
-    const float *keys = scratch, *values = scratch + plan->key_floats;
     float *scores = scratch + plan->key_floats + plan->value_floats;
-    struct prefetcher idle;
-    clear_spans(&idle);
-    int64_t used_keys = a->causal ? min(a->keys, first + queries) : a->keys;
+    float *output = row_of(&a->output, head, first);
+    struct span keys = visible_keys(a, head, first, queries);
+    int64_t count = keys.end - keys.begin, stride = plan->score_stride;
+    score(plan, head,
+          (struct matmul){.rows = queries,
+                          .depth = a->depth,
+                          .left = row_of(&a->query, head, first),
+                          .left_stride = a->query.row_stride,
+                          .output = scores,
+                          .output_stride = stride},
+          keys, scratch);
 
-    for (int64_t key = 0; key < used_keys; key += PANEL) {
-        multiply(&(struct product){
-            .rows = queries,
-            .depth = a->depth,
-            .columns = round_up(min(PANEL, a->keys - key), LANES),
-            .input = row_of(&a->query, head, first),
-            .input_stride = a->query.row_stride,
-            .panel = keys + key * a->depth,
-            .output = scores + key,
-            .output_stride = plan->score_stride,
-            .ahead = &idle,
-        });
-    }
-
-    vec shifts[queries];
-    float factors[queries];
+    vec shifts[BLOCK_QUERIES];
+    float totals[BLOCK_QUERIES];
     for (int64_t row = 0; row < queries; row++) {
-        const float *mask = a->mask.values ? row_of(&a->mask, head, first + row) : NULL;
-        int64_t visible = a->causal ? min(used_keys, first + row + 1) : used_keys;
-        shifts[row] = prepare_scores(scores + row * plan->score_stride, used_keys, visible,
-                                     (float)a->scale, mask);
+        const float *mask = NULL;
+        if (a->mask.values)
+            mask = (const float *)row_of(&a->mask, head, first + row) + keys.begin;
+        int64_t visible = a->causal ? min(count, first + row + 1 - keys.begin) : count;
+        vec largest = prepare_scores(scores + row * stride, count, visible, (float)a->scale, mask);
+        shifts[row] = largest[0] == -INFINITY ? splat(0) : largest;
     }
     for (int64_t row = 0; row < queries; row++)
-        factors[row] = exponentiate(scores + row * plan->score_stride, used_keys, shifts[row]);
+        totals[row] = exponentiate(scores + row * stride, count, shifts[row]);
 
-    for (int64_t column = 0; column < a->depth; column += PANEL) {
-        multiply(&(struct product){
-            .rows = queries,
-            .depth = used_keys,
-            .columns = min(PANEL, a->depth - column),
-            .input = scores,
-            .input_stride = plan->score_stride,
-            .panel = values + column * a->keys,
-            .output = row_of(&a->output, head, first) + column,
-            .output_stride = a->output.row_stride,
-            .ahead = &idle,
-        });
-    }
-    for (int64_t row = 0; row < queries; row++) {
-        float *output = row_of(&a->output, head, first + row);
+    mix_values(plan, head,
+               (struct matmul){.rows = queries,
+                               .depth = count,
+                               .left = scores,
+                               .left_stride = stride,
+                               .output = output,
+                               .output_stride = a->output.row_stride},
+               keys, scratch + plan->key_floats);
+    for (int64_t row = 0; row < queries; row++, output += a->output.row_stride) {
+        /* As in torch, a query whose keys are all masked gets zeros. */
+        float factor = totals[row] == 0 ? 0 : 1 / totals[row];
         for (int64_t c = 0; c < a->depth; c += LANES)
-            store_up_to(output + c, load_up_to(output + c, a->depth - c) * factors[row],
-                        a->depth - c);
+            store_up_to(output + c, load_up_to(output + c, a->depth - c) * factor, a->depth - c);
     }
 }
 
@@ -154,10 +190,11 @@ static enum status run_attention_tasks(const void *context, int64_t begin, int64
     const struct attention *a = &plan->attention;
     struct place at = place_at(begin, a->heads, plan->blocks);
     for (int64_t task = begin; task < end; task++, advance(&at, a->heads, plan->blocks)) {
-        if (task == begin || (at.x == 0 && at.y % a->group == 0)) {
+        if (plan->packs && (task == begin || (at.x == 0 && at.y % a->group == 0))) {
             struct place shared = {at.image, at.y / a->group, 0};
-            pack_keys(a, shared, scratch);
-            pack_values(a, shared, scratch + plan->key_floats);
+            float *values = scratch + plan->key_floats;
+            pack_keys(a, shared, scratch, values);
+            pack_values(a, shared, values);
         }
         int64_t first = at.x * BLOCK_QUERIES;
         attend(plan, at, first, min(BLOCK_QUERIES, a->queries - first), scratch);
@@ -165,13 +202,16 @@ static enum status run_attention_tasks(const void *context, int64_t begin, int64
     return OK;
 }
 
-enum status tm_attention(const struct attention *a) {
+enum status run_attention(const struct attention *a) {
     struct plan plan = {.attention = *a, .blocks = divide_up(a->queries, BLOCK_QUERIES)};
-    plan.key_floats = spread_stride(round_up(a->keys, LANES) * a->depth);
-    plan.value_floats = spread_stride(round_up(a->depth, LANES) * a->keys);
+    plan.packs = a->queries >= MIN_QUERIES_FOR_PACKING;
+    if (plan.packs) {
+        plan.key_floats = spread_stride(round_up(a->keys, LANES) * a->depth);
+        plan.value_floats = spread_stride(round_up(a->depth, LANES) * a->keys);
+    }
     plan.score_stride = spread_stride(a->keys);
     int64_t scratch = plan.key_floats + plan.value_floats + BLOCK_QUERIES * plan.score_stride;
-    int64_t heads = a->batch * a->heads;
-    int64_t threads = threads_for(2 * heads * a->queries * a->keys * a->depth);
+    int64_t heads = a->batch * a->heads, rows = max(a->queries, REGISTER_ROWS);
+    int64_t threads = threads_for(2 * heads * rows * a->keys * a->depth);
     return run_tasks(run_attention_tasks, &plan, heads * plan.blocks, threads, scratch);
 }

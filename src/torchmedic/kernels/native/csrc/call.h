@@ -16,4 +16,7 @@ struct call {
 typedef enum status kernel_function(const struct call *call);
 
 kernel_function run_conv, run_stem, run_depthwise, run_winograd, run_max_pool, run_quantized,
-    run_half_linear, run_transposed, run_mean_pool, run_layer_norm, run_rms_norm;
+    run_transposed;
+
+/* The size of a layer's output along the axis of `window`. */
+int64_t length_after(const struct layer *layer, const struct window *window, int64_t length);

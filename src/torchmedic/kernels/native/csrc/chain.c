@@ -26,12 +26,7 @@ static kernel_function *const KERNELS[] = {
     [INT8_WEIGHTS] = run_quantized,
     [INT4] = run_quantized,
     [BFLOAT16] = run_quantized,
-    [BFLOAT16_WEIGHTS] = run_half_linear,
-    [FLOAT16_WEIGHTS] = run_half_linear,
     [TRANSPOSED] = run_transposed,
-    [MEAN_POOL] = run_mean_pool,
-    [LAYER_NORM] = run_layer_norm,
-    [RMS_NORM] = run_rms_norm,
 };
 
 struct chain {
@@ -146,11 +141,10 @@ static enum status run_chain(struct chain *chain) {
     return run_tasks(run_chain_tasks, chain, tasks, threads, chain->total_floats);
 }
 
-static int64_t length_after(const struct layer *layer, const struct window *window,
-                            int64_t length) {
+int64_t length_after(const struct layer *layer, const struct window *window, int64_t length) {
     if (layer->kernel == TRANSPOSED)
         return length * window->stride;
-    return layer->kernel == MEAN_POOL ? 1 : output_length(window, length);
+    return output_length(window, length);
 }
 
 enum status tm_run(const struct request *request) {

@@ -9,7 +9,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum status { OK, OUT_OF_MEMORY };
+enum status { OK, OUT_OF_MEMORY, DECLINED };
 
 enum kernel {
     CONV,
@@ -22,12 +22,7 @@ enum kernel {
     INT8,
     INT8_WEIGHTS,
     BFLOAT16,
-    BFLOAT16_WEIGHTS,
-    FLOAT16_WEIGHTS,
     TRANSPOSED,
-    MEAN_POOL,
-    LAYER_NORM,
-    RMS_NORM,
     INT4,
 };
 
@@ -63,7 +58,6 @@ struct layer {
     struct window y, x;
     struct activation activation;
     const struct microkernel *microkernel; /* Of a quantised kernel. */
-    double epsilon;                        /* Of a norm. */
 };
 
 #define MAX_CHAIN 4
@@ -82,24 +76,6 @@ struct request {
 };
 
 EXPORT enum status tm_run(const struct request *request);
-
-/* A tensor of [batch][head][row][column], whose columns are consecutive. */
-struct heads {
-    float *values;
-    int64_t batch_stride, head_stride, row_stride;
-};
-
-/* output = softmax(scale * query x key^T + mask) x value. `mask.values` may be NULL.
- *
- * Each head of the keys and values serves `group` heads of the query. If `causal`, no query sees
- * a key that comes later than itself. */
-struct attention {
-    struct heads query, key, value, mask, output;
-    int64_t batch, heads, queries, keys, depth, group, causal;
-    double scale;
-};
-
-EXPORT enum status tm_attention(const struct attention *attention);
 
 /* The signatures of torch_parallel_for and torch_get_num_threads. Both return 0 on success. */
 typedef void range_function(int64_t begin, int64_t end, void *context);

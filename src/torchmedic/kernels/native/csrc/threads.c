@@ -2,6 +2,7 @@
 #include "threads.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -86,14 +87,14 @@ struct job {
     task_function *function;
     const void *plan;
     int64_t tasks, threads, scratch_floats;
-    atomic_bool failed;
+    atomic_int status;
 };
 
 static void run_shares(int64_t first_share, int64_t end_share, void *context) {
     struct job *job = context;
     float *scratch = thread_scratch(job->scratch_floats);
     if (!scratch) {
-        job->failed = 1;
+        job->status = OUT_OF_MEMORY;
         return;
     }
     int64_t begin = job->tasks * first_share / job->threads;
@@ -101,18 +102,94 @@ static void run_shares(int64_t first_share, int64_t end_share, void *context) {
     int was_sharing_work = is_sharing_work;
     is_sharing_work |= job->threads > 1;
     level++;
-    if (job->function(job->plan, begin, end, scratch) != OK)
-        job->failed = 1;
+    enum status status = job->function(job->plan, begin, end, scratch);
+    if (status != OK)
+        job->status = status;
     level--;
     is_sharing_work = was_sharing_work;
 }
 
+/* Threads that stay in the pool's parallel region while the first of them hands out jobs.
+ *
+ * The pool may give fewer threads than were asked for, and one may be descheduled. So no share
+ * belongs to a thread: whoever comes first takes it. */
+struct team {
+    team_function *function;
+    void *context;
+    enum status status;
+    struct job *job;
+    _Alignas(CACHE_LINE) atomic_long unclaimed, unfinished;
+    atomic_bool dismissed;
+};
+
+static _Thread_local struct team *led_team;
+static _Thread_local int64_t shared_jobs;
+
+/* After this many turns, a waiting thread lets others have its core. */
+static const int64_t PATIENT_TURNS = 4096;
+
+static void wait_a_moment(int64_t turns) {
+    if (turns > PATIENT_TURNS)
+        sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+static int take_share(struct team *team) {
+    long share = team->unclaimed;
+    if (share == 0 || !atomic_compare_exchange_strong(&team->unclaimed, &share, share - 1))
+        return 0;
+    run_shares(share, share + 1, team->job);
+    team->unfinished--;
+    return 1;
+}
+
+static void join_team(int64_t first_member, int64_t end_member, void *context) {
+    (void)end_member;
+    struct team *team = context;
+    if (first_member == 0) {
+        led_team = team;
+        team->status = team->function(team->context);
+        led_team = NULL;
+        team->dismissed = 1;
+    }
+    for (int64_t turns = 0; !team->dismissed; turns = take_share(team) ? 0 : turns + 1)
+        wait_a_moment(turns);
+}
+
+enum status run_with_team(team_function *function, void *context) {
+    int64_t threads = threads_for(INT64_MAX);
+    if (threads == 1)
+        return function(context);
+    struct team team = {.function = function, .context = context};
+    return pool_parallel_for(0, threads, 1, join_team, &team) == 0 ? team.status : OUT_OF_MEMORY;
+}
+
+static void share_with_team(struct team *team, struct job *job) {
+    team->job = job;
+    team->unfinished = job->threads - 1;
+    team->unclaimed = job->threads - 1;
+    run_shares(0, 1, job);
+    for (int64_t turns = 0; team->unfinished; turns++) {
+        if (!take_share(team))
+            wait_a_moment(turns);
+    }
+}
+
+int64_t shared_job_count(void) {
+    return shared_jobs;
+}
+
 enum status run_tasks(task_function *function, const void *plan, int64_t tasks, int64_t threads,
                       int64_t scratch_floats) {
-    struct job job = {function, plan, tasks, min(threads, tasks), scratch_floats, 0};
+    struct job job = {function, plan, tasks, min(threads, tasks), scratch_floats, OK};
+    shared_jobs += job.threads > 1;
     if (job.threads == 1)
         run_shares(0, 1, &job);
+    else if (led_team)
+        share_with_team(led_team, &job);
     else if (pool_parallel_for(0, job.threads, 1, run_shares, &job) != 0)
         return OUT_OF_MEMORY;
-    return job.failed ? OUT_OF_MEMORY : OK;
+    return (enum status)job.status;
 }

@@ -17,3 +17,10 @@ enum status run_tasks(task_function *function, const void *plan, int64_t tasks, 
 /* Into how many blocks to cut `items`, so that none has more than `block_limit`, and so that the
  * threads get nearly equal shares when each block makes `tasks_per_block` tasks. */
 int64_t count_blocks(int64_t items, int64_t block_limit, int64_t tasks_per_block, int64_t threads);
+
+/* Calls `function` with the pool's threads standing by, so that its jobs need not wake them. */
+typedef enum status team_function(void *context);
+enum status run_with_team(team_function *function, void *context);
+
+/* How many times this thread has shared out tasks. */
+int64_t shared_job_count(void);

@@ -11,6 +11,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
+/* Keeps the compiler from loading a vector again for each instruction that uses it. */
+#if defined(__aarch64__)
+#define IN_REGISTER(x) (void)(x)
+#else
+#define IN_REGISTER(x) __asm__("" : "+v"(x))
+#endif
+
 /* build.py lists LANES and PANEL_VECTORS too, for packing. */
 #if defined(__AVX512F__)
 #include <immintrin.h>

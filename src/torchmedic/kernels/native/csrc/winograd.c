@@ -5,8 +5,8 @@
  * All three stages run on one block of tiles before the next, so the points stay in the cache.
  * A task is one block and one panel of output channels.
  *
- * The weight is [panel][point][input channel][panel width]. The lean form keeps it untransformed,
- * as [panel][input channel][y][x][panel width], and transforms a slice at a time.
+ * The lean form keeps the weight as [panel][input channel][y][x][panel width], and transforms a
+ * slice at a time. The others have [panel][point][input channel][panel width], and then that too.
  */
 #include "winograd.h"
 
@@ -16,7 +16,6 @@
  * from memory, or are transformed, once for each block, which takes a larger block to pay for. */
 static const int64_t CACHED_POINT_FLOATS = 160 * 1024;
 static const int64_t SMALL_BLOCK_TILES = 18;
-static const int64_t LARGE_BLOCK_TILES = 48;
 
 static enum status run_winograd_tasks(const void *context, int64_t begin, int64_t end,
                                       float *scratch) {
@@ -74,7 +73,7 @@ enum status run_winograd(const struct call *call) {
 
     int64_t weights = plan.points * layer->in_channels * layer->out_channels;
     plan.weights_are_cached = !lean && weights <= CACHED_POINT_FLOATS;
-    int64_t block_tiles = plan.weights_are_cached ? SMALL_BLOCK_TILES : LARGE_BLOCK_TILES;
+    int64_t block_tiles = plan.weights_are_cached ? SMALL_BLOCK_TILES : MAX_BLOCK_TILES;
     int64_t threads = threads_for(plan.tiles * weights);
     plan.blocks = count_blocks(plan.tiles, block_tiles, plan.panels, threads);
     int64_t scratch = lay_out_scratch(&plan);

@@ -20,8 +20,12 @@ struct plan {
     int64_t slice_point_stride;
 };
 
+#define MAX_BLOCK_TILES 48
+
 struct block {
     int64_t first_tile, tiles;
+    /* The tiles that are computed directly. winograd_direct.c says why. */
+    char is_uneven[MAX_BLOCK_TILES];
     float *inputs, *products, *slice;
 };
 
@@ -30,9 +34,12 @@ static inline int64_t panel_width(const struct plan *plan, int64_t channel) {
 }
 
 /* The stages, in order. `begin` and `end` are output channels, and `begin` starts a panel. */
-void transform_inputs(const struct plan *plan, const struct block *block);
+void transform_inputs(const struct plan *plan, struct block *block);
 void multiply_points(const struct plan *plan, const struct block *block, int64_t begin,
                      int64_t end);
 void multiply_points_lean(const struct plan *plan, const struct block *block, int64_t begin);
 void transform_outputs(const struct plan *plan, const struct block *block, int64_t begin,
                        int64_t end);
+
+int is_uneven(const struct plan *plan, struct place tile);
+void compute_directly(const struct plan *plan, struct place tile, int64_t begin, int64_t end);

@@ -34,7 +34,7 @@ INLINE void transform_input_tile(int tile, int at_edge, int64_t lanes, const str
     }
 }
 
-INLINE void transform_input_tiles(int tile, const struct plan *plan, const struct block *block) {
+INLINE void transform_input_tiles(int tile, const struct plan *plan, struct block *block) {
     const struct call *call = &plan->call;
     int64_t channels = call->layer->in_channels;
     struct place at = place_at(block->first_tile, plan->tiles_down, plan->tiles_across);
@@ -51,6 +51,7 @@ INLINE void transform_input_tiles(int tile, const struct plan *plan, const struc
             else
                 transform_input_tile(tile, 0, LANES, plan, image + c, top, left, target + c);
         }
+        block->is_uneven[index] = (char)is_uneven(plan, at);
         advance(&at, plan->tiles_down, plan->tiles_across);
     }
 }
@@ -102,7 +103,9 @@ INLINE void transform_output_tiles(int tile, const struct plan *plan, const stru
         int64_t columns = min(tile, call->out_width - left);
         int64_t pixel = (at.image * call->out_height + top) * call->out_width + left;
         int64_t offset = pixel * layer->out_channels + first_channel;
-        for (int64_t c = 0; c < channels; c += LANES) {
+        if (block->is_uneven[index])
+            compute_directly(plan, at, first_channel, first_channel + channels);
+        for (int64_t c = 0; c < channels && !block->is_uneven[index]; c += LANES) {
             const float *source = block->products + index * plan->product_stride + c;
             int64_t lanes = channels - c;
             vec bias = load_up_to(layer->bias + first_channel + c, lanes);
@@ -119,7 +122,7 @@ INLINE void transform_output_tiles(int tile, const struct plan *plan, const stru
     }
 }
 
-void transform_inputs(const struct plan *plan, const struct block *block) {
+void transform_inputs(const struct plan *plan, struct block *block) {
     if (plan->tile == 2)
         transform_input_tiles(2, plan, block);
     else

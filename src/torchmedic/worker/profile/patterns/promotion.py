@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from torchmedic.runtime.weights import own_tensors
+from torchmedic.kernels.sparse import own_tensors
 from torchmedic.worker.profile.memory_tracker import owner
 from torchmedic.worker.profile.tracing import OperatorCall, Site
 

@@ -1,0 +1,1 @@
+"""The rewrites of a graph, one to a file. lower.py runs them in order."""

@@ -1,0 +1,216 @@
+"""From one real call to a graph, with the guards under which it means the same.
+
+The user's answer comes from the call itself, since any mode changes what torch does. Only if that
+call had no effects is it made again, on copies of its arguments, to be traced.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchmedic.graph.guards import ABSENT, Guard, Guards, Kind
+from torchmedic.graph.ir import Graph, NoGraph
+from torchmedic.graph.passes.writes import isolate_writes
+from torchmedic.graph.trace.objects import Flat, Template, contents
+from torchmedic.graph.trace.state import State
+from torchmedic.graph.trace.symbols import is_symbol
+from torchmedic.graph.trace.tracer import Tracer
+from torchmedic.graph.trace.watch import Watch
+
+# A table and a key in it.
+Slot = tuple[dict[Any, Any], Any]
+
+
+@dataclass
+class Trace:
+    graph: Graph
+    input_count: int
+    guards: Guards
+    weights: list[Tensor]
+    # Whether a weight's `requires_grad` could change what the call does.
+    depends_on_requires_grad: bool
+    # For each output of the graph.
+    requires_grad: list[bool]
+    is_inference: list[bool]
+    # Builds what the call returns, in `returned`, and stores in its arguments what it stored.
+    template: Template
+    returned: int
+    # The attributes in which it leaves a tensor, with the places of those in the template.
+    stores: list[tuple[Slot, int]]
+
+    def finish(self, objects: list[Any], results: Sequence[Any], stores: bool = True) -> Any:
+        values = self.template.build(objects, results)
+        for (table, key), place in self.stores if stores else ():
+            table[key] = values[place]
+        return values[self.returned]
+
+
+class Recording:
+    """One call, as it was before it ran. `arguments` is the flat form of `(args, kwargs)`."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module, arguments: Flat) -> None:
+        self.function, self.module, self.arguments = function, module, arguments
+        self._roots = [module, function, *arguments.by_identity, *map(type, arguments.objects)]
+        self._copier = Template([], _is_input, set(map(id, arguments.by_identity)))
+        self._copied = self._copier.add(arguments.objects[0])
+
+    def copy_arguments(self, leaves: Sequence[Any]) -> Any:
+        return self._copier.build([], leaves)[self._copied]
+
+    def watch(self) -> Callable[..., Any]:
+        """The function by which to make the real call, once."""
+        self._modes = _modes()
+        self._watch = Watch(State(self._roots, {}), stops=False)
+        return self._watch.run
+
+    def trace(self, place_of: Callable[[nn.Module | None], str], varying: Container[int]) -> Trace:
+        """After the real call. The numbers at the positions `varying` are traced as symbols."""
+        if self._watch.fault or self._watch.objection:
+            raise self._watch.fault or self._watch.objection  # type: ignore[misc]
+        if _modes() != self._modes:
+            raise NoGraph("it leaves one of torch's modes changed")
+        for guard in self._watch.state.changes():
+            _stored_tensors(guard)
+        try:
+            return self._trace(place_of, varying, symbolic=True)
+        except _Raised:  # Some code takes no symbol for a size.
+            pass
+        try:
+            return self._trace(place_of, varying, symbolic=False)
+        except _Raised as raised:
+            raise NoGraph(f"tracing it raises {raised}") from None
+
+    def _trace(self, place_of: Any, varying: Container[int], symbolic: bool) -> Trace:
+        state = State(self._roots, self._watch.state.functions)
+        watch = Watch(state, stops=True)
+        tracer = Tracer(watch, place_of, symbolic)
+        leaves = self.arguments.leaves
+        if any(isinstance(leaf, Tensor) and vars(leaf) for leaf in leaves):
+            raise NoGraph("a tensor that it takes has attributes")
+        inputs = [tracer.add_input(n, leaf, n in varying) for n, leaf in enumerate(leaves)]
+        args, kwargs = given = self.copy_arguments(inputs)
+        objects = Flat(given).objects
+        before = list(map(contents, objects))
+        try:
+            with tracer:
+                output = watch.run(self.function, self.module, *args, **kwargs)
+        except Exception as error:
+            raise _Raised(type(error).__name__) from None
+        finally:
+            tracer.numbers.graph = None
+            changes = state.changes()
+            stored = [(guard, _entries(guard)) for guard in changes]
+            for guard in changes:
+                _restore(guard)
+        if problem := watch.fault or watch.objection or tracer.objection:
+            raise problem
+        if code := state.unreached_closure():
+            raise NoGraph(f"{code.co_qualname} has a closure whose state cannot be seen")
+
+        template = Template(objects, _is_result, state.seen)
+        for original, copy, old in zip(self.arguments.objects, objects, before, strict=True):
+            if template.add_changes(copy, old) and id(original) in state.seen:
+                raise NoGraph("it changes an argument that the model also holds")
+        returned, stores = template.add(output), []
+        for guard, entries in stored:
+            for key in _stored_tensors(guard, entries):
+                if id(guard.owner[key]) in tracer.weights:
+                    raise NoGraph(f"it carries {key} from one call to the next")
+                stores.append(((guard.owner, key), template.add(entries[key])))
+        results = template.leaves
+        if any(
+            isinstance(result, Tensor) and vars(result) and id(result) not in state.seen
+            for result in results
+        ):
+            raise NoGraph("a tensor that it gives has attributes")
+        graph = tracer.graph
+        graph.outputs = [
+            tracer.numbers.operand(r) if is_symbol(r) else tracer.node_of(r) for r in results
+        ]
+        isolate_writes(graph)
+        template.finish()
+        return Trace(
+            graph,
+            len(leaves),
+            self._guards(state, watch, {(id(table), key) for (table, key), _ in stores}),
+            [node.target for node in tracer.weights.values()],
+            tracer.reads_requires_grad or torch.is_grad_enabled(),
+            [isinstance(result, Tensor) and result.requires_grad for result in results],
+            [isinstance(result, Tensor) and result.is_inference() for result in results],
+            template,
+            returned,
+            stores,
+        )
+
+    def _guards(self, state: State, watch: Watch, stored: set[tuple[int, Any]]) -> Guards:
+        if not state.compiled().hold():  # A cache has grown.
+            state = State(self._roots, state.functions)
+        tables = {table for table, _ in stored}
+        for guard in state.guards:
+            if guard.kind is Kind.DICT and id(guard.owner) in tables:
+                expected: Any = guard.expected
+                for index in range(0, len(expected), 2):
+                    if (id(guard.owner), expected[index]) in stored:
+                        expected[index + 1] = ABSENT
+        for getter in self._watch.settings | watch.settings:
+            state.add_setting(getter)
+        return state.compiled()
+
+
+class _Raised(Exception):
+    pass
+
+
+def _modes() -> tuple[Any, ...]:
+    autocast = torch.is_autocast_enabled("cpu")
+    return torch.is_grad_enabled(), autocast, torch._C._len_torch_function_stack()
+
+
+def _is_input(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter, int, float)
+
+
+def _is_result(value: Any) -> bool:
+    return is_symbol(value) or isinstance(value, Tensor)
+
+
+def _entries(guard: Guard) -> dict[Any, Any]:
+    return dict(dict.items(guard.owner)) if guard.kind is Kind.DICT else {}
+
+
+def _stored_tensors(guard: Guard, entries: dict[Any, Any] | None = None) -> list[Any]:
+    """The keys under which the call has stored a tensor. Raises for any other change."""
+    name = guard.name
+    if guard.kind is Kind.DICT:
+        before = dict(zip(guard.expected[::2], guard.expected[1::2], strict=True))
+        now = _entries(guard) if entries is None else entries
+        keys = [key for key in before | now if before.get(key, ABSENT) is not now.get(key, ABSENT)]
+        # The real call may put a tensor where there was none. The traced one then finds it there.
+        sides = [now] if entries is None else [now, before]
+        others = [key for key in keys if any(type(side.get(key)) is not Tensor for side in sides)]
+        if not others:
+            return keys
+        if name.startswith("an attribute") and isinstance(others[0], str):
+            name = f"{others[0]}, {name}"
+    raise NoGraph(f"it changes {name}", may_pass=True)
+
+
+def _restore(guard: Guard) -> None:
+    """Take back what the traced call changed, which the user's program never made."""
+    owner, expected = guard.owner, guard.expected
+    if guard.kind is Kind.DICT:
+        before = dict(zip(expected[::2], expected[1::2], strict=True))
+        for key in dict.keys(owner) - before.keys():
+            del owner[key]
+        for key, value in before.items():
+            if dict.get(owner, key, ABSENT) is not value:
+                owner[key] = value
+    elif guard.kind is Kind.ITEM and expected[0] is not ABSENT:
+        owner[guard.key] = expected[0]
+    elif guard.kind is Kind.ATTRIBUTE and expected[0] is not ABSENT:
+        object.__setattr__(owner, guard.key, expected[0])
+    elif guard.kind is Kind.ITERATION and isinstance(owner, list):
+        owner[:] = expected

@@ -1,0 +1,82 @@
+"""Notes the functions that run in a call, and the first thing that it does which a graph cannot."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from torchmedic.graph.ir import NoGraph
+from torchmedic.graph.trace.allowed import TRUSTED_MODULES, is_torch_setting, require_harmless
+from torchmedic.graph.trace.state import State
+
+# torch.nn's transformer layers take these only while nothing traces them. With a mask, they give
+# other answers than the operators that a trace would see.
+_FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+_NESTED_PATH = "_nested_tensor_from_mask"
+_NOT_THE_USERS = {"torch", "torchmedic", *sys.stdlib_module_names, *TRUSTED_MODULES}
+
+
+def users_line(frame: FrameType | None) -> str:
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+class Watch:
+    def __init__(self, state: State, stops: bool) -> None:
+        """If it `stops`, the call ends at its first objection. The user's own call never does."""
+        self.state, self._stops = state, stops
+        self.objection: NoGraph | None = None
+        self.fault: Exception | None = None
+        self.settings: set[Any] = {torch.get_default_dtype}
+        self.paused = False
+        self._known: set[Any] = set()
+        self._ours: set[Any] = set()
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            sys.setprofile(self._event)
+            return function(*args, **kwargs)
+        finally:
+            sys.setprofile(None)
+
+    def _event(self, frame: FrameType, event: str, builtin: Any) -> None:
+        if self.paused:
+            return
+        try:
+            if event == "call":
+                if frame.f_code not in self._known:
+                    self._note_function(frame)
+            elif event == "c_call" and frame.f_code not in self._ours:
+                self._note_builtin(frame, builtin)
+        except NoGraph as objection:
+            objection.line = users_line(frame)
+            self.objection = objection
+            if self._stops:
+                raise
+            sys.setprofile(None)
+        except Exception as error:
+            self.fault = error
+            sys.setprofile(None)
+
+    def _note_function(self, frame: FrameType) -> None:
+        code = frame.f_code
+        self._known.add(code)
+        if str(frame.f_globals.get("__name__")).startswith("torchmedic."):
+            self._ours.add(code)
+        elif code not in self.state.functions:
+            self.state.add_function(code, frame.f_globals)
+
+    def _note_builtin(self, frame: FrameType, builtin: Any) -> None:
+        if frame.f_code is Watch.run.__code__ or builtin is isinstance or builtin is getattr:
+            return
+        name = builtin.__name__
+        if name.startswith(_NESTED_PATH) or (
+            name in _FUSED_LAYERS and frame.f_locals.get("merged_mask") is not None
+        ):
+            raise NoGraph("torch's fused transformer layer has its own way with a mask")
+        require_harmless(builtin)
+        if is_torch_setting(builtin):
+            self.settings.add(builtin)

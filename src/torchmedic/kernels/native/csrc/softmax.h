@@ -1,0 +1,35 @@
+/* The two halves of a softmax over a row in scratch memory, which has room for whole vectors. */
+#pragma once
+
+#include <math.h>
+
+#include "exponential.h"
+#include "lanes.h"
+
+/* Scales and masks the scores, and fills them with minus infinity from `visible` up to whole
+ * vectors. Returns the largest in every lane. */
+INLINE vec prepare_scores(float *scores, int64_t count, int64_t visible, float scale,
+                          const float *mask) {
+    vec largest = splat(-INFINITY);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec score = load(scores + i) * scale;
+        if (mask)
+            score += load_up_to(mask + i, count - i);
+        if (visible - i < LANES)
+            score = keep_first(score, visible - i, splat(-INFINITY));
+        store(scores + i, score);
+        largest = at_least(largest, score);
+    }
+    return largest_lane(largest);
+}
+
+/* Returns the sum. */
+INLINE float exponentiate(float *scores, int64_t count, vec shift) {
+    vec sum = splat(0);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec weight = exponential(load(scores + i) - shift);
+        store(scores + i, weight);
+        sum += weight;
+    }
+    return sum_of_lanes(sum)[0];
+}

@@ -1,0 +1,43 @@
+"""The functions of Python and torch that csrc/guards.c calls, as its `struct host` lists them."""
+
+import ctypes
+import struct
+import sys
+
+import torch
+
+from torchmedic.core.errors import Unavailable
+
+_PYTHON = (
+    *("PyDict_Next", "PyDict_Size", "PyDict_GetItem", "PyObject_Type", "PyObject_GenericGetAttr"),
+    *("PyObject_Vectorcall", "PyIter_Next", "PyObject_RichCompareBool", "Py_DecRef", "PyErr_Clear"),
+)
+# These are part of torch's stable C interface.
+_TORCH = (
+    "torch_get_const_data_ptr",
+    *("aoti_torch_get_dtype", "aoti_torch_get_dim"),
+    *("aoti_torch_get_sizes", "aoti_torch_get_strides"),
+)
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+
+
+def describe_host(torch_library: ctypes.CDLL) -> bytes:
+    functions = [ctypes.pythonapi[name] for name in _PYTHON]
+    functions += [torch_library[name] for name in _TORCH]
+    words = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    words += [_tensor_offset(), _tag_offset()]
+    return struct.pack(f"{len(words)}Q", *words)
+
+
+def _tensor_offset() -> int:
+    with torch._C.DisableTorchFunction():
+        tensor = torch.empty(0)
+        for offset in range(object.__basicsize__, torch._C.TensorBase.__basicsize__, _WORD):
+            if ctypes.c_void_p.from_address(id(tensor) + offset).value == tensor._cdata:
+                return offset
+    raise Unavailable(f"the native kernels cannot read the tensors of torch {torch.__version__}")
+
+
+def _tag_offset() -> int:
+    """Python 3.11 has `ma_version_tag` after a dict's size. Later ones compare the entries."""
+    return object.__basicsize__ + _WORD if sys.version_info < (3, 12) else 0

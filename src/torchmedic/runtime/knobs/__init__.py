@@ -1,0 +1,1 @@
+"""The knobs that hold with or without a graph."""

@@ -1,1 +1,0 @@
-"""What `kernels=native` does beyond putting single layers on a kernel."""

@@ -123,6 +123,19 @@ def substitute(value: Any, change: Callable[[Node], Any]) -> Any:
     return value
 
 
+def hashable(value: Any) -> Any:
+    """With the types of numbers, since 1, 1.0 and True are equal and do not mean the same."""
+    if type(value) in (tuple, list):
+        return type(value), *map(hashable, value)
+    if type(value) is dict:
+        return hashable(list(value.items()))
+    if type(value) is slice:
+        return slice, hashable((value.start, value.stop, value.step))
+    if isinstance(value, int | float):
+        return type(value), repr(value)
+    return value
+
+
 # What a rewrite returns for a node that it leaves as it is.
 KEEP: Any = object()
 

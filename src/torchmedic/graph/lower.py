@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmedic.graph.constants import fold_constants
 from torchmedic.graph.decompose.apply import arranged, decompose
 from torchmedic.graph.ir import KEEP, Graph, Node
 from torchmedic.graph.options import Options
 from torchmedic.graph.passes.chains import chain_layers
-from torchmedic.graph.passes.constants import fold_constants
 from torchmedic.graph.passes.duplicates import merge_duplicates
 from torchmedic.graph.passes.formulas import join_formulas
 from torchmedic.graph.passes.fuse import fuse

@@ -11,6 +11,7 @@ from torch import nn
 from torchmedic.runtime.context import Policy
 from torchmedic.runtime.model import runtime_of
 from torchmedic.worker.call import Call
+from torchmedic.worker.state import State
 
 if TYPE_CHECKING:
     from torchmedic.runtime.serving.version import Version
@@ -34,6 +35,10 @@ def settled(model: nn.Module, call: Callable[[], Result]) -> Result:
         if runtime.attempts == attempts or counts.in_parts + counts.reasons.total() == not_whole:
             break
     return result
+
+
+def typical_request(state: State) -> Call:
+    return state.requests.probe("data" if state.requests.has_data else "random", "typical")
 
 
 def versions_for(model: nn.Module, call: Call) -> list["Version"]:

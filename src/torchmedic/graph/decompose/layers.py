@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmedic.graph.constants import derive, is_constant
 from torchmedic.graph.decompose.builder import Builder, integers, is_float, is_tensor, require, rule
 from torchmedic.graph.decompose.views import transpose
 from torchmedic.graph.ir import Node
-from torchmedic.graph.passes.constants import derive, is_constant
 from torchmedic.kernels.native.executor import FLOATS
 from torchmedic.kernels.native.library import MAX_SETTING
 from torchmedic.kernels.operation import Geometry

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from torchmedic.graph.constants import is_constant
 from torchmedic.graph.decompose.arithmetic import SIGMOID, SILU, TANH
 from torchmedic.graph.ir import KEEP, Graph, Node
-from torchmedic.graph.passes.constants import is_constant
 from torchmedic.graph.patterns import match
 from torchmedic.kernels.native.executor import FLOATS, REDUCTIONS
 from torchmedic.kernels.operation import Activation

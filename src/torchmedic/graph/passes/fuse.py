@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmedic.graph.constants import derive, is_constant
 from torchmedic.graph.ir import KEEP, Graph, Node
-from torchmedic.graph.passes.constants import derive, is_constant
 from torchmedic.graph.weights import Copies
 from torchmedic.kernels.native.executor import FLOATS, FUNCTIONS
 

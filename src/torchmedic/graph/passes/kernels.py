@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmedic.graph.constants import add_constant
 from torchmedic.graph.decompose.apply import arranged
 from torchmedic.graph.ir import KEEP, Graph, Meta, Node
 from torchmedic.graph.options import Options
-from torchmedic.graph.passes.constants import add_constant
 from torchmedic.graph.weights import Constant, Copies
 from torchmedic.kernels.eager import TorchKernel
 from torchmedic.kernels.kernel import Kernel

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchmedic.calls.layout import memory_order
+from torchmedic.graph.constants import is_constant
 from torchmedic.graph.ir import Graph, Node
-from torchmedic.graph.passes.constants import is_constant
 
 # Where the stride, the padding and the dilation stand among each operator's arguments.
 _WINDOWS = {

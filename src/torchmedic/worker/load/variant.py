@@ -23,7 +23,7 @@ from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import Requests, make_requests
 from torchmedic.worker.load.targets import load_target
 from torchmedic.worker.load.training import TrainingStep
-from torchmedic.worker.settling import UNCHECKED
+from torchmedic.worker.settling import UNCHECKED, typical_request, versions_for
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 
@@ -110,6 +110,8 @@ def load(state: State, workload: Workload, variant: Variant) -> float:
     build(state, workload)
     start = time.perf_counter()
     rewrite(state, variant)
+    # Making the first graph is part of the set-up.
+    versions_for(state.model, state.prepare(typical_request(state)))
     setup = time.perf_counter() - start
     del state.original
     _read_weights(state.model)

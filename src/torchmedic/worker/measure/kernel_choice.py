@@ -15,7 +15,7 @@ from torchmedic.records.run import Layers, Variant
 from torchmedic.runtime.model import runtime_of
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.variant import tuned
-from torchmedic.worker.settling import time_nodes, versions_for
+from torchmedic.worker.settling import time_nodes, typical_request, versions_for
 from torchmedic.worker.state import State
 
 # To beat the noise of so few calls, a rival must take less than this share of the default's time.
@@ -28,7 +28,7 @@ def choose(state: State, variant: Variant, seconds: float, lean: bool = False) -
     model = tuned(state, variant)
     runtime = runtime_of(model)
     assert runtime is not None
-    request = state.requests.probe("data" if state.requests.has_data else "random", "typical")
+    request = typical_request(state)
     layers = [layer for each in versions_for(model, request) for layer in each.lowered.layers]
     options = runtime.context.options
     families = (*options.families, "torch")

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from torchmedic.calls.layout import shares_memory
 from torchmedic.graph.interpreter import COMPARISONS, evaluate, flat_results
-from torchmedic.graph.ir import KEEP, Graph, Meta, Node, substitute
+from torchmedic.graph.ir import KEEP, Graph, Meta, Node, hashable, substitute
 from torchmedic.graph.options import Options
-from torchmedic.graph.passes.duplicates import hashable
 from torchmedic.graph.weights import Constant, Copies
 
 

@@ -47,7 +47,7 @@ struct pass {
 
 struct microkernel {
     void (*sum)(struct pass *pass);
-    /* The most rows of a pass, and the words of a row that are taken at once. */
+    /* The most rows of a pass, and the words of a row that are taken at once: 1 or 2. */
     int64_t rows, step_words;
     /* Of each of an input's two digits, under INT8_WEIGHTS. */
     int64_t digit_bits;

@@ -36,8 +36,9 @@ static inline int64_t pixel_words(const struct layer *layer) {
     if (layer->kernel == INT4)
         return divide_up(layer->in_channels, 2 * INT4_GROUP) * 2 * sizeof(struct input_group) /
                WORD;
-    int64_t words = divide_up(layer->in_channels, layer->kernel == BFLOAT16 ? 2 : 4);
-    return round_up(words, layer->microkernel->step_words);
+    /* This is asked for each pixel, so it divides only by constants. */
+    int64_t words = divide_up(layer->in_channels * (layer->kernel == BFLOAT16 ? 2 : 1), WORD);
+    return layer->microkernel->step_words == 2 ? round_up(words, 2) : words;
 }
 
 /* The rows of a panel that a pixel is multiplied by. */

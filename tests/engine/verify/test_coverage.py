@@ -1,6 +1,7 @@
 """The check compares with the user's own model, says what it covered, and is not fooled."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import inprocess
 import pytest
@@ -106,6 +107,15 @@ def test_a_sample_is_stated_and_holds_the_extremes(session):
     assert peaks.index(max(peaks)) in checked and len(checked) < 20
     assert f"{len(checked)} of your 20 real calls" in said(session)
     assert sum(probe.cost for probe in accuracy.probes) <= 100
+
+
+def test_the_references_keep_to_the_runs_room_on_the_disk(session):
+    size = Path(prepare(session, "linear").probes[0].path).stat().st_size
+    used = session.disk_limit - session.disk_room()
+    session.disk_limit = used + 6.5 * size
+    assert 2 <= len(prepare(session, "linear").probes) <= 6
+    assert session.disk_room() >= 0
+    assert "for lack of room" in session.run.notes[-1]
 
 
 def test_a_slow_model_gets_two_calls_and_no_float64():

@@ -16,14 +16,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchmedic.kernels.native import build, library
+from torchmedic.kernels.native import build, executor, library
 
 STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 # -Og halves the time to compile.
 SANITIZERS = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM_COMPILER = "aarch64-linux-gnu-gcc"
 # As `enum message` in runner.c.
-LAYERS, ATTENTION, MICROKERNEL = range(3)
+LAYERS, OPERATOR, MICROKERNEL = range(3)
 # By address. The tests fill this in: it is the one size that a call does not tell.
 WEIGHT_FLOATS = {}
 
@@ -65,17 +65,20 @@ class Runner:
         message += struct.pack(f"{len(numbers)}q", *numbers)
         return self.exchange(LAYERS, message, buffers, output, outputs)
 
-    def attend(self, request):
-        *numbers, batch, heads, queries, keys, depth, group, _, _ = struct.unpack("27qd", request)
-        sizes = [(queries, depth), (keys, depth), (keys, depth), (queries, keys), (queries, depth)]
-        buffers = []
-        for index, (rows, columns) in enumerate(sizes):
-            start, *strides = numbers[4 * index : 4 * index + 4]
-            counts = batch, heads // group if index in (1, 2) else heads, rows
-            last_row = sum((n - 1) * step for n, step in zip(counts, strides, strict=True))
-            buffers.append((start, last_row + columns if start else 0))
-        message = request + struct.pack("5q", *(floats for _, floats in buffers))
-        return self.exchange(ATTENTION, message, buffers[:4], *buffers[4])
+    def operate(self, name, operands):
+        """The status, the result, and the memory in which that lies."""
+        message = struct.pack("64sq", f"tm_operator_{name}".encode(), len(operands))
+        for value, size in operands:
+            memory = ctypes.string_at(value.data if size >= 0 else value.number, abs(size))
+            message += bytes(value) + struct.pack("q", size) + memory
+        reply, out = (ctypes.c_int64 * 2)(), executor.Value()
+        self.exchange(OPERATOR, message, [], reply, 4)
+        status, size = reply
+        memory = ctypes.create_string_buffer(size)
+        for part in out, memory:
+            self.process.stdout.readinto(part)
+        out.data = ctypes.addressof(memory)
+        return status, out, memory
 
     def find_microkernel(self, symbol):
         address = ctypes.c_void_p()
@@ -101,8 +104,6 @@ class Runner:
 def output_length(layer, window, length):
     if layer.kernel == library.CKernel.TRANSPOSED:
         return length * window.stride
-    if layer.kernel == library.CKernel.MEAN_POOL:
-        return 1
     span = window.dilation * (window.size - 1) + 1
     return (length + 2 * window.padding - span) // window.stride + 1
 

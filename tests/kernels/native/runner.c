@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "kernels.h"
+#include "executor.h"
 
 /* Followed by each layer's weight and bias, and then by the input and the residual. */
 static struct {
@@ -16,13 +16,7 @@ static struct {
     int64_t input_floats, residual_floats, output_floats;
 } request;
 
-/* Followed by the query, key, value and mask. */
-static struct {
-    struct attention attention;
-    int64_t floats[5];
-} attention_request;
-
-enum message { LAYERS, ATTENTION, MICROKERNEL };
+enum message { LAYERS, OPERATOR, MICROKERNEL };
 
 static int64_t thread_limit;
 
@@ -63,7 +57,7 @@ static void read_exactly(void *target, size_t bytes) {
         abort();
 }
 
-static float *read_floats(int64_t count) {
+static float *receive_floats(int64_t count) {
     if (count == 0)
         return NULL;
     float *floats = malloc(count * sizeof(float));
@@ -75,11 +69,11 @@ static void serve_layers(void) {
     read_exactly(&request, sizeof request);
     for (int64_t i = 0; i < request.count; i++) {
         struct layer *layer = &request.layers[i];
-        layer->weight = read_floats(request.weight_floats[i]);
-        layer->bias = read_floats(layer->bias ? layer->out_channels : 0);
+        layer->weight = receive_floats(request.weight_floats[i]);
+        layer->bias = receive_floats(layer->bias ? layer->out_channels : 0);
     }
-    float *input = read_floats(request.input_floats);
-    float *residual = read_floats(request.residual_floats);
+    float *input = receive_floats(request.input_floats);
+    float *residual = receive_floats(request.residual_floats);
     float *output = request.in_place ? residual : malloc(request.output_floats * sizeof(float));
     if (tm_run(&(struct request){request.layers, request.count, input, residual, output,
                                  request.batch, request.height, request.width, request.planar}) !=
@@ -98,19 +92,53 @@ static void serve_layers(void) {
     }
 }
 
-static void serve_attention(void) {
-    read_exactly(&attention_request, sizeof attention_request);
-    struct attention *a = &attention_request.attention;
-    struct heads *tensors[] = {&a->query, &a->key, &a->value, &a->mask, &a->output};
-    for (int i = 0; i < 4; i++)
-        tensors[i]->values = read_floats(attention_request.floats[i]);
-    a->output.values = malloc(attention_request.floats[4] * sizeof(float));
-    if (tm_attention(a) != OK)
-        abort();
-    fwrite(a->output.values, sizeof(float), attention_request.floats[4], stdout);
+/* Each operand is followed by a size and so many bytes: a tensor's elements or, if the size is
+ * negative, a structure whose address is the operand. */
+static void *receive_operand(struct value *value) {
+    int64_t size;
+    read_exactly(value, sizeof *value);
+    read_exactly(&size, sizeof size);
+    value->data = (char *)&value->number;
+    if (size == 0)
+        return NULL;
+    void *memory = malloc(labs(size));
+    read_exactly(memory, labs(size));
+    if (size > 0)
+        value->data = memory;
+    else
+        value->number.integer = (intptr_t)memory;
+    return memory;
+}
+
+static void serve_operator(void) {
+    char symbol[64];
+    int64_t count;
+    read_exactly(symbol, sizeof symbol);
+    read_exactly(&count, sizeof count);
+    struct value values[count], out = {0};
+    const struct value *in[count];
+    void *memory[count];
+    for (int64_t i = 0; i < count; i++) {
+        memory[i] = receive_operand(&values[i]);
+        in[i] = &values[i];
+    }
+    /* With no workspace, each buffer is an allocation of its own. */
+    struct buffer buffers[16];
+    struct frame frame = {
+        .buffers = buffers, .buffer_limit = sizeof buffers / sizeof *buffers, .spare_slot = -1};
+    operator_function *run = dlsym(RTLD_DEFAULT, symbol);
+    int64_t status = run(&frame, &out, in, count), last = 0;
+    for (int d = 0; d < out.rank; d++)
+        last += (out.sizes[d] - 1) * out.strides[d];
+    int64_t bytes = status == OK ? (last + 1) * element_bytes(out.type) : 0;
+    fwrite((int64_t[]){status, bytes}, sizeof(int64_t), 2, stdout);
+    fwrite(&out, sizeof out, 1, stdout);
+    if (bytes)
+        fwrite(out.data, bytes, 1, stdout);
     fflush(stdout);
-    for (int i = 0; i < 5; i++)
-        free(tensors[i]->values);
+    tm_end_call(&frame);
+    for (int64_t i = 0; i < count; i++)
+        free(memory[i]);
 }
 
 static void serve_microkernel(void) {
@@ -125,8 +153,8 @@ static void serve_microkernel(void) {
 static void serve(int64_t begin, int64_t end, void *message) {
     (void)begin, (void)end;
     read_exactly(&thread_limit, sizeof thread_limit);
-    if (*(int64_t *)message == ATTENTION)
-        serve_attention();
+    if (*(int64_t *)message == OPERATOR)
+        serve_operator();
     else if (*(int64_t *)message == MICROKERNEL)
         serve_microkernel();
     else

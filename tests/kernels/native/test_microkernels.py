@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from native_builds import build_names, open_build
-from test_native_arithmetic import make
+from native_calls import make
 
 from torchmedic.core.machine import cpu_flags
 from torchmedic.kernels.native import build, library

@@ -6,11 +6,12 @@ import random
 import pytest
 import torch
 from native_builds import build_names, open_build
-from test_native_arithmetic import ACTIVATIONS, CHANNELS, exactly, make, operation_of
+from native_calls import add_and_activate, exactly, make
+from test_native_arithmetic import ACTIVATIONS, CHANNELS, operation_of
 
 from torchmedic.kernels.native import build, library
 from torchmedic.kernels.native.quantized import CONV_KERNELS, LINEAR_KERNELS, MAX_DEPTH
-from torchmedic.kernels.operation import Geometry, Operation, add_and_activate
+from torchmedic.kernels.operation import Geometry, Operation
 
 KINDS = list(dict.fromkeys([*LINEAR_KERNELS.values(), *CONV_KERNELS.values()]))
 INTEGER_KINDS = [kind for kind in KINDS if kind.weight_dtype is torch.int8]
@@ -92,7 +93,7 @@ def test_random_shapes_match_exact_arithmetic_and_are_near_float64(kind):
         unrounded = exactly(operation, x, residual)
 
         torch.set_num_threads(rng.choice([1, 2, 3]))
-        output = kernel.run(x, residual, may_overwrite_residual=rng.random() < 0.5)
+        output = kernel.run(x, residual, in_place=rng.random() < 0.5)
         torch.set_num_threads(1)
 
         case = f"{operation.weight.shape} {operation.geometry} {operation.activation} {x.shape}"

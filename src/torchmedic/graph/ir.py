@@ -218,4 +218,4 @@ _MAY_RAISE = {"embedding", "index", "index_select", "gather", "one_hot", "_asser
 def _has_effect(node: Node) -> bool:
     if node.op.startswith("check_") or (node.writes and node.pinned):
         return True
-    return node.op == "index" or node.name in _MAY_RAISE
+    return node.op in ("index", "append") or node.name in _MAY_RAISE

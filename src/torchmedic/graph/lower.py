@@ -12,7 +12,9 @@ from torchmedic.graph.constants import fold_constants
 from torchmedic.graph.decompose.apply import arranged, decompose
 from torchmedic.graph.ir import KEEP, Graph, Node
 from torchmedic.graph.options import Options
+from torchmedic.graph.passes.caches import grow_caches
 from torchmedic.graph.passes.chains import chain_layers
+from torchmedic.graph.passes.dead_rows import skip_dead_rows
 from torchmedic.graph.passes.duplicates import merge_duplicates
 from torchmedic.graph.passes.formulas import join_formulas
 from torchmedic.graph.passes.fuse import fuse
@@ -55,6 +57,9 @@ def lower(
             join_formulas(graph)
             if fuse(graph, copies):
                 effects.add("fuse")
+        grow_caches(graph)
+        if options.is_native and not watcher:
+            skip_dead_rows(graph)
         layers.extend(choose_kernels(graph, options, copies))
         if watcher:
             _watch_layers(graph, watcher)

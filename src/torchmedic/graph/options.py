@@ -28,8 +28,6 @@ class Options:
     precision: str | None = None
     # The float type of the whole graph, where the model itself has not been converted.
     dtype: torch.dtype | None = None
-    # Whether padded positions of the outputs may be left uncomputed.
-    may_skip_outputs: bool = False
     hints: Layers = field(default_factory=dict)
 
     @classmethod
@@ -55,11 +53,6 @@ class Options:
             precision=precision,
             hints=variant.layers,
         )
-
-    @classmethod
-    def lossy(cls, precision: str | None) -> "Options":
-        """The defaults, under `quantize` if that is given."""
-        return cls(precision=precision, may_skip_outputs=precision is not None)
 
     @property
     def is_native(self) -> bool:

@@ -91,6 +91,11 @@ class _Scheduler:
         self.fill_outputs()
         if node.op == "input":
             self.registers[node] = _Value(is_slot=False, index=node.target)
+        elif node.op == "longer":
+            result, source = self.new_register(), self.registers[node.args[0]]
+            action = actions.allocate_longer(result.index, source.index, node.args[1])
+            self.stages[-1].actions.append((action, node, [result, source]))
+            self.registers[node] = result
         elif node.op in _IN_PYTHON:
             self._call(node)
         else:

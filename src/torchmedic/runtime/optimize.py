@@ -84,7 +84,7 @@ def _options(quantize: str | None, metric: str | None, min_score: float | None) 
     if min_score is not None and not 0 < min_score <= 1:
         raise TorchmedicError(f"min_score {min_score} is out of range", "give above 0, and up to 1")
     precision = str(get_knob("quantize").parse(quantize))
-    return Options.lossy(None if precision == "off" else precision)
+    return Options(precision=None if precision == "off" else precision)
 
 
 def optimize_all(options: Options, policy: Policy) -> None:

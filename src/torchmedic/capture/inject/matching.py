@@ -31,7 +31,7 @@ def watch_for(options: RunOptions) -> None:
         not recipe, verbosity=verbosity, metric=options.metric, min_score=options.min_score
     )
     if recipe is None:
-        optimize_all(Options.lossy(options.quantize), policy)
+        optimize_all(Options(precision=options.quantize), policy)
     elif recipe.models:
         matcher = _Matcher(recipe, options.recipe_path, policy)
         end_threads_before_fork()

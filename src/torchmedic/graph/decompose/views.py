@@ -38,7 +38,9 @@ def _cast(b: Builder, input: Node, *_: Any, **__: Any) -> Node:
 @rule("view", "reshape")
 def _reshape(b: Builder, input: Node, *sizes: Any, shape: Any = None, size: Any = None) -> Node:
     require(0 not in b.result.shape)
-    return b.add("reshape", input, *integers(sizes or (size if shape is None else shape,)))
+    return b.add(
+        "reshape", input, *integers(sizes or (size if shape is None else shape,)), name=b.name
+    )
 
 
 @rule("view_as", "reshape_as")

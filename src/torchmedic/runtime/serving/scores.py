@@ -43,5 +43,5 @@ def keeps_its_score(
         )
     if problem:
         context.tell(f" goes back from {context.options.precision} to its exact graph: {problem}")
-        context.options = replace(context.options, precision=None, may_skip_outputs=False)
+        context.options = replace(context.options, precision=None)
     return problem is None

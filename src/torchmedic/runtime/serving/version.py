@@ -23,7 +23,7 @@ _SLOWER_IN_A_ROW = 3
 
 
 def exact(options: Options) -> Options:
-    return replace(options, precision=None, dtype=None, may_skip_outputs=False)
+    return replace(options, precision=None, dtype=None)
 
 
 class ScoreTooLow(Exception):

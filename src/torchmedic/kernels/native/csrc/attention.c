@@ -196,8 +196,17 @@ static enum status run_attention_tasks(const void *context, int64_t begin, int64
             pack_keys(a, shared, scratch, values);
             pack_values(a, shared, values);
         }
-        int64_t first = at.x * BLOCK_QUERIES;
-        attend(plan, at, first, min(BLOCK_QUERIES, a->queries - first), scratch);
+        int64_t first = at.x * BLOCK_QUERIES, last = min(first + BLOCK_QUERIES, a->queries) - 1;
+        if (a->live) {
+            const char *live = a->live + at.image * a->queries;
+            size_t bytes = (size_t)a->depth * sizeof(float);
+            while (first <= last && !live[first])
+                memset(row_of(&a->output, at, first++), 0, bytes);
+            while (first <= last && !live[last])
+                memset(row_of(&a->output, at, last--), 0, bytes);
+        }
+        if (first <= last)
+            attend(plan, at, first, last + 1 - first, scratch);
     }
     return OK;
 }

@@ -16,6 +16,8 @@ struct attention {
     struct heads query, key, value, mask, output;
     int64_t batch, heads, queries, keys, depth, group, causal;
     double scale;
+    /* If not NULL, of [batch][query]: a query that is not live may get zeros. */
+    const char *live;
 };
 
 enum status run_attention(const struct attention *attention);

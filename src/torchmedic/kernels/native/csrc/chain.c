@@ -15,18 +15,10 @@ static const int64_t BAND_FLOATS = 64 * 1024;
 static const int64_t WHOLE_FLOATS = 192 * 1024;
 
 static kernel_function *const KERNELS[] = {
-    [CONV] = run_conv,
-    [STEM] = run_stem,
-    [DEPTHWISE] = run_depthwise,
-    [WINOGRAD2] = run_winograd,
-    [WINOGRAD4] = run_winograd,
-    [WINOGRAD4_LEAN] = run_winograd,
-    [MAX_POOL] = run_max_pool,
-    [INT8] = run_quantized,
-    [INT8_WEIGHTS] = run_quantized,
-    [INT4] = run_quantized,
-    [BFLOAT16] = run_quantized,
-    [TRANSPOSED] = run_transposed,
+    [CONV] = run_conv,          [STEM] = run_stem,          [DEPTHWISE] = run_depthwise,
+    [WINOGRAD2] = run_winograd, [WINOGRAD4] = run_winograd, [WINOGRAD4_LEAN] = run_winograd,
+    [MAX_POOL] = run_max_pool,  [INT8] = run_quantized,     [INT8_WEIGHTS] = run_quantized,
+    [INT4] = run_quantized,     [BFLOAT16] = run_quantized, [TRANSPOSED] = run_transposed,
 };
 
 struct chain {

@@ -146,6 +146,13 @@ static inline int64_t integer(const struct value *value) {
     return value->number.integer;
 }
 
+/* Where a slice starts or stops, as in Python. */
+static inline int64_t slice_edge(const struct value *edge, int64_t size, int64_t absent) {
+    if (edge->type == NO_TYPE)
+        return absent;
+    return integer(edge) < 0 ? max(integer(edge) + size, 0) : min(integer(edge), size);
+}
+
 static inline double real(const struct value *value) {
     return value->type == FLOAT64 ? value->number.real : (double)value->number.integer;
 }

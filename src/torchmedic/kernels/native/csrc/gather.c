@@ -57,6 +57,40 @@ OPERATOR(cat) {
     return OK;
 }
 
+/* Both are contiguous, so all that lies inside `dimension` is one run of bytes. */
+static void copy_runs(const struct value *whole, char *target, const struct value *part,
+                      int64_t dimension) {
+    int64_t runs = 1;
+    for (int d = 0; d < dimension; d++)
+        runs *= whole->sizes[d];
+    int64_t bytes = element_count(part) / runs * element_bytes(part->type);
+    int64_t step = element_count(whole) / runs * element_bytes(whole->type);
+    for (int64_t run = 0; bytes && run < runs; run++)
+        memcpy(target + run * step, part->data + run * bytes, (size_t)bytes);
+}
+
+/* (target, dimension, tensors...): `cat`, into memory that is there already. */
+OPERATOR(append) {
+    int64_t dimension = integer(in[1]), done = 0;
+    *out = *in[0];
+    REQUIRE(is_inside(dimension, out->rank) && element_count(out) > 0);
+    for (int64_t i = 2; i < count; i++) {
+        struct value target = *out;
+        REQUIRE(in[i]->rank == out->rank);
+        target.sizes[dimension] = in[i]->sizes[dimension];
+        REQUIRE(!memcmp(target.sizes, in[i]->sizes, (size_t)out->rank * sizeof(int64_t)));
+        REQUIRE(done + target.sizes[dimension] <= out->sizes[dimension]);
+        target.data += done * out->strides[dimension] * element_bytes(out->type);
+        if (in[i]->type == out->type && is_dense(in[i], NULL) && is_dense(out, NULL))
+            copy_runs(out, target.data, in[i], dimension);
+        else
+            TRY(copy_into(&target, in[i]));
+        done += target.sizes[dimension];
+    }
+    REQUIRE(done == out->sizes[dimension]);
+    return OK;
+}
+
 /* (tensor, whether a negative index counts from the end, indices of the first dimensions...) */
 OPERATOR(index) {
     int indexed = (int)count - 2;

@@ -84,12 +84,6 @@ OPERATOR(expand) {
     return expand_to(out, &shape);
 }
 
-static int64_t slice_edge(const struct value *edge, int64_t size, int64_t absent) {
-    if (edge->type == NO_TYPE)
-        return absent;
-    return integer(edge) < 0 ? max(integer(edge) + size, 0) : min(integer(edge), size);
-}
-
 /* (tensor, dimension, start, stop, step), as in Python. */
 OPERATOR(slice) {
     int64_t d = integer(in[1]), step = integer(in[4]);

@@ -2,17 +2,19 @@
 
 import enum
 import itertools
+import types
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torchmedic.kernels.native import library
+from torchmedic.kernels.native import host, library
 
 # An item or an attribute that is not there, or in a dict a value that may be anything.
 ABSENT: Any = object()
 
 
 class Kind(enum.IntEnum):
+    # In C, this is any pointer at an offset in the owner.
     TYPE = 0
     # `expected` has the keys and the values in turn.
     DICT = 1
@@ -34,6 +36,19 @@ class Guard(NamedTuple):
     name: str = ""
 
 
+def _head(guard: Guard) -> tuple[int, int, int]:
+    """A type and a slot are each a pointer at some offset in the owner, which is quick to read."""
+    kind, owner, key, _, _ = guard
+    offset = host.TYPE_OFFSET if kind is Kind.TYPE else None
+    if kind is Kind.ATTRIBUTE:
+        descriptor = vars(type(owner)).get(key)
+        if type(descriptor) is types.MemberDescriptorType and descriptor.__objclass__ is type(
+            owner
+        ):
+            offset = host.slot_offset(descriptor)
+    return (kind, id(owner), id(key)) if offset is None else (Kind.TYPE, id(owner), offset)
+
+
 class Guards:
     """It holds only `owned` alive, so that a model which the program drops is freed at once.
 
@@ -45,8 +60,7 @@ class Guards:
     def __init__(self, guards: Sequence[Guard], owned: Sequence[Any]) -> None:
         absent = id(ABSENT)
         records = [
-            (kind, id(owner), id(key), len(expected), *map(id, expected))
-            for kind, owner, key, expected, _ in guards
+            (*_head(guard), len(guard.expected), *map(id, guard.expected)) for guard in guards
         ]
         self._starts = list(itertools.accumulate(map(len, records), initial=0))
         words = itertools.chain.from_iterable(records)

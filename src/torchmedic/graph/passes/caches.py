@@ -16,7 +16,8 @@ def _adds_one_token(node: Node, returned: Node) -> bool:
     before, after = old.meta, returned.meta
     if old.op != "input" or before.dtype != after.dtype or before.rank != after.rank:
         return False
-    return after.order == tuple(range(after.rank)) and after.shape[dim] == before.shape[dim] + 1
+    is_contiguous: bool = after.order == tuple(range(after.rank))
+    return is_contiguous and bool(after.shape[dim] == before.shape[dim] + 1)
 
 
 def grow_caches(graph: Graph) -> None:

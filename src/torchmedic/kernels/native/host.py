@@ -1,15 +1,17 @@
 """The functions of Python and torch that csrc/guards.c calls, as its `struct host` lists them."""
 
 import ctypes
+import functools
 import struct
 import sys
+import types
 
 import torch
 
 from torchmedic.core.errors import Unavailable
 
 _PYTHON = (
-    *("PyDict_Next", "PyDict_Size", "PyDict_GetItem", "PyObject_Type", "PyObject_GenericGetAttr"),
+    *("PyDict_Next", "PyDict_Size", "PyDict_GetItem", "PyObject_GenericGetAttr"),
     *("PyObject_Vectorcall", "PyIter_Next", "PyObject_RichCompareBool", "Py_DecRef", "PyErr_Clear"),
 )
 # These are part of torch's stable C interface.
@@ -19,6 +21,24 @@ _TORCH = (
     *("aoti_torch_get_sizes", "aoti_torch_get_strides"),
 )
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+# An object's header ends with its type.
+TYPE_OFFSET = object.__basicsize__ - _WORD
+# Py_T_OBJECT_EX, the type of each member that `__slots__` makes.
+_OBJECT_MEMBER = 16
+
+
+class _Member(ctypes.Structure):
+    """The start of a PyMemberDef."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("type", ctypes.c_int), ("offset", ctypes.c_ssize_t))
+
+
+@functools.lru_cache(maxsize=1024)
+def slot_offset(descriptor: types.MemberDescriptorType) -> int | None:
+    """Where an instance holds the object that the descriptor stands for, if it is one."""
+    last_word = id(descriptor) + types.MemberDescriptorType.__basicsize__ - _WORD
+    member = ctypes.POINTER(_Member).from_address(last_word).contents
+    return member.offset if member.type == _OBJECT_MEMBER else None
 
 
 def describe_host(torch_library: ctypes.CDLL) -> bytes:

@@ -12,7 +12,6 @@ struct host {
     int (*dict_next)(object *, intptr_t *, object **, object **);
     intptr_t (*dict_size)(object *);
     object *(*dict_item)(object *, object *);
-    object *(*type_of)(object *);
     object *(*attribute)(object *, object *);
     object *(*call)(object *, object *const *, size_t, object *);
     object *(*next)(object *);
@@ -110,14 +109,16 @@ EXPORT int tm_tensors_hold(const struct tensor_guard *guards, int64_t count) {
     return 1;
 }
 
-/* A guard is its kind, the object, a key or a function, and a counted list of what is expected. */
-enum guard { TYPE, DICT, ITEM, ATTRIBUTE, ITERATION, CALL, EQUAL_CALL };
+/* A guard is its kind, the object, a key, a function or an offset, and a counted list of what is
+ * expected. */
+enum guard { FIELD, DICT, ITEM, ATTRIBUTE, ITERATION, CALL, EQUAL_CALL };
 struct guard_record {
     int64_t kind;
     object *owner;
     union {
         object *key;
         uint64_t tag;
+        int64_t offset;
     };
     int64_t count;
     object *expected[];
@@ -164,8 +165,8 @@ static int iteration_holds(const struct guard_record *guard) {
 static int guard_holds(struct guard_record *guard) {
     const int equal = 2; /* Py_EQ */
     switch (guard->kind) {
-    case TYPE:
-        return is_expected(host.type_of(guard->owner), guard->expected[0]);
+    case FIELD:
+        return *(object **)((char *)guard->owner + guard->offset) == guard->expected[0];
     case DICT:
         return dict_holds(guard);
     case ITEM:

@@ -3,7 +3,7 @@ EXTRAS = doctor,vision,hf,onnx,openvino,cluster,dev
 # The versions that the project is developed against. The package itself takes a range.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: setup mxnet demo test test-oldest test-newest lint schema wheels
+.PHONY: setup mxnet demo test test-all test-oldest test-newest lint schema wheels
 
 setup: .venv/.ready
 	.venv/bin/python -m torchmedic.kernels.native.build
@@ -22,12 +22,18 @@ mxnet: .venv-mxnet/.ready
 	.venv-mxnet/bin/python -c "import mxnet"
 	touch $@
 
+demo: SHELL = bash
+demo: export TIMEFORMAT = the whole program took %1R s
+demo: export PATH := $(CURDIR)/.venv/bin:$(PATH)
 demo: setup
-	.venv/bin/torchmedic doctor --budget 90s --no-rerun -- .venv/bin/python examples/predict.py
-	.venv/bin/torchmedic run torchmedic.toml -- .venv/bin/python examples/predict.py
+	time torchmedic run -- python examples/predict.py
+	time python examples/predict.py
 
 test: setup
-	.venv/bin/pytest
+	.venv/bin/pytest -m "not slow"
+
+test-all: test
+	.venv/bin/pytest -m slow
 
 # The tests, under the oldest versions that pyproject.toml allows together. TESTS picks a part.
 test-oldest: setup

@@ -3,8 +3,7 @@
 The sentences come from the reference manual that ships with Python. The model is downloaded on
 first use.
 
-    torchmedic doctor -- python examples/classify.py
-    torchmedic run torchmedic.toml -- python examples/classify.py
+    torchmedic run -- python examples/classify.py
 """
 
 import re

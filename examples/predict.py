@@ -3,8 +3,7 @@
 It needs no download, and knows nothing of torchmedic. Its weights are random, so its labels mean
 nothing, but it computes as a trained network does.
 
-    torchmedic doctor -- python examples/predict.py
-    torchmedic run torchmedic.toml -- python examples/predict.py
+    torchmedic run -- python examples/predict.py
 """
 
 import sys

@@ -2,6 +2,7 @@ import random
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,37 @@ import torch
 
 # A shell starts a background job with SIGINT ignored, and every child would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The folders and files that `make test` leaves to `make test-all`.
+SLOW = (
+    # They start programs, workers or a browser.
+    "capture",
+    "cli/test_cli.py",
+    "commands",
+    "core/test_malloc.py",
+    "engine/cluster",
+    "engine/processes",
+    "engine/test_diagnosis.py",
+    "report/test_report.py",
+    "test_released_files.py",
+    # They check or profile models as the doctor's workers do.
+    "engine/test_causes.py",
+    "engine/verify",
+    "worker/profile",
+    # They build real architectures, export them, or compile C.
+    "kernels/native/test_microkernels.py",
+    "kernels/native/test_native_safety.py",
+    "runtime/test_architectures.py",
+    "runtime/test_runtimes.py",
+    "worker/load/test_hub_code.py",
+    "worker/load/test_samples.py",
+    "worker/load/test_targets.py",
+)
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(Path(__file__).parent / path) for path in SLOW):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

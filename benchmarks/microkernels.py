@@ -9,6 +9,7 @@ one process, and each keeps its least CPU time.
 import copy
 import ctypes
 import math
+import struct
 import sys
 import time
 from unittest import mock
@@ -45,9 +46,9 @@ class Products:
         self.bytes = sum(kernel.packed.nbytes for kernel in self.kernels)
 
     def __call__(self, x, output):
-        tensors = x.data_ptr(), 0, output.data_ptr()
+        tensors, rows = (x.data_ptr(), 0, output.data_ptr()), len(x)
         for layer in self.layers:
-            self.run(library.pack_request(ctypes.addressof(layer), 1, *tensors, 1, 1, len(x), 0))
+            self.run(struct.pack("9q", ctypes.addressof(layer), 1, *tensors, 1, 1, rows, 0))
 
 
 def contenders(shapes, blocks):

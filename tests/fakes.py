@@ -124,7 +124,6 @@ ANSWERS = {
     measure.ServeWindow: FakeWorker.serve_window,
     measure.ReadFootprint: always(measure.Footprint(own=100 * MIB, files=200 * MIB)),
     measure.InspectOutput: always(measure.OutputInfo(None, 1.0, {})),
-    measure.ChooseKernels: always({}),
     profile.FindMixing: always(None),
     profile.TryCures: always(Replays()),
     profile.Observe: always(profile.Profile(Observation(), [])),

@@ -93,6 +93,22 @@ def hidden():
     return around(Planted(spoil), Scale(1e-7))
 
 
+def fading():
+    """As in an untrained GoogLeNet, the last bias is nearly all of the output."""
+    layers = nn.Conv2d(3, 4, 3), Scale(1e-5), nn.Flatten(), nn.Linear(4 * 7 * 7, 5)
+    return nn.Sequential(*layers), torch.randn(2, 3, 9, 9)
+
+
+class Printing(nn.Module):
+    def forward(self, x):
+        print(end="")
+        return 2 * x
+
+
+def printing():
+    return Printing(), torch.randn(2, 3)
+
+
 def varying():
     return around(Planted(lambda y: y + next(_calls) % 7 + 1))
 

@@ -77,7 +77,7 @@ def fake_sweep(*arguments):
 
 def _fake_workers(session):
     """Only channels-last pays on them."""
-    session.launcher = FakeLauncher(lambda k: 0.01 if k.get("layout") == "channels_last" else 0.02)
+    session.launcher = FakeLauncher(lambda k: 0.01 if k.get("graph") == "on" else 0.02)
     session.clock, session._start = (lambda: session.launcher.now), 0
     return session
 

@@ -23,6 +23,7 @@ import int8_suite
 import torch
 from int8_contenders import EAGER, HELD_OUT, OURS, OURS_IN_FLOAT, RECIPES, TIMED, TUNING
 from int8_suite import TASKS, Task
+from torchmedic.engine.search.proposals import MOST_LOOKS
 
 import torchmedic
 from torchmedic.catalog.knobs import active
@@ -34,7 +35,6 @@ from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.score.exceptions import exceptions_of
 from torchmedic.engine.score.precision_search import PrecisionSearch, TooLossy
 from torchmedic.engine.score.scorer import scorer_for
-from torchmedic.engine.search.proposals import MOST_LOOKS
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.records.run import Variant, format_knobs

@@ -38,7 +38,7 @@ def model(name, *spans, **fields):
 
 
 def latency(knobs):
-    return 0.01 / (2 if knobs.get("prepack") else 1) / (1.25 if knobs.get("cache") == 16 else 1)
+    return 0.01 / (2 if knobs.get("graph") else 1) / (1.25 if knobs.get("cache") == 16 else 1)
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_each_model_gets_its_part_of_one_recipe_and_the_estimate_follows_their_s
     run = doctor(models, seconds=20)
     recipe = load_recipe(Path("recipe.toml"))
     assert list(recipe.models) == ["Big", "Small"]
-    assert all(part.variant.knobs["prepack"] == "on" for part in recipe.models.values())
+    assert all(part.variant.knobs["graph"] == "on" for part in recipe.models.values())
     # The first model chose the process setting, and the second was measured under it.
     assert recipe.variant.knobs == {"cache": 16}
     assert recipe.models["Small"].verified["speedup"] == pytest.approx(2.5, rel=0.01)
@@ -139,7 +139,7 @@ def test_a_thread_count_that_the_program_sets_is_not_shown_as_part_of_the_recipe
     net.calls = [replace(call, threads=16, sets_threads=True) for call in net.calls]
     page = markdown.render(view_of(doctor([net], 20)))
     recipe = page.partition("#### The recipe")[2].partition("What was wrong")[0]
-    assert "prepack" in recipe and "threads" not in recipe
+    assert "graph" in recipe and "threads" not in recipe
 
 
 def test_memory_is_judged_on_the_programs_own_run(doctor):

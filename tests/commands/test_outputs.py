@@ -29,7 +29,7 @@ LEAKING = Observation(
 @pytest.fixture
 def launcher(monkeypatch):
     """Commands get fake workers, on which fusion doubles the speed."""
-    fake = FakeLauncher(machine(fuse=("on", 2)))
+    fake = FakeLauncher(machine(graph=("on", 2)))
 
     def session(command, settings):
         return Session(command, settings, fake, lambda: fake.now)

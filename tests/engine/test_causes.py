@@ -11,13 +11,11 @@ from torch import nn
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.diagnosis import Diagnosis
-from torchmedic.engine.idle_knobs import find_idle_knobs
 from torchmedic.kernels.onednn.operators import supports
 from torchmedic.records.observation import LayerProfile, Observation, OperatorProfile
-from torchmedic.records.run import Comparison, Finding, Result, Run, Variant
+from torchmedic.records.run import Comparison, Result, Run, Variant
 from torchmedic.report.causes import causes
 from torchmedic.report.prospects import prospects
-from torchmedic.runtime.tuning import plan_of, tune
 from torchmedic.workloads.workload import Workload
 
 needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
@@ -35,45 +33,23 @@ def test_a_refused_size_ends_the_first_look():
     assert "at 1x1x9x8" in caught.value.message and "1x1x8..64/2x8" in caught.value.hint
 
 
-def test_a_parametrized_conv_counts_as_a_conv_and_invites_folding():
+def test_a_parametrized_conv_counts_as_a_conv():
     normed = workload("net = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 1))", ["1x2x8"])
     with inprocess.session() as session:
         info = session.describe(normed)
-    assert info.parametrized and info.has("Conv1d")
+    assert info.has("Conv1d")
 
 
-@needs_onednn
-def test_advice_that_the_search_never_reached_is_tried_on_the_model_first():
-    normed = workload("net = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))", ["1x2"])
-    fixes = [{"prepack": "on"}, {"parametrizations": "fold"}, {"fuse": "on"}]
-    finding = Finding("slow-kernel", "", fixes[0], "", {"proposed": fixes})
-    with inprocess.session() as session:
-        idle = find_idle_knobs(session, normed, Variant(), [finding])
-    assert list(idle) == ["prepack=on"] and "recomputed" in idle["prepack=on"]
-
-
-class Standardised(nn.Conv2d):
+class Printing(nn.Conv2d):
     def forward(self, x):
-        return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
+        print(end="")
+        return super().forward(x)
 
 
-class Branching(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
-
-    def forward(self, x):
-        return self.norm(self.conv(x)) if x.sum() < 1e9 else x
-
-
-@needs_onednn
-def test_each_layer_that_a_recipe_missed_has_its_reason():
-    layers = nn.Conv2d(4, 4, 1), nn.ReLU(), Standardised(4, 4, 1), nn.ConvTranspose2d(4, 4, 1)
-    model = nn.Sequential(*layers, Branching()).eval()
-    found = profile(model, torch.randn(1, 4, 6, 6), knobs={"prepack": "on", "fuse": "on"}).unreached
-    assert found.keys() == {"2", "3", "4.norm"}
-    assert "Standardised" in found["2"] and "ConvTranspose2d" in found["3"]
-    assert "not fused" in found["4.norm"] and "test_causes.py" in found["4.norm"]
+def test_each_module_that_has_no_graph_has_its_reason():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), Printing(4, 4, 1)).eval()
+    found = profile(model, torch.randn(1, 4, 6, 6), knobs={"graph": "on"}).unreached
+    assert found.keys() == {"", "2"} and "print" in found["2"]
 
 
 CONV = OperatorProfile("conv2d", "net.py:9", "a", "product", calls=2, seconds=0.08, flops=2e9)
@@ -119,8 +95,6 @@ def test_the_times_after_cannot_contradict_the_confirmed_gain():
 
 def test_a_layer_on_a_native_kernel_is_named_and_has_its_arithmetic():
     net = workload("net = nn.Sequential(nn.Linear(64, 32))", ["8x64"])
-    if not plan_of(tune(nn.Linear(64, 32), Variant({"kernels": "native"}))).packed_layers():
-        pytest.skip("the native kernels are not built")
     with inprocess.session() as session:
         diagnosis = Diagnosis(session, net, session.describe(net))
         diagnosis.observe("before", Variant())

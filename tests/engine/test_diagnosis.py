@@ -34,6 +34,7 @@ from torchmedic.report.terminal import show
 from torchmedic.workloads.workload import Workload
 
 CORES = 4
+GRAPH = {"graph": "on"}
 LAYER = LayerProfile("fc", "Linear", 0.01, 1.0, "torch linear", 5.0)
 SPARSE = {"module": "fc", "name": "weight", "format": "coo", "density": 0.5, "break_even": 0.2}
 SPARSE |= {"seconds": {"asis": 9, "dense": 1, "csr": 2}, "bytes": {"asis": 5, "dense": 2}}
@@ -95,13 +96,10 @@ def confirmed(run):
     return run.result(run.recipe["candidate"])
 
 
-def test_a_findings_knob_is_tried_first_and_its_cost_comes_from_the_confirmation():
+def test_a_findings_knob_is_tried_and_its_cost_is_measured():
     run = run_doctor(sparse_launcher())
-    assert next(r.knobs for r in run.results if r.stage == "search" and r.knobs) == {
-        "weights": "dense"
-    }
     (finding,) = run.findings
-    assert finding.knobs == run.recipe["knobs"] == {"weights": "dense"}
+    assert finding.knobs == {"weights": "dense"} and run.recipe["knobs"] == GRAPH | finding.knobs
     assert finding.evidence["cost"]["share"] == pytest.approx(0.8)
 
 
@@ -126,12 +124,12 @@ def test_a_saved_run_gives_the_same_findings_and_the_trace_has_both_sides():
     ] * 2
 
 
-def test_the_cure_for_most_of_the_time_is_tried_before_any_kernel():
+def test_a_findings_cure_is_tried_right_after_the_defaults():
     faulting = [replace(LAYER, faults=8000)]
     launcher = launcher_for(lambda knobs: 0.01, layers=faulting, seconds_per_fault=1e-6)
     launcher.info = replace(launcher.info, kinds={"Conv2d": 1})
     tried = [r.knobs for r in run_doctor(launcher).results if r.stage == "search" and r.knobs]
-    assert tried[0] == {"hugepages": "on"}
+    assert next(knobs for knobs in tried if knobs != GRAPH) == GRAPH | {"hugepages": "on"}
 
 
 def test_a_sound_model_gets_no_finding_and_no_after():
@@ -166,8 +164,7 @@ def test_the_goal_memory_shows_the_trade(capsys):
     )
     launcher.info = replace(launcher.info, kinds={"Conv1d": 4})
     show(view_of(run := run_doctor(launcher, Goal("memory"))))
-    first, second, *_ = (r.knobs for r in run.results if r.stage == "search" and r.knobs)
-    assert first["kernels"] == "native" and second == {"cache": 16}
+    assert next(r.knobs for r in run.results if r.stage == "search" and r.knobs) == {"graph": "on"}
     lines = capsys.readouterr().out.splitlines()
     assert "cache=16 400 MiB to 36.0 MiB 1.05x" in " ".join(" ".join(lines).split())
 
@@ -183,7 +180,7 @@ def test_splits_fill_the_cores(cores, expected):
 def test_throughput_picks_the_best_split_and_totals_its_memory(capsys):
     run = run_doctor(launcher_for(lambda knobs: 0.01), Goal("throughput"), workers=1)
     after = confirmed(run)
-    assert (after.params["workers"], after.knobs) == (4, {"threads": 1})
+    assert (after.params["workers"], after.knobs) == (4, GRAPH | {"threads": 1})
     assert after.value("throughput") == pytest.approx(200)
     assert after.value("pss_total") == 600 * MIB
     assert run.comparison(after.id).speedup == pytest.approx(2)
@@ -197,7 +194,7 @@ def test_throughput_picks_the_best_split_and_totals_its_memory(capsys):
 )
 def test_a_limit_rules_out_the_split_that_breaks_it(goal):
     after = confirmed(run_doctor(launcher_for(lambda knobs: 0.01), goal, workers=1))
-    assert (after.params["workers"], after.knobs) == (2, {"threads": 2})
+    assert (after.params["workers"], after.knobs) == (2, GRAPH | {"threads": 2})
 
 
 @pytest.mark.parametrize("workers", [None, 1])
@@ -213,7 +210,7 @@ def test_given_workers_stay_and_their_oversubscription_is_priced_and_cured():
     (finding,) = run.findings
     assert (finding.rule, finding.knobs) == ("oversubscription", {"threads": 2})
     assert finding.evidence["fair"]["speedup"] == pytest.approx(20 / 2**0.5)
-    assert (confirmed(run).params["workers"], run.recipe["knobs"]) == (2, {"threads": 2})
+    assert (confirmed(run).params["workers"], run.recipe["knobs"]) == (2, GRAPH | {"threads": 2})
 
 
 def test_fixed_threads_are_priced_but_stay():

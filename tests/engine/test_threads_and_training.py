@@ -58,7 +58,7 @@ def server(latency, callers, at_once, leaks_by_thread=True):
 
 def test_growth_with_each_thread_is_found_and_its_cure_is_kept_though_it_gains_no_time():
     run, knobs, verified, finding = server(machine(), 16, 1)
-    assert knobs == finding.knobs == {"arenas": 1}
+    assert finding.knobs == {"arenas": 1} and knobs == {"graph": "on", "arenas": 1}
     assert verified["callers"] == 16
     assert run.summary["environment"]["MALLOC_ARENA_MAX"] == "1"
     assert finding.evidence["cost"]["bytes"] == 15 * REQUEST
@@ -67,8 +67,8 @@ def test_growth_with_each_thread_is_found_and_its_cure_is_kept_though_it_gains_n
 
 
 def test_a_faster_allocator_does_not_bring_the_growth_back():
-    latency = machine(allocator=("jemalloc", 1.2), fuse=("on", 1.5))
-    assert server(latency, 16, 1)[1] == {"arenas": 1, "fuse": "on"}
+    latency = machine(allocator=("jemalloc", 1.2), graph=("on", 1.5))
+    assert server(latency, 16, 1)[1] == {"arenas": 1, "graph": "on"}
 
 
 def test_a_cure_that_costs_much_time_is_named_but_left_out():
@@ -92,17 +92,17 @@ def test_threads_that_add_nothing_give_no_finding_and_no_knob():
 def test_calls_that_overlap_are_compared_by_the_time_that_they_take_together():
     def time_block(worker, count, **fields):
         samples = FakeWorker.time_block(worker, count)
-        overlap = 2 if worker.knobs.get("fuse") else 1
+        overlap = 2 if worker.knobs.get("graph") else 1
         return samples | {"elapsed": [sum(samples["latency"]) / overlap]}
 
     launcher = FakeLauncher(machine(), answers={TimeBlock: time_block}, callers=4, at_once=4)
     _, knobs, verified = doctor(launcher, callers=4, at_once=4)
-    assert (knobs, verified["speedup"]) == ({"fuse": "on"}, pytest.approx(2))
+    assert (knobs, verified["speedup"]) == ({"graph": "on"}, pytest.approx(2))
     assert min(request.count for _, request in launcher.sent(TimeBlock)) == 4
 
 
 EVERYTHING_GAINS = machine(
-    layout=("channels_last", 1.3), denormals=("flush", 1.2), fuse=("on", 2), dtype=("bfloat16", 2)
+    layout=("channels_last", 1.3), denormals=("flush", 1.2), graph=("on", 2), dtype=("bfloat16", 2)
 )
 
 
@@ -111,7 +111,9 @@ def test_a_training_step_gets_only_what_it_can_train_under():
     run, knobs, verified = doctor(launcher, train=True)
     assert knobs == {"layout": "channels_last", "denormals": "flush"}
     assert verified["train"] is True
-    assert not any(worker.knobs.keys() & {"fuse", "dtype", "onednn"} for worker in launcher.workers)
+    assert not any(
+        worker.knobs.keys() & {"graph", "dtype", "onednn"} for worker in launcher.workers
+    )
     report = render(view_of(run))
     assert "time per step" in report
     assert "gradients were compared with float64" in report

@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic.catalog.knobs import get_knob, parse_knobs
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.knobs.quantize import PRECISIONS
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.files import check_writable, keep_copy, read_text, read_toml, write_text
-from torchmedic.records.recipe import FORMAT
+from torchmedic.records.recipe import FIRST_FORMAT_WITH_DEFAULTS, FORMAT
 from torchmedic.records.recipe import ModelRecipe as ModelRecipe
 from torchmedic.records.recipe import Recipe as Recipe
-from torchmedic.records.run import Variant
+from torchmedic.records.run import Knobs, Variant
 from torchmedic.workloads.shapes import parse_input
 
-_HEADER = "# Written by torchmedic doctor. Use it with torchmedic.apply() and torchmedic run.\n"
+_HEADER = (
+    "# Written by torchmedic doctor. Use it with torchmedic.apply() and torchmedic run.\n"
+    "# A knob that is not named here is as under plain torchmedic run.\n"
+)
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -105,6 +109,12 @@ def _check_inputs(verified: dict[str, Any], where: str) -> None:
                 )
 
 
+def _implied(knobs: Knobs, verified: dict[str, Any], version: int) -> Knobs:
+    """What a model's table means without saying it. Training and runtimes take no graph."""
+    takes_graphs = not verified.get("train") and knobs.get("runtime", "eager") == "eager"
+    return DEFAULTS if takes_graphs and version >= FIRST_FORMAT_WITH_DEFAULTS else {}
+
+
 def _read_settings(
     data: dict[str, Any], version: int, prefix: str = ""
 ) -> tuple[Variant, dict[str, Any]]:
@@ -114,12 +124,15 @@ def _read_settings(
     for name, table in layers.items():
         rules = _LAYER_IN_FORMAT_1 if version == 1 else _LAYER
         _check_table(table, rules, f'[{prefix}layers."{name}"]')
-    return Variant(parse_knobs(data.get("knobs", {}), in_recipe=True), layers), verified
+    knobs = parse_knobs(data.get("knobs", {}), in_recipe=True)
+    implied = {} if data.get("models") else _implied(knobs, verified, version)
+    turned_off = [name for name in implied if knobs.get(name) == get_knob(name).default]
+    return Variant(implied | knobs, layers).without(*turned_off), verified
 
 
-def _read_model(name: str, table: Any) -> ModelRecipe:
+def _read_model(name: str, table: Any, version: int) -> ModelRecipe:
     _check_table(table, _MODEL, f"[models.{name}]")
-    variant, verified = _read_settings(table, FORMAT, f"models.{name}.")
+    variant, verified = _read_settings(table, version, f"models.{name}.")
     if "class" not in table or "structure" not in verified:
         raise TorchmedicError(
             f"[models.{name}] needs a class, and [models.{name}.verified] a structure",
@@ -136,7 +149,7 @@ def _read_model(name: str, table: Any) -> ModelRecipe:
 
 def _check_program(recipe: Recipe) -> None:
     if recipe.format == 1:
-        raise TorchmedicError("[models] needs the line format = 2")
+        raise TorchmedicError(f"[models] needs the line format = {FORMAT}")
     misplaced = [
         f"{knob} in [knobs]" for knob in recipe.variant.knobs if not get_knob(knob).process
     ]
@@ -170,7 +183,8 @@ def load_recipe(path: Path) -> Recipe:
                 f"it lacks the line format = {FORMAT}", "torchmedic doctor writes recipes"
             )
         version = int(data["format"])
-        models = {name: _read_model(name, table) for name, table in data.get("models", {}).items()}
+        tables = data.get("models", {})
+        models = {name: _read_model(name, table, version) for name, table in tables.items()}
         recipe = Recipe(*_read_settings(data, version), version, models)
         if models:
             _check_program(recipe)
@@ -193,8 +207,12 @@ def check_replaceable(path: Path) -> None:
             ) from None
 
 
-def _settings_tables(recipe: Recipe | ModelRecipe) -> dict[str, Any]:
-    tables: dict[str, Any] = {"knobs": recipe.variant.knobs, "verified": recipe.verified}
+def _settings_tables(recipe: Recipe | ModelRecipe, version: int) -> dict[str, Any]:
+    is_program = isinstance(recipe, Recipe) and recipe.models
+    implied = {} if is_program else _implied(recipe.variant.knobs, recipe.verified, version)
+    knobs = {name: get_knob(name).default for name in implied} | recipe.variant.knobs
+    said = {name: value for name, value in knobs.items() if implied.get(name) != value}
+    tables: dict[str, Any] = {"knobs": said, "verified": recipe.verified}
     if recipe.variant.layers:
         tables["layers"] = recipe.variant.layers
     return tables
@@ -215,14 +233,15 @@ def save_recipe(recipe: Recipe, path: Path) -> Path | None:
     """Gives the copy of the file that it replaces, unless that was its own unedited output."""
     import tomli_w
 
-    data = {"format": recipe.format} | _settings_tables(recipe)
+    data = {"format": recipe.format} | _settings_tables(recipe, recipe.format)
     if recipe.models:
         data["models"] = {
-            name: {"class": model.class_name, "calls": list(model.calls)} | _settings_tables(model)
+            name: {"class": model.class_name, "calls": list(model.calls)}
+            | _settings_tables(model, recipe.format)
             for name, model in recipe.models.items()
         }
     lines = tomli_w.dumps(data, indent=0)
-    # One line a list keeps a model's shape hints readable. Strings hold no raw line break.
+    # One line a list keeps the file short. Strings hold no raw line break.
     compact = lines.replace("[\n", "[").replace(",\n]", "]").replace(",\n", ", ")
     check_replaceable(path)
     copy = keep_copy(path) if path.exists() and not _is_unedited(path) else None

@@ -13,7 +13,6 @@ from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
-from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import check_outputs
 from torchmedic.workloads.workload import Workload
@@ -45,7 +44,6 @@ def tune_each_kind(session: Session, workload: Workload, options: DoctorOptions)
     run.summary["target"] = workload.name
     if options.trace:
         raise TorchmedicError("--trace does not work with --cluster", "trace on the host itself")
-    check_budget(settings.budget)
     with open_cluster(session, [workload]) as cluster, ExitStack() as held:
         cpus = sorted({host.cpu for host in cluster.hosts().values()})
         paths = recipe_paths(options.recipe, cpus)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchmedic.catalog.knobs import active
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.recipe import ModelRecipe, Recipe, load_recipe
 from torchmedic.commands import program
 from torchmedic.commands.outputs import write_recipe
@@ -14,7 +15,6 @@ from torchmedic.engine.program.findings import judge
 from torchmedic.engine.program.replays import replay
 from torchmedic.engine.program.rerun import Rerun, launch_seconds
 from torchmedic.engine.program.usage import program_of
-from torchmedic.engine.search.budget import check_budget
 from torchmedic.engine.session import Session
 from torchmedic.records.program import Replays
 from torchmedic.records.recording import RecordedModel, Recording
@@ -29,11 +29,11 @@ def tune_program(
     session: Session, words: Sequence[str], options: DoctorOptions, rerun: bool | None = None
 ) -> None:
     """With `rerun` None, the user is asked whether the command may run again."""
-    check_budget(session.settings.budget)
     again = Rerun(session, words)
     with program.recorded(session, words) as recording:
-        tuner, summary = _Tuner(session, recording, options), session.run.summary["program"]
+        summary = session.run.summary["program"]
         models = program.worth_measuring(session, recording)
+        tuner = _Tuner(session, recording, replace(options, share=1 / max(1, len(models))))
         try:
             program.measure_each(session, recording, models, tuner.tune_model)
         finally:
@@ -43,7 +43,8 @@ def tune_program(
             session.run.findings[:] = judge(whole, session.run.findings, is_growing)
         recipe = tuner.recipe()
         summary["estimate"] = estimate(session.run, launch_seconds(options.recipe))
-        if recipe.variant.knobs or any(part.variant.knobs for part in recipe.models.values()):
+        has_process_knobs = bool(active(recipe.variant.knobs, process=True))
+        if has_process_knobs or any(part.variant.knobs for part in recipe.models.values()):
             summary["rerun"] = again.measure(recording, options.recipe, rerun)
         elif rerun:
             summary["rerun"] = {"problem": "the recipe changes nothing"}
@@ -90,4 +91,6 @@ class _Tuner:
         write_recipe(session, self.recipe(), self._options.recipe)
 
     def recipe(self) -> Recipe:
-        return Recipe(Variant(self._process or {}), self._machine, models=self._parts)
+        # Without a table, [knobs] also says what becomes of the models.
+        knobs = (self._process or {}) | ({} if self._parts else DEFAULTS)
+        return Recipe(Variant(knobs), self._machine, models=self._parts)

@@ -3,19 +3,14 @@
 import os
 import signal
 
-from torchmedic.core.bootstrap import is_off, with_task
-
-# With varying shapes, oneDNN's cached kernels pin the heap, since glibc hands them the scraps that
-# aligning a tensor leaves. With a smaller cache of such scraps they merge again. Smaller caches in
-# oneDNN cure it too, but make a model with many small layers twice as slow.
-_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=2"}
+from torchmedic.core.bootstrap import RUN_VARIABLES, is_off, with_task
 
 
 def run_environment(options: str, defaults: bool = True) -> dict[str, str]:
     """`options` is what `RunOptions.decode` reads. No default replaces a user's variable."""
     if is_off():
         return dict(os.environ)
-    return (_DEFAULTS if defaults else {}) | with_task(os.environ, "inject", options)
+    return (RUN_VARIABLES if defaults else {}) | with_task(os.environ, "inject", options)
 
 
 def become(words: list[str], variables: dict[str, str]) -> str:

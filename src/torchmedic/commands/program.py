@@ -95,7 +95,7 @@ def _obstacle(model: RecordedModel) -> TorchmedicError | None:
         )
     if any(call.compiled for call in model.calls):
         return TorchmedicError(
-            f"the program has put {model.name} under torch.compile, which a recipe cannot rewrite",
+            f"the program has put {model.name} under torch.compile, which a recipe cannot reach",
             "take torch.compile out, and let doctor --allow runtime try it against other runtimes",
         )
     if model.problem:

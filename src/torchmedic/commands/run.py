@@ -19,12 +19,11 @@ from torchmedic.core import matches
 from torchmedic.core.bootstrap import MATCHES, is_off, say
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.machine import require_posix
+from torchmedic.records.recipe import FIRST_FORMAT_WITH_DEFAULTS
 from torchmedic.records.run_options import RunOptions, Verbosity
 from torchmedic.records.scores import DEFAULT_TOLERANCE
 
 _POLL_SECONDS = 0.05
-# In an earlier recipe, a setting that is left out is off.
-_FIRST_FORMAT_WITH_DEFAULTS = 3
 # A read-only container usually has the second. `tempfile` would turn to the user's own folder.
 _TEMPORARY_FOLDERS = ("/tmp", "/dev/shm")
 
@@ -45,7 +44,7 @@ def run(
         options = _options(quantize, metric, min_score, quiet, verbose)
         if path:
             options = replace(options, recipe=load_recipe(path), recipe_path=path.resolve())
-        defaults = not options.recipe or options.recipe.format >= _FIRST_FORMAT_WITH_DEFAULTS
+        defaults = not options.recipe or options.recipe.format >= FIRST_FORMAT_WITH_DEFAULTS
         variables = run_environment(options.encode(), defaults)
         if options.recipe:
             variables |= environment(options.recipe.variant.knobs, os.environ)

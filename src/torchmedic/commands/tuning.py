@@ -14,17 +14,18 @@ from torchmedic.engine.doctor_scores import plan_scores
 from torchmedic.engine.score.exceptions import exceptions_of, with_exceptions
 from torchmedic.engine.score.min_score import fingerprint
 from torchmedic.engine.search import conclusion
-from torchmedic.engine.search.budget import Costs, check_budget, settle_budget
+from torchmedic.engine.search.budget import LATER_SETUPS, USUAL_BUDGET, Costs
 from torchmedic.engine.search.confirmation import Confirmation, confirm
 from torchmedic.engine.search.search import Search
 from torchmedic.engine.search.serving import Service
-from torchmedic.engine.search.space import SearchSpace
+from torchmedic.engine.search.space import SearchSpace, setup_time
 from torchmedic.engine.search.state import SearchState
 from torchmedic.engine.session import Session
 from torchmedic.engine.thread_growth import measure_thread_growth, thread_growth_time
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
 from torchmedic.engine.verify.bypass import check_baseline
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.records import noise
 from torchmedic.records.goal import Goal
 from torchmedic.records.run import Knobs, Variant, format_knobs
 from torchmedic.records.scores import MinScore, is_default_tolerance
@@ -37,8 +38,10 @@ _REFERENCE_SHARE = 1 / 12
 _PRICING_SHARE = 0.15
 # The most of the budget that is kept for comparing the precisions side by side.
 _TRADE_SHARE = 0.15
-# The most of the remaining time that is kept from the search for a full confirmation.
-_CONFIRMATION_SHARE = 0.55
+# The confirmation starts fresh workers if that takes no more of the remaining time than this.
+_CONFIRMATION_SHARE = 0.4
+# A runtime that takes longer to set up is tried only where --budget gives the time for it.
+_LONG_SETUP = 10
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class DoctorOptions:
     min_score: MinScore | None = None
     # The settings of the process, where another model of the program has chosen them.
     process_knobs: Knobs | None = None
+    # Its share of the usual budget, where a program has several models.
+    share: float = 1.0
 
 
 def tune(session: Session, workload: Workload, options: DoctorOptions) -> None:
@@ -61,7 +66,6 @@ def tune(session: Session, workload: Workload, options: DoctorOptions) -> None:
     summary |= {"target": workload.name, "recipe": str(options.recipe)}
     summary |= {"goal": goal.name, "allow": sorted(options.allow)}
     summary |= {"max_memory": goal.max_memory, "max_latency": goal.max_latency}
-    check_budget(session.settings.budget)
     _Tuning(session, workload, options).run()
 
 
@@ -79,31 +83,45 @@ class _Tuning:
         self.costs = Costs(session, info, options.goal)
         self.service = Service(self.costs, workload, options.workers) if options.workers else None
         space = SearchSpace(info, self.baseline.knobs, options.allow)
-        further = thread_growth_time(session, info) + (self.service.reserve if self.service else 0)
         self.scores = None
         if options.min_score or is_default_tolerance(options.tolerance):
             self.scores = plan_scores(self.costs, workload, space.lossy(), options.min_score)
-            further += self.scores.wanted_seconds if self.scores else 0
         # Training changes the weights, so its recipe is not bound to them.
         binds_weights = space.lossy() and not workload.train
         self.fingerprint = fingerprint(session, workload) if binds_weights else None
-        self.budget = settle_budget(self.costs, space, further)
-        if self.service:
-            self.service.check_budget()
+        if not self.costs.budget_given:
+            self.costs.choose_budget(options.share * USUAL_BUDGET, self._further_time(space))
+        self.budget = session.settings.budget or 0
+        least = (self.service or self.costs).least_budget()
+        self.diagnosis = Diagnosis(session, workload, info)
+        self.diagnosis.observe("before", self.baseline)
+        self.diagnosis.judge()
+        # A budget that is too small for more has still given the findings.
+        self.costs.require_time(least)
         probes = make_probes(session, workload, info, _REFERENCE_SHARE * self.budget)
         self.accuracy = AccuracyCheck(session, workload, info, probes, options.tolerance)
         self.accuracy.grad = workload.train
         self.accuracy.keeps_text = "lossy" not in options.allow
         if self.scores and options.min_score:
             self.accuracy.scorer = self.scores.scorer
-        self.diagnosis = Diagnosis(session, workload, info)
         # Whether the model as it is gives wrong results, and the search starts from a cure.
         self.cured = False
         # What keeps the calling threads from growing memory. The search starts from it too.
         self.thread_cure: Knobs = {}
 
+    def _further_time(self, space: SearchSpace) -> float:
+        """For what the user has asked beyond the usual."""
+        costs = self.costs
+        changes = [change for change in space.permitted() if setup_time(change) < _LONG_SETUP]
+        seconds = costs.searching(changes) + LATER_SETUPS * max(map(setup_time, [{}, *changes]))
+        seconds += thread_growth_time(self.session, costs.info)
+        seconds += costs.searching(space.exact(False)) if costs.goal.weighs_memory else 0
+        seconds += self.scores.wanted_seconds if self.scores else 0
+        if self.service:
+            seconds += self.service.reserve + costs.confirmation(fresh=True)
+        return seconds
+
     def run(self) -> None:
-        self.diagnosis.observe("before", self.baseline)
         if self.options.process_knobs is None:
             self.thread_cure = measure_thread_growth(
                 self.session, self.workload, self.costs.info, self.baseline
@@ -114,6 +132,9 @@ class _Tuning:
         if winner:
             cures = self.cured or winner.changes_answers
             self.summary["outcome"] = "cured" if cures else "improved"
+            if not cures and conclusion.is_open(self.options.goal, confirmed):
+                knobs = winner.variant.without(*self.baseline.knobs).knobs
+                conclusion.record_inconclusive(self.costs, knobs, confirmed)
         recipe = conclusion.make_recipe(self.costs, confirmed, winner)
         logger.info("outcome: %s, %s", self.summary["outcome"], format_knobs(recipe.variant.knobs))
         held = winner.variant if winner else self.baseline
@@ -155,15 +176,16 @@ class _Tuning:
         if self.service:
             start = start.plus(self.service.search_knobs)
             reserve += self.service.reserve
-        in_full = min(costs.confirmation(in_full=True), _CONFIRMATION_SHARE * session.left)
-        reserve += max(in_full, costs.confirmation(in_full=False))
+        in_full = costs.confirmation(fresh=True)
+        is_affordable = self.service or in_full < _CONFIRMATION_SHARE * session.left
+        reserve += in_full if is_affordable else costs.confirmation()
         logger.info("the search has %.0f s; %.0f s are kept", session.left - reserve, reserve)
         state = SearchState(costs, self.workload, start, session.clock() + session.left - reserve)
-        state.precision_search = self.scores.search if self.scores else None
+        state.scores = self.scores.search if self.scores else None
         self.summary["rejected"] = state.rejected
         space = SearchSpace(costs.info, start.knobs, self.options.allow)
         space.process_settled = self.options.process_knobs is not None
-        space.add_hints(self.diagnosis.hints(), self.diagnosis.urgent)
+        space.hints = self.diagnosis.hints()
         search = Search(state, space, self.accuracy)
         search.run()
         return search
@@ -179,8 +201,8 @@ class _Tuning:
             yield best
 
     def _confirm(self, search: Search | None) -> tuple[Confirmation, AccuracyReport | None]:
-        """The first finalist that fresh processes bear out, if any, and the figures to report."""
-        confirmed = None
+        """The first finalist that new processes bear out, if any, and the figures to report."""
+        confirmed, least = None, self.costs.confirmation(noise.LEAST_LAUNCHES)
         for finalist in self._finalists(search):
             cures = self.cured or finalist.changes_answers
             knobs = finalist.variant.without(*self.baseline.knobs).knobs
@@ -200,7 +222,7 @@ class _Tuning:
             slower = confirmed.timing is not None and confirmed.timing.verdict == "slower"
             if no_gain and not slower:
                 break
-            if self.session.left < self.costs.confirmation(in_full=False):
+            if self.costs.budget_given and self.session.left < least:
                 break
         if confirmed is None or confirmed.before.stage != "confirm":
             confirmed = self._measure([self.baseline])
@@ -227,9 +249,9 @@ class _Tuning:
         state.rejected[:] = [
             entry for entry in state.rejected if not entry["knobs"].items() <= held.knobs.items()
         ]
-        self.summary["contributions"] = state.contributions if held == state.best else []
+        self.summary["contributions"] = [c for c in state.contributions if c["knob"] in held.knobs]
         self.summary["untried"] = [
             change
-            for change in search.untried
+            for change in state.untried
             if not state.was_rejected(change) and not change.items() <= held.knobs.items()
         ]

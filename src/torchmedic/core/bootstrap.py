@@ -17,6 +17,10 @@ _STARTUP = os.path.realpath(f"{__file__}/../../capture/startup")
 _TASKS, _ARGUMENT, _PROBLEMS = "TORCHMEDIC_TASKS", "TORCHMEDIC_TASK_{}", "TORCHMEDIC_PROBLEMS"
 # For `core/matches.py`: the command's process id, a colon, and the file.
 MATCHES = "TORCHMEDIC_MATCHES"
+# With varying shapes, oneDNN's cached kernels pin the heap, since glibc hands them the scraps that
+# aligning a tensor leaves. With a smaller cache of such scraps they merge again. Smaller caches in
+# oneDNN cure it too, but make a model with many small layers twice as slow.
+RUN_VARIABLES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=2"}
 
 
 def is_off() -> bool:

@@ -21,8 +21,6 @@ from torchmedic.workloads.workload import Workload
 _ALLOWANCE = {"before": (0.04, 8.0), "after": (0.02, 3.0)}
 # A slow model is called twice whatever the allowance, and the first call is the slower.
 _LEAST_CALLS = 2.5
-# No kernel can gain more than the cure of a finding that takes this much of the time.
-_URGENT_SHARE = 0.5
 
 
 class Diagnosis:
@@ -83,14 +81,8 @@ class Diagnosis:
 
     def hints(self) -> list[Knobs]:
         """The findings' proposals, costliest first. A run that is cut short keeps the findings."""
-        self._judge()
+        self.judge()
         return [fix for finding in self._findings for fix in finding.evidence["proposed"]]
-
-    @property
-    def urgent(self) -> list[Knobs]:
-        """The likeliest cure of each finding that takes most of the time."""
-        costly = [f for f in self._findings if f.evidence["cost"]["share"] > _URGENT_SHARE]
-        return [fix for finding in costly for fix in finding.evidence["proposed"][:1]]
 
     def conclude(self) -> None:
         """Judge again, now that memory and the costs have been measured."""
@@ -106,12 +98,11 @@ class Diagnosis:
             replay = run.result(run.result(results[side]).details["memory_result"])
             if replay.status == "ok":
                 self.summary["memory"][side] = asdict(split_memory(replay, seen))
-        self._judge()
-        held = Variant(run.recipe["knobs"], self.info.layers)
-        self.summary["idle"] = find_idle_knobs(self.session, self.workload, held, self._findings)
-        self._judge()
+        self.judge()
+        self.summary["idle"] = find_idle_knobs(self.session, self._findings)
+        self.judge()
 
-    def _judge(self) -> None:
+    def judge(self) -> None:
         """Wrong results and crashes, which the accuracy check found, stay ahead of any cost."""
         run = self.session.run
         others = [finding for finding in run.findings if finding not in self._findings]

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
@@ -77,7 +77,7 @@ class Session:
         self.progress = listener.get() or Progress()
         self.launcher = launcher or Launcher(settings.kill_memory)
         self.launcher.on_wait = lambda: self.progress.tick(self.left)
-        self._start, self._saved = clock(), -math.inf
+        self._start, self._saved, self._overrun = clock(), -math.inf, OVERRUN
         started = datetime.now(UTC).isoformat(timespec="seconds")
         self.run = Run(
             command, started=started, options=asdict(settings), machine=machine.describe()
@@ -112,8 +112,11 @@ class Session:
     def disk_room(self) -> float:
         return self.disk_limit - sum(file_sizes(self.folder).values())
 
-    def set_budget(self, seconds: float) -> None:
-        self.settings = self.settings.with_budget(seconds)
+    def set_budget(self, seconds: float, overrun: float) -> None:
+        """One that the user did not give. `overrun` takes the place of `OVERRUN`."""
+        self.settings, self._overrun = replace(self.settings, budget=seconds), overrun
+        if not self.settings.timeout_given:
+            self.settings = replace(self.settings, timeout=seconds)
         self.run.options = asdict(self.settings)
 
     @property
@@ -128,7 +131,7 @@ class Session:
     def patience(self) -> float:
         """How long one answer may take."""
         return min(
-            self.settings.timeout, OVERRUN * (self.settings.budget or math.inf) - self.elapsed
+            self.settings.timeout, self._overrun * (self.settings.budget or math.inf) - self.elapsed
         )
 
     @property

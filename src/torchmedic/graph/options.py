@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 
-from torchmedic.records.run import Layers, Variant
+from torchmedic.records.run import Knobs, Layers, Variant
+
+_DEFAULT_KNOBS: Knobs = {
+    "fuse": "on",
+    "kernels": "native",
+    "layout": "channels_last",
+    "parametrizations": "fold",
+}
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,11 @@ class Options:
 
     @classmethod
     def of(cls, variant: Variant) -> "Options":
-        """A knob that is left out is off. Of the hints, `shape`, `output` and `output_order` say
-        what a trace now shows by itself.
+        """A knob that is left out is off, unless graph=on stands for it. Of the hints, `shape`,
+        `output` and `output_order` say what a trace now shows by itself.
         """
-        knobs = variant.knobs
+        has_defaults = variant.knobs.get("graph") == "on"
+        knobs = _DEFAULT_KNOBS | variant.knobs if has_defaults else variant.knobs
         precision = None if knobs.get("quantize", "off") == "off" else str(knobs["quantize"])
         only_winograd = knobs.get("winograd") == "on" and knobs.get("kernels") != "native"
         families = ["native"] if knobs.get("kernels") == "native" or only_winograd else []
@@ -45,7 +53,7 @@ class Options:
             fuse=knobs.get("fuse") == "on",
             families=tuple(families),
             only_winograd=only_winograd,
-            lean=False,
+            lean=has_defaults and knobs.get("prepack") != "on",
             layout=str(knobs.get("layout", "contiguous")),
             folds_parametrizations=knobs.get("parametrizations") == "fold" or "weights" in knobs,
             csr=knobs.get("weights") == "csr",

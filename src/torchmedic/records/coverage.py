@@ -27,13 +27,15 @@ class Coverage:
     refused_unequal: bool = False
     # Whether timed requests give equal ranges one size.
     timed_tied: bool = False
+    # Whether the outputs hardly depend on the input, so that the inner layers are what is judged.
+    by_layers: bool = False
     unverified: Unverified | None = None
 
     def explain_unverified(self) -> str:
         """Why nothing is verified, and what would help."""
         if self.unverified == "no-reference":
             return "no input gave an output to compare with; give real inputs with --data"
-        what = "empty" if self.unverified == "empty" else "the same constant"
+        what = "empty" if self.unverified == "empty" else "all but the same"
         inputs = "other inputs" if self.real_calls else "real inputs with --data"
         return (
             f"the model's output is {what} on every input that was tried, so any change would "

@@ -7,7 +7,7 @@ from torchmedic.records.run import Comparison, Result
 
 
 def peak(result: Result) -> float:
-    """The most that a process needs: it holds the old weights too while it rewrites them.
+    """The most that a process needs, while it is set up or afterwards.
 
     For workers that ran side by side, it is their total.
     """
@@ -60,6 +60,12 @@ class Goal:
         return "over " + " and ".join(
             flag for flag, used in self._usage(result).items() if used > 1
         )
+
+    def objects_to(self, old: Result, new: Result, timing: Comparison) -> bool:
+        """Whether `new` is seen to be worse than `old`, and not only no better."""
+        if self.prefers(old, new, timing, faster=not noise.costs_time(timing)):
+            return False
+        return self.fits(old) or self.excess(new) > self.excess(old)
 
     def prefers(
         self, old: Result, new: Result, timing: Comparison, faster: bool, headroom: float = 1.0

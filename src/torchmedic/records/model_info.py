@@ -39,9 +39,8 @@ class ModelInfo:
     # The most elements that one conv needs as a matrix, as the reference computes it.
     largest_unfolded: int = 0
     random: bool = False
-    # Whether torch computes some layer's weight anew on every call, as under weight norm.
-    parametrized: bool = False
     narrow_dtypes: list[str] = field(default_factory=list)
+    # The order of its outputs' dimensions, for training and runtimes, which have no trace of it.
     layers: Layers = field(default_factory=dict)
     preload: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -15,8 +15,6 @@ ALPHA = 0.05
 ONE_SAMPLE = 1.12
 # The search looks at its figures so often that a smaller gain than this may be luck.
 BEYOND_LUCK = 1.3
-# A knob is not dropped while the inner half of its interval still holds a gain this large.
-_GAIN_NOT_TO_LOSE = 1.05
 # The slowdown that a saving of memory may cost under the goal `memory`. Under other goals, a
 # slowdown this large is believed even where it is not told from noise.
 TOLERATED_SLOWDOWN = 1.1
@@ -64,13 +62,6 @@ def likely_faster(timing: Comparison) -> bool:
     if timing.low is None:
         return timing.speedup > ONE_SAMPLE
     return may_be_faster(timing) and math.sqrt(timing.speedup * timing.low) > 1
-
-
-def may_be_useful(timing: Comparison) -> bool:
-    """Enough to keep a knob that has won once: it may be faster, or the noise could hide a gain."""
-    if may_be_faster(timing) or timing.high is None:
-        return True
-    return math.sqrt(timing.speedup * timing.high) > _GAIN_NOT_TO_LOSE
 
 
 def costs_time(timing: Comparison) -> bool:

@@ -5,7 +5,9 @@ from typing import Any
 
 from torchmedic.records.run import Variant
 
-FORMAT = 2
+FORMAT = 3
+# Before it, a knob that is left out is off, and a model that it does not name is left alone.
+FIRST_FORMAT_WITH_DEFAULTS = 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Recipe:
         variant = Variant(self.variant.knobs | model.variant.knobs, model.variant.layers)
         verified = self.verified | model.verified | {"calls": list(model.calls)}
         return Recipe(variant, verified, self.format)
+
+    @property
+    def serves_other_models(self) -> bool:
+        """Whether `run` gives its defaults to the models that have no table."""
+        has_defaults = bool(self.models) or self.variant.knobs.get("graph") == "on"
+        return self.format >= FIRST_FORMAT_WITH_DEFAULTS and has_defaults
 
     @property
     def is_for_forward(self) -> bool:

@@ -16,7 +16,7 @@ RejectionCode = Literal[
     "no-gain",
     "inconclusive",
     "outdone",
-    "redundant",
+    "redundant",  # Only in runs of earlier releases.
     "more-memory",
     "over-limit",
     "no-effect",

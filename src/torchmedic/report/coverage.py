@@ -79,6 +79,11 @@ def _gaps(covered: Coverage, inputs: list[str]) -> list[str]:
         return f"{keyword if equals else f'input {number}'}.shape[{dim}]"
 
     gaps = []
+    if covered.by_layers:
+        gaps.append(
+            "The outputs hardly depend on these inputs, so the model was judged by its inner "
+            "layers, each by itself."
+        )
     if covered.empty:
         gaps.append(f"On {covered.empty} of those inputs the output is empty, and proves nothing.")
     named = [[name(*place) for place in group] for group in covered.tied]

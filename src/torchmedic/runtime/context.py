@@ -15,6 +15,7 @@ from torchmedic.core.bootstrap import say
 from torchmedic.graph.options import Options
 from torchmedic.runtime.stats import Counts, warn
 
+MISMATCH = "its graph did not match its Python"
 _LEVELS = {
     None: ("warning", "note"),
     "quiet": ("warning",),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.worker.call import Call
-from torchmedic.worker.hooks import intercepted
+from torchmedic.worker.hooks import wrapped
 
 # Gets the logits of a step, and may return others for `generate` to choose from.
 OnStep = Callable[[Tensor], Tensor | None]
@@ -35,7 +35,7 @@ def watching_steps(model: nn.Module, on_step: OnStep) -> Iterator[None]:
         return map_tensors(lambda tensor: others if tensor is logits else tensor, output)
 
     generators = [module for module in model.modules() if hasattr(type(module), "generate")]
-    with intercepted([model, *generators], step):
+    with wrapped([model, *generators], step):
         yield
 
 

@@ -30,7 +30,7 @@ def import_handlers(job: str) -> None:
         return
     # Measuring comes with loading, or its import would count as the model's growth.
     from torchmedic.worker.load import inspection, variant
-    from torchmedic.worker.measure import kernel_choice, outputs, serving, timing
+    from torchmedic.worker.measure import outputs, serving, timing
 
     if job == verify.__name__:
         from torchmedic.worker.verify import accuracy, cases, sweep

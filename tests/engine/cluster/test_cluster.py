@@ -115,7 +115,7 @@ def test_the_doctor_writes_a_recipe_for_each_kind_of_cpu(client, two_hosts, monk
     monkeypatch.setattr(doctor, "_tune", tasks.fake_doctor)
     run = torchmedic.doctor("demo", cluster=client.scheduler.address)
     for name in ("torchmedic.new.toml", "torchmedic.old.toml"):
-        assert load_recipe(Path(name)).variant.knobs == {"layout": "channels_last"}
+        assert load_recipe(Path(name)).variant.knobs == {"graph": "on"}
     table = view_of(run).blocks[0]
     assert table.columns == ["", "New CPU (avx2)", "Old CPU"]
     assert ["speed-up", *["2.00x (2.00 to 2.00)"] * 2] in table.rows

@@ -10,10 +10,9 @@ from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.score.harm import rank_layers, widenings
 from torchmedic.records.goal import Goal
-from torchmedic.records.protocol import load, score, verify
+from torchmedic.records.protocol import score, verify
 from torchmedic.records.runfile import load_run, save_run
 from torchmedic.records.scores import DEFAULT_TOLERANCE, MinScore, Sample
 from torchmedic.report.assemble import view_of
@@ -32,7 +31,7 @@ class MadeUpModel:
     def __init__(self, calls=200, rows=1, worse=lambda request: 1, **info):
         self.rows, self.worse = rows, worse
         speeds = {"int8": 3, "int8-weights": 1.6, "bfloat16": 1.5}
-        exact = machine(prepack=("on", 1.3))
+        exact = machine(graph=("on", 1.3))
         self.launcher = FakeLauncher(
             lambda knobs: exact(knobs) / speeds.get(knobs.get("quantize"), 1),
             answers={
@@ -44,16 +43,10 @@ class MadeUpModel:
                 score.MeasureHarm: self.harm,
                 score.InspectWeights: lambda worker: score.Weights(1000, self.precisions(worker)),
                 score.SetPrecisions: lambda worker, precisions: vars(worker).update(set=precisions),
-                load.Load: lambda worker, **_: self.require_float32(worker),
                 verify.CheckOutputs: self.check_outputs,
             },
             **info,
         )
-
-    def require_float32(self, worker):
-        dtype = worker.knobs.get("dtype", self.launcher.info.dtype)
-        if "quantize" in worker.knobs and dtype != "float32":
-            raise Failure("skipped", "it has no effect", {"knob": "quantize"})
 
     def precisions(self, worker):
         if "quantize" not in worker.knobs:
@@ -73,7 +66,6 @@ class MadeUpModel:
         return [sample.score for sample in self.samples(worker, self.loss(worker))]
 
     def check_outputs(self, worker, options, **fields):
-        self.require_float32(worker)
         whole = Difference(error=0.1 if "quantize" in worker.knobs else 1e-7)
         is_wrong = whole.error > (options.tolerance or 1e-4) and not options.scored
         return verify.OutputReport(whole, 1e-4, [Fault("", "Net", whole, 0.02)] * is_wrong)
@@ -130,11 +122,6 @@ def test_a_short_budget_goes_to_int8_and_not_to_a_wider_type():
     assert "block.2.down" in precisions_in(recipe)
 
 
-def test_a_model_in_bfloat16_is_widened_so_that_it_can_be_quantised():
-    _, recipe = MadeUpModel(dtype="bfloat16").doctor(0.95)
-    assert recipe.variant.knobs["quantize"] == "int8"
-
-
 def test_the_reported_score_is_from_requests_that_chose_nothing():
     model = MadeUpModel()
     model.doctor(0.997)
@@ -157,7 +144,7 @@ def test_the_reported_score_is_from_requests_that_chose_nothing():
 
 def test_where_no_mix_reaches_the_score_the_recipe_is_exact():
     run, recipe = MadeUpModel().doctor(1.0)
-    assert recipe.variant.knobs == {"threads": 1, "prepack": "on"}
+    assert recipe.variant.knobs == {"threads": 1, "graph": "on"}
     assert not recipe.verified.keys() & {"weights", "metric"}
     assert rejections(run)["quantize=int8"] == "low-score"
     assert "not lossy: no lossy setting" in view_of(run).assurance
@@ -168,7 +155,7 @@ def test_where_no_mix_reaches_the_score_the_recipe_is_exact():
 @pytest.mark.parametrize(("calls", "rows", "held_out"), [(12, 1, 6), (1, 30, 15)])
 def test_with_too_few_samples_the_recipe_is_exact_and_says_how_many_it_takes(calls, rows, held_out):
     run, recipe = MadeUpModel(calls, rows).doctor(0.9)
-    assert recipe.variant.knobs == {"threads": 1, "prepack": "on"}
+    assert recipe.variant.knobs == {"threads": 1, "graph": "on"}
     assert f"on {held_out} held-out samples" in view_of(run).assurance
     assert "it takes about 20 held-out samples" in view_of(run).assurance
 

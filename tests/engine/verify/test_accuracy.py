@@ -8,11 +8,15 @@ from inprocess import accuracy_check_for
 
 from torchmedic.calls.difference import agrees, allowed_error, difference, flatten
 from torchmedic.engine.processes.process import Failure
+from torchmedic.graph.passes import kernels as graph_kernels
 from torchmedic.kernels.onednn import operators as onednn
 from torchmedic.records.protocol.verify import CheckOutputs
 from torchmedic.records.run import Variant
+from torchmedic.report.coverage import summarise_coverage
+from torchmedic.runtime.serving.version import Version
 from torchmedic.worker.verify.blame import LayerCheck
 
+GRAPH = {"graph": "on"}
 LAST = {"layout": "channels_last"}
 FAST = LAST | {"prepack": "on", "fuse": "on"}
 needs_onednn = pytest.mark.skipif(not onednn.supports(torch.float32), reason="needs oneDNN")
@@ -133,56 +137,81 @@ def test_strides_of_outputs_and_gradients_are_recorded(session):
     assert details["gradient_strides"]["0.weight"]["shape"] == [4, 3, 3, 3]
 
 
-@pytest.mark.parametrize("name", ["sound", "hidden"])
-def test_a_deliberately_wrong_knob_is_rejected(session, monkeypatch, name):
-    def rewrite(plan, value):
-        plan.root[0].weight.data = plan.root[0].weight * 1.001
+def spoil_kernels(monkeypatch, chosen):
+    """The kernel of each chosen operation gets weights that are a little too large."""
+    operation_of = graph_kernels._operation
 
-    monkeypatch.setattr("torchmedic.runtime.passes.prepack.rewrite", rewrite)
-    accuracy = accuracy_check_for(session, name)
-    assert not accuracy.admit(Variant({"prepack": "on"})).passed
-    assert found(session) == [("wrong-result", "0")]
+    def spoilt(node, dtype, scaled=True):
+        operation = operation_of(node, dtype, scaled)
+        return replace(operation, weight=operation.weight * 1.01) if chosen(node) else operation
 
-
-def test_a_knob_that_changes_the_outputs_type_is_rejected(session, monkeypatch):
-    def rewrite(plan, value):
-        plan.wrap(plan.root, lambda run: lambda x: run(x).double())
-
-    monkeypatch.setattr("torchmedic.runtime.passes.prepack.rewrite", rewrite)
-    checked = accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"}))
-    assert not checked.passed and "float64" in checked.reason
+    monkeypatch.setattr(graph_kernels, "_operation", spoilt)
 
 
-def test_a_knob_that_hides_its_layers_is_judged_whole(session, monkeypatch):
-    def rewrite(plan, value):
-        plan.origins = {plan.root: plan.origins[plan.root]}
-        plan.root[0].weight.data = plan.root[0].weight * 1.01
+def test_admit_spares_the_one_layer_whose_graph_is_wrong_and_keeps_the_knob(session, monkeypatch):
+    spoil_kernels(monkeypatch, lambda node: node.place.module == "3")
+    checked = accuracy_check_for(session, "sound").admit(Variant(GRAPH))
+    assert checked.passed and checked.variant == Variant(GRAPH, {"3": {"rewrite": False}})
+    assert found(session) == [("wrong-result", "3")]
 
-    monkeypatch.setattr("torchmedic.runtime.passes.prepack.rewrite", rewrite)
-    assert not accuracy_check_for(session, "sound").admit(Variant({"prepack": "on"})).passed
+
+def test_a_graph_that_is_wrong_only_as_a_whole_is_rejected(session, monkeypatch):
+    spoil_kernels(monkeypatch, lambda node: node.args[2] is not None)  # A folded batch norm.
+    checked = accuracy_check_for(session, "sound").admit(Variant(GRAPH))
+    assert not checked.passed and "did not match" in checked.reason
     assert found(session) == [("wrong-result", "")]
 
 
-@pytest.mark.parametrize(
-    ("name", "rule"), [("wrong_element", "wrong-result"), ("pretend_crash", "kernel-crash")]
-)
-def test_admit_spares_the_one_wrong_layer_and_keeps_the_knob(session, name, rule):
+def test_right_layers_do_not_excuse_a_graph_that_is_wrong_on_a_later_input(session, monkeypatch):
+    run = Version.run
+
+    def wrong_on_flat_input(version, leaves, seconds=None):
+        results = run(version, leaves, seconds)
+        is_flat = len(version.lowered.layers) > 1 and leaves[0].std(dim=(2, 3)).max() < 0.1
+        return [result + 1 for result in results] if is_flat else results
+
+    monkeypatch.setattr(Version, "run", wrong_on_flat_input)
+    assert not accuracy_check_for(session, "sound").admit(Variant(GRAPH)).passed
+
+
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_a_model_that_hardly_follows_its_input_is_judged_by_its_layers(
+    session, monkeypatch, is_spoilt
+):
+    spoil_kernels(monkeypatch, lambda node: is_spoilt and node.place.module == "0")
+    accuracy = accuracy_check_for(session, "fading")
+    assert accuracy.judge(Variant(GRAPH)).passed != is_spoilt
+    assert "judged by its inner layers" in summarise_coverage(session.run)
+    assert not accuracy.judge(Variant({"dtype": "bfloat16"})).passed
+
+
+def test_a_model_that_gets_no_graph_is_skipped_with_the_reason(session):
+    checked = accuracy_check_for(session, "printing").judge(Variant(GRAPH))
+    assert (checked.result.status, checked.result.details["knob"]) == ("skipped", "graph")
+    assert "the model has no graph" in checked.reason and "print" in checked.reason
+
+
+def test_a_knob_that_changes_the_outputs_type_is_rejected(session, monkeypatch):
+    def install(runtime):
+        runtime.wrap(runtime.root, lambda run, args, kwargs: run(*args, **kwargs).double())
+
+    monkeypatch.setattr("torchmedic.runtime.knobs.fastpath.install", install)
+    checked = accuracy_check_for(session, "sound").admit(Variant({"fastpath": "off"}))
+    assert not checked.passed and "float64" in checked.reason
+
+
+@pytest.mark.parametrize("name", ["wrong_element", "viewer"])
+def test_a_graph_shows_the_models_code_no_other_layout(session, name):
     checked = accuracy_check_for(session, name).admit(Variant(LAST))
-    assert checked.passed
-    assert checked.variant == Variant(LAST, {"1": {"rewrite": False}})
-    assert found(session) == [(rule, "1")]
-
-
-def test_admit_restores_the_layout_before_a_view(session):
-    checked = accuracy_check_for(session, "viewer").admit(Variant(LAST))
-    assert checked.passed and checked.variant.knobs == LAST
-    assert checked.variant.layers["body"] == {"output": "contiguous"}
+    assert checked.passed and checked.variant == Variant(LAST)
     assert found(session) == []
 
 
 @needs_onednn
-@pytest.mark.parametrize("knobs", [FAST, {"layout": "blocked"}, FAST | {"tile": 64}], ids=str)
-def test_our_rewrites_pass_with_no_exception(session, knobs):
+@pytest.mark.parametrize(
+    "knobs", [GRAPH, FAST, {"layout": "blocked"}, FAST | {"tile": 64}], ids=str
+)
+def test_our_graphs_pass_with_no_exception(session, knobs):
     accuracy = accuracy_check_for(session, "stack")
     variant = Variant(knobs, accuracy.info.layers)
     checked = accuracy.admit(variant)
@@ -234,7 +263,7 @@ def test_the_allowed_error_is_the_floor_or_sixteen_plain_errors():
 
 def test_layers_are_checked_once_for_each_set_of_kernels(session, monkeypatch):
     monkeypatch.setattr("torchmedic.worker.load.variant.require_in_effect", lambda knobs: None)
-    accuracy, passes, real = accuracy_check_for(session, "sound"), [], LayerCheck.run
+    accuracy, passes, real = accuracy_check_for(session, "sound", raw=True), [], LayerCheck.run
     monkeypatch.setattr(LayerCheck, "run", lambda *args: passes.append(real(*args)))
     counts = []
     for knobs in (LAST, LAST | {"cache": 16}, LAST | {"onednn": "off"}):
@@ -248,10 +277,10 @@ def test_a_fault_that_only_a_memory_knob_brings_out_is_found_and_names_it(sessio
     knobs = {}
     monkeypatch.setattr("torchmedic.worker.load.variant.require_in_effect", knobs.update)
     monkeypatch.setattr(planted, "spoil", lambda y: y + 1 if "cache" in knobs else y)
-    accuracy = accuracy_check_for(session, "wrong_element")
+    accuracy = accuracy_check_for(session, "wrong_element", raw=True)
     assert accuracy.admit(Variant(LAST)).variant == Variant(LAST)
     checked = accuracy.admit(Variant(LAST | {"cache": 16}))
-    assert checked.variant.layers == {"1": {"rewrite": False}}
+    assert [fault.module for fault in checked.faults] == ["1"]
     assert [finding.knobs for finding in session.run.findings] == [LAST | {"cache": 16}]
 
 

@@ -223,15 +223,18 @@ def test_ranges_that_the_model_needs_equal_are_recorded_as_tied(session, name, i
     assert session.run.notes == []
 
 
-@pytest.mark.parametrize(
-    ("name", "word"), [("no_detections", "empty"), ("all_background", "constant")]
-)
-def test_outputs_that_hold_nothing_verify_nothing(session, in_process, name, word):
-    accuracy = prepare(session, name, "4..8x16")
+def test_outputs_that_hold_nothing_verify_nothing(session, in_process):
+    accuracy = prepare(session, "no_detections", "4..8x16")
     assert accuracy.probes == [] and not accuracy.admit(LOSSY).passed
     assert said(session).startswith("Not verified") and "--data" in said(session)
-    with pytest.raises(TorchmedicError, match=f"not verified: .*{word}"):
-        torchmedic.check(f"awkward:{name}", ["4x16"], vary=["onednn=off"])
+    with pytest.raises(TorchmedicError, match=r"not verified: .*empty"):
+        torchmedic.check("awkward:no_detections", ["4x16"], vary=["onednn=off"])
+
+
+def test_a_constant_output_verifies_no_loss(session):
+    checked = prepare(session, "all_background", "4..8x16").admit(LOSSY)
+    assert not checked.passed and "hardly follow the input" in checked.reason
+    assert "judged by its inner layers" in said(session)
 
 
 def test_assert_equivalent_refuses_to_compare_empty_outputs():

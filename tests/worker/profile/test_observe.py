@@ -16,10 +16,13 @@ from torch.nn.utils import prune
 from torchmedic.kernels.onednn.operators import supports
 from torchmedic.records.run import Variant
 from torchmedic.runtime.denormals import flush_denormals
-from torchmedic.runtime.tuning import plan_of, tune
+from torchmedic.runtime.model import runtime_of
+from torchmedic.runtime.tuning import Tuning, tune
+from torchmedic.worker.call import Call
 from torchmedic.worker.measure import serving
 from torchmedic.worker.profile import onednn_log, rates, subnormals, timer
 from torchmedic.worker.profile import sparse_weights as sparsity
+from torchmedic.worker.settling import versions_for
 
 needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
 
@@ -311,9 +314,10 @@ def test_the_break_even_density_is_where_csr_meets_dense():
 def test_the_weights_knob_keeps_the_answer_and_leaves_the_model_alone(build, shape, form):
     model, x = build(), torch.randn(shape)
     before = {name: (t.layout, t.to_dense().clone()) for name, t in model.state_dict().items()}
-    tuned = tune(model, Variant({"weights": form}))
+    tuned = tune(model, Tuning(Variant({"weights": form})))
     layouts = [m.weight.layout for m in tuned.modules() if hasattr(m, "weight")]
-    kernels = [layer.kernel.name for layer in plan_of(tuned).packed_layers()]
+    graphs = versions_for(tuned, Call((x,), {}))
+    kernels = [layer.kernel.name for graph in graphs for layer in graph.lowered.layers]
     assert (layouts == [torch.sparse_csr] or kernels == ["csr"]) == (form == "csr")
     for twin in (tuned, copy.deepcopy(tuned), pickle.loads(pickle.dumps(tuned))):
         torch.testing.assert_close(twin(x), model(x))
@@ -322,8 +326,8 @@ def test_the_weights_knob_keeps_the_answer_and_leaves_the_model_alone(build, sha
 
 
 def test_the_weights_knob_says_so_where_it_has_nothing_to_convert():
-    plan = plan_of(tune(nn.Linear(4, 4), Variant({"weights": "csr"})))
-    assert "no sparse or pruned weight" in plan.skipped["weights"]
+    tuned = tune(nn.Linear(4, 4), Tuning(Variant({"weights": "csr"})))
+    assert "no sparse or pruned weight" in runtime_of(tuned).skipped["weights"]
 
 
 def test_workers_that_share_a_queue_serve_each_request_once():

@@ -3,6 +3,7 @@
 import atexit
 import os
 import weakref
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -27,12 +28,10 @@ _MAX_SUMMARISED = 10
 
 def watch_for(options: RunOptions) -> None:
     recipe, verbosity = options.recipe, options.verbosity
-    policy = Policy(
-        not recipe, verbosity=verbosity, metric=options.metric, min_score=options.min_score
-    )
-    if recipe is None:
-        optimize_all(Options(precision=options.quantize), policy)
-    elif recipe.models:
+    policy = Policy(verbosity=verbosity, metric=options.metric, min_score=options.min_score)
+    if recipe is None or recipe.serves_other_models:
+        optimize_all(Options(precision=options.quantize), replace(policy, waits=True))
+    if recipe and recipe.models:
         matcher = _Matcher(recipe, options.recipe_path, policy)
         end_threads_before_fork()
         interception.watch(matcher.handle, matcher.entry_methods)

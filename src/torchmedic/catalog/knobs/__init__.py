@@ -14,12 +14,8 @@ if TYPE_CHECKING:
     from torchmedic.records.model_info import ModelInfo
     from torchmedic.records.run import Knobs, Value
 
-# How the doctor's search treats a knob:
-# - "storage" decides which kernels exist, so it is tried first;
-# - "layers" rewrite layers, and pay mostly together, so they are first tried as one combination;
-# - "memory" decides how the heap grows, and goes first in training;
-# - "runtime" takes the place of torch's layers;
-# - "other" is tried alone, on top of the best so far.
+# What a knob acts on: the type or format of the weights, the model's graph, the heap, or the
+# runtime that takes the place of both torch and the graph.
 Group = Literal["storage", "layers", "memory", "runtime", "other"]
 
 # The permissions under which a variant may give other answers.
@@ -38,17 +34,15 @@ class Knob:
     # A process setting is delivered by `run`, any other by `apply`.
     process: bool = False
     in_recipes: bool = True
-    # Rewrites run in this order, and knobs are listed in it.
+    # Knobs are listed in this order.
     order: int = 100
-    # The search tries knobs of more promise first.
+    # Knobs of more promise are tried first. One of none waits for a finding or for --budget.
     promise: int = 0
     group: Group = "other"
     # False for a knob that changes only where memory comes from, and so no kernel and no result.
     changes_numbers: bool = True
     # Whether a model can train under it, where it is set as users set it, without `apply`.
     can_train: bool = False
-    # Whether the doctor should time each layer's kernels under it, and name them in the recipe.
-    per_layer: bool = False
     # The values that a layer's own `precision` may have under it, the narrowest first.
     precisions: tuple[str, ...] = ()
     # The value that turns off a part of torch which may itself be wrong, and that part's name.
@@ -88,10 +82,6 @@ class Knob:
         """The values that are worth the doctor's time on this model, likeliest first."""
         return []
 
-    def requires(self, info: ModelInfo) -> Knobs:
-        """The values of other knobs without which it finds nothing to act on in this model."""
-        return {}
-
     def conflicts(self, value: Value) -> tuple[str, ...]:
         """The knobs and groups that the doctor does not combine with `value`. One side will do."""
         return ()
@@ -101,7 +91,7 @@ class Knob:
         return self.process
 
     def setup_time(self, value: Value) -> float:
-        """Roughly the seconds that the knob's pass takes, where a search must plan for that."""
+        """Roughly the seconds that the knob's set-up takes, where a search must plan for that."""
         return 0
 
     def permission(self, value: Value, info: ModelInfo) -> str | None:

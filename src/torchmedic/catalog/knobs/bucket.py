@@ -1,9 +1,8 @@
 """Pad each varying dimension with zeros up to one of a few sizes, and crop the outputs back.
 
-Fewer shapes mean fewer kernels to build and keep. pow2 pads to a power of two, multiple:N to a
-multiple of N, and edges:a/b/c to the next of those sizes. tiered:MIN pads in steps that widen from
-MIN/4 to twice MIN. The model sees the padding, so this needs --allow pad and is judged against
---tolerance.
+pow2 pads to a power of two, multiple:N to a multiple of N, edges:a/b/c to the next of those sizes,
+and tiered:MIN in steps that widen from MIN/4 to twice MIN. Fewer shapes mean fewer oneDNN kernels
+to keep. The model sees the padding, so this needs --allow pad and is judged against --tolerance.
 """
 
 from torchmedic.catalog.knobs import Knob, count

@@ -25,8 +25,7 @@ class Dtype(Knob):
         return None if widens or value in (self.default, info.dtype) else "lossy"
 
     def conflicts(self, value: Value) -> tuple[str, ...]:
-        """The native kernels take float32 layers only."""
-        return () if value == "float32" else ("kernels", "winograd", "quantize")
+        return () if value == "float32" else ("quantize",)
 
 
 KNOB = Dtype()

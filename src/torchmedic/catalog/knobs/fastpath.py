@@ -1,7 +1,6 @@
 """Whether torch.nn's transformer layers may take their fused inference path.
 
-That path has misread additive float masks, so the doctor turns it off where it is wrong. The
-switch is global in torch, so it is off for every thread while a tuned model's call runs.
+That path has misread additive float masks, so the doctor turns it off where it is wrong.
 """
 
 from torchmedic.catalog.knobs import Knob

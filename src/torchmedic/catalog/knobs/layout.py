@@ -1,7 +1,7 @@
-"""The memory layout of activations and conv weights.
+"""The memory layout of activations around the convs that torch or oneDNN runs.
 
 channels_last keeps a pixel's channels together, which spares oneDNN a reorder around each conv.
-blocked runs on oneDNN's own opaque tensors, converting back before any operator that lacks them.
+blocked runs on oneDNN's own opaque tensors.
 """
 
 from torchmedic.catalog.knobs import Knob
@@ -14,19 +14,16 @@ class Layout(Knob):
     default = "contiguous"
     choices = ("contiguous", "channels_last", "blocked")
     order = 50
+    promise = 7
     group = "layers"
     can_train = True
 
     def propose(self, info: ModelInfo) -> list[Value]:
-        values: list[Value] = ["channels_last"] if info.has("Conv1d", "Conv2d", "Conv3d") else []
-        return [*values, "blocked"] if info.has("Conv2d") else values
+        """In inference, the graph has it already."""
+        return ["channels_last"] if info.train and info.has("Conv1d", "Conv2d", "Conv3d") else []
 
     def suits_training(self, value: Value) -> bool:
         return value == "channels_last"
-
-    def conflicts(self, value: Value) -> tuple[str, ...]:
-        # Blocked tensors have convs of their own.
-        return ("prepack", "winograd", "kernels") if value == "blocked" else ()
 
 
 KNOB = Layout()

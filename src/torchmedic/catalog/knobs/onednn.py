@@ -19,8 +19,5 @@ class OneDNN(Knob):
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["off"] if info.has("Conv1d", "Conv2d", "Conv3d", "LSTM") else []
 
-    def conflicts(self, value: Value) -> tuple[str, ...]:
-        return ("layers",)
-
 
 KNOB = OneDNN()

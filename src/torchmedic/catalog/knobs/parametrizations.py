@@ -1,12 +1,9 @@
 """Compute once the weights that a parametrization would compute on every call.
 
-It covers weight norm, spectral norm, pruning masks, and any other parametrization that can be shown
-to give the same weight each time. The layer is then a plain one, so the other knobs reach it too.
+It covers weight norm, spectral norm and pruning masks. The model itself keeps them.
 """
 
 from torchmedic.catalog.knobs import Knob
-from torchmedic.records.model_info import ModelInfo
-from torchmedic.records.run import Value
 
 
 class Parametrizations(Knob):
@@ -15,9 +12,6 @@ class Parametrizations(Knob):
     choices = ("keep", "fold")
     order = 5
     group = "layers"
-
-    def propose(self, info: ModelInfo) -> list[Value]:
-        return ["fold"] if info.parametrized else []
 
 
 KNOB = Parametrizations()

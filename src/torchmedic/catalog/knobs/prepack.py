@@ -1,7 +1,7 @@
-"""Reorder conv and linear weights once for oneDNN, and not on every call.
+"""Keep a second copy of the weights, in the order that their kernels read fastest.
 
-Each weight is packed for the shape that its layer sees. Linear layers also move from the BLAS
-library to oneDNN, which is faster on some CPUs.
+With kernels=torch, the kernels are oneDNN's. Beside graph=on it trades memory for speed: linear
+layers get a packed copy, and large 3x3 convs one of up to four times their size.
 """
 
 from torchmedic.catalog.knobs import Knob
@@ -15,7 +15,7 @@ class Prepack(Knob):
     choices = ("off", "on")
     order = 40
     group = "layers"
-    per_layer = True
+    promise = 7
 
     def propose(self, info: ModelInfo) -> list[Value]:
         return ["on"] if info.has("Conv1d", "Conv2d", "Conv3d", "Linear", "Conv1D") else []

@@ -1,16 +1,13 @@
-"""Run linear layers and dense convs in a narrower type, on torchmedic's own kernels.
+"""Run linear layers and dense convs in a narrower type. It needs --allow lossy.
 
-int8 rounds weights to 8 bits, with a scale for each output channel, and inputs to 8 bits on each
-call, with a scale for each token, pixel or image. It needs no calibration data. int8-weights leaves
-inputs 14 or 16 bits, so their outliers do no harm. bfloat16 rounds both to that type. int4 is for
-decoding: it rounds the weights of linear layers to 4 bits, with a scale for each 32, and gives
-convs int8. All else, such as norms and softmax, stays in float32, and a layer's `precision` in the
-recipe overrides the knob. It needs --allow lossy.
+int8 rounds weights and inputs to 8 bits, with no calibration data. int8-weights leaves inputs 14 or
+16 bits, so their outliers do no harm. bfloat16 rounds both to that type. int4 is for decoding, and
+gives convs int8. Norms and softmax stay in float32. A layer's `precision` overrides the knob.
 """
 
 from torchmedic.catalog.knobs import Knob
 from torchmedic.records.model_info import ModelInfo
-from torchmedic.records.run import Knobs, Value
+from torchmedic.records.run import Value
 
 FLOAT32 = "float32"
 # What a layer may compute in, the narrowest first.
@@ -21,7 +18,6 @@ class Quantize(Knob):
     name = "quantize"
     default = "off"
     choices = ("off", "int8", "int8-weights", "bfloat16", "int4")
-    # After `kernels`, whose float32 layers this takes over.
     order = 66
     precisions = PRECISIONS
 
@@ -33,10 +29,6 @@ class Quantize(Knob):
             return []
         # int4 has more arithmetic than int8. It gains only where reading the weights sets the pace.
         return [value for value in self.choices[1:] if value != "int4" or info.generates]
-
-    def requires(self, info: ModelInfo) -> Knobs:
-        """Language models are often saved in bfloat16, and only float32 layers are quantised."""
-        return {"dtype": FLOAT32} if info.dtype in ("bfloat16", "float16") else {}
 
     def permission(self, value: Value, info: ModelInfo) -> str | None:
         return None if value == self.default else "lossy"

@@ -1,8 +1,7 @@
-"""Run the model in torch.compile (frozen), ONNX Runtime or OpenVINO, behind the same interface.
+"""Run the model in torch.compile (frozen), ONNX Runtime or OpenVINO, in place of a graph.
 
-The runtime is built for the verified input shapes when the recipe is applied, which takes from
-seconds to minutes. Other calls run in eager torch, so the model's own weights are kept too.
-It is not tried on a model that is entered by another method, such as generate.
+It is built for the verified shapes as the recipe is applied, in seconds to minutes. Other calls run
+in eager torch, so the model's own weights are kept too. It is tried only for `forward`.
 """
 
 from importlib.util import find_spec
@@ -34,7 +33,7 @@ class Runtime(Knob):
 
     def conflicts(self, value: Value) -> tuple[str, ...]:
         # A runtime manages its own memory, and OpenVINO aborts under tcmalloc.
-        return ("layers", "onednn", "tile", "allocator")
+        return ("layers", "onednn", "allocator")
 
 
 KNOB = Runtime()

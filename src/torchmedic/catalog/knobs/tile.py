@@ -20,6 +20,7 @@ class Tile(Knob):
     forms = ("a row count",)
     order = 60
     promise = 6
+    group = "layers"
 
     def parse_other(self, text: str) -> Value | None:
         return count(text)

@@ -1,7 +1,4 @@
-"""Run 3x3 convs by Winograd's algorithm, and leave the other layers as they are.
-
-Format 1 recipes name this knob. The doctor now proposes `kernels=native`, which includes it.
-"""
+"""Run only the 3x3 convs on torchmedic's kernels. kernels=native includes it."""
 
 from torchmedic.catalog.knobs import Knob
 

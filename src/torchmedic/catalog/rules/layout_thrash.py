@@ -10,24 +10,18 @@ recipe's own model is searched for drops too.
 
 Cost: the time of the reorders, and of restoring the layout.
 
-Fix: layout=channels_last and prepack=on. In a module that drops the layout, remove the call or
+Fix: graph=on, which keeps one layout. In a module that drops the layout, remove the call or
 give it memory_format=torch.channels_last.
 """
 
 from collections.abc import Iterator
 
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.rules import Rule, Symptom, place
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import Observation
-from torchmedic.records.run import Knobs
 
 _LEAST_REORDER_SHARE, _LEAST_DROP_SHARE = 0.15, 0.02
-_FIXES: list[Knobs] = [
-    {"layout": "channels_last", "prepack": "on", "fuse": "on"},
-    {"layout": "channels_last"},
-    {"prepack": "on", "fuse": "on"},
-    {"layout": "blocked", "fuse": "on"},
-]
 
 
 def _drops(seen: Observation, prefix: str, scale: float) -> Iterator[Symptom]:
@@ -49,7 +43,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         share = before.reorder_share
         message = f"oneDNN reorders {before.reorders} tensors a request, in {share:.0%} of the time"
         details = {"reorders": before.reorders, "reorder_share": share}
-        yield Symptom(None, message, details, share, fixes=_FIXES)
+        yield Symptom(None, message, details, share, fixes=[DEFAULTS])
     if before.drops:
         yield from _drops(before, "", before.seconds)
     elif after and before.seconds:

@@ -1,7 +1,7 @@
 """Each call computes the weights anew, from other weights.
 
 Weight norm, spectral norm, pruning masks and other parametrizations are made for training. In
-inference they give the same weight every time. Such a layer cannot be prepacked or fused either.
+inference they give the same weight every time.
 
 Evidence: operators that read nothing of the request, and whose result a conv, a product or a
 recurrent layer then takes. This also finds code that scales or standardises a weight by hand. It
@@ -9,21 +9,20 @@ fires where they take 3% of the time.
 
 Cost: the time of those operators.
 
-Fix: parametrizations=fold. Where the model's own code does the work, compute the weight once after
+Fix: graph=on folds them. Where the model's own code does the work, compute the weight once after
 loading, and keep it in a buffer.
 """
 
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._code import cost, where
 from torchmedic.records.evidence import Evidence
-from torchmedic.records.run import Knobs
 
 # Lower than for other rules, since the cure is free and opens the layers to faster kernels.
 _LEAST_SHARE = 0.03
-_FOLD: Knobs = {"parametrizations": "fold"}
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
@@ -37,7 +36,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             f"computes the same weights on every call, which takes {cost(found.seconds, seen)}"
         )
         if found.method:
-            yield Symptom(found.module, message, asdict(found), share, fixes=[_FOLD])
+            yield Symptom(found.module, message, asdict(found), share, fixes=[DEFAULTS])
         else:
             fix = "Fix: compute them once after loading, and keep them in a buffer."
             yield Symptom(found.module, message, asdict(found), share, edit=fix)

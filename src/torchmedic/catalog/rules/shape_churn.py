@@ -10,14 +10,15 @@ more than its largest request explains.
 
 Cost: that growth, and the time spent building.
 
-Fix: a small `cache`, often with another `allocator`; or `bucket`, which pads to a few shapes and
-needs --allow pad; or `kernels=native`, which builds nothing per shape. `--goal memory` shows what
-each costs in latency.
+Fix: graph=on, whose kernels build nothing per shape; or a small `cache`, often with another
+`allocator`; or `bucket`, which pads to a few shapes and needs --allow pad. `--goal memory` shows
+what each costs in latency.
 """
 
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.rules import Rule, Symptom, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, unexplained
 from torchmedic.core.units import format_size, format_time
@@ -25,7 +26,7 @@ from torchmedic.records.evidence import Evidence
 from torchmedic.records.run import Knobs
 
 _LEAST_SHARE = 0.05
-_FIXES: list[Knobs] = [{"cache": 16}, {"cache": 128}, {"bucket": "pow2"}, {"kernels": "native"}]
+_FIXES: list[Knobs] = [DEFAULTS, {"cache": 16}, {"cache": 128}, {"bucket": "pow2"}]
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:

@@ -19,13 +19,14 @@ where there are subnormal numbers, which slow any kernel.
 
 Cost: the time in that operator, or in those layers.
 
-Fix: the change that the finding gives. For a conv or a pool, prepack=on or layout=channels_last,
-which choose other kernels; onednn=off for a `ref` one.
+Fix: the change that the finding gives. For a conv or a pool, graph=on, which has other kernels;
+onednn=off for a `ref` one.
 """
 
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.rules import (
     Rule,
     Symptom,
@@ -48,11 +49,7 @@ _LEAST_GAIN, _LEAST_SHARE_WITHOUT_CURE = 1.5, 0.25
 _LEAST_CALL_SECONDS, _LEAST_CALL_BYTES = 3e-4, 16 * 1024
 # The layout decides which kernel these take.
 _SPATIAL_WORDS = ("conv", "pool", "upsample")
-_FIXES: list[Knobs] = [
-    {"layout": "channels_last", "prepack": "on", "fuse": "on"},
-    {"prepack": "on", "fuse": "on"},
-    {"onednn": "off"},
-]
+_FIXES: list[Knobs] = [DEFAULTS, {"onednn": "off"}]
 _SPARSE_PRODUCT = [
     "links = torch.sparse_coo_tensor(torch.stack([targets, sources]), weights, size)",
     "summed = links.to_sparse_csr() @ features",

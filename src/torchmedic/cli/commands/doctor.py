@@ -34,7 +34,7 @@ _FLAGS = {
 def command(**given: Any) -> Run:
     """Make a program or a model faster or leaner, check it, and write a recipe.
 
-    Without --budget it takes up to 3 minutes, and for a slow model up to 20.
+    Without --budget it takes up to 2 minutes. A slow model gets what it needs, up to 20.
     """
     from torchmedic.commands.doctor import doctor
 

@@ -190,6 +190,8 @@ class WorkerGroup(Contender):
     _LEAST_REQUESTS_EACH = 4
     # Every worker has its orders by then.
     _NOTICE_SECONDS = 0.02
+    # A model that makes graphs in more windows than this will go on doing so.
+    _MOST_REPEATS = 20
 
     def __init__(
         self,
@@ -203,6 +205,7 @@ class WorkerGroup(Contender):
         named = replace(workload, params=workload.params | {"workers": workers})
         super().__init__(session, named, info, variant, schedule)
         self.workload, self.workers = workload, workers
+        self._repeats = 0
 
     @property
     def least_requests(self) -> int:
@@ -214,13 +217,15 @@ class WorkerGroup(Contender):
         request = measure.ServeWindow(
             begin=time.monotonic() + self._NOTICE_SECONDS,
             seconds=max(self.block_seconds, self._LEAST_REQUESTS_EACH * self.info.latency),
-            queue=str(self.session.folder / f"queue-{self.result.id}-{start}-{restarts}"),
+            queue=str(self.session.folder / f"queue-{self.result.id}-{start}-{self._repeats}"),
             start=start,
             count=count if self.info.varying else None,
         )
         windows = self._ask(request)
-        if sum(process.restarted for process in self.processes) > restarts:
-            self.run_block(start, count)  # That window held the restart, and so says nothing.
+        set_up = any(each.made_graphs for each in windows) and self._repeats < self._MOST_REPEATS
+        if set_up or sum(process.restarted for process in self.processes) > restarts:
+            self._repeats += 1
+            self.run_block(start, count)  # That window says nothing of steady serving.
             return
         served = [latency for window in windows for latency in window.latency]
         # The mean, since a server's queue does not run dry while the last request finishes.

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from torchmedic.catalog.knobs import environment
+from torchmedic.catalog.knobs.graph import DEFAULTS
+from torchmedic.core.bootstrap import RUN_VARIABLES
 from torchmedic.core.errors import Unavailable
 from torchmedic.core.machine import require_posix
 from torchmedic.engine.processes.process import Failure, Process
@@ -72,7 +74,7 @@ class Launcher:
 
     def start(self, knobs: Knobs, fresh: bool, timeout: float) -> Process:
         """Forks share an address layout and mapped pages, so reported figures need `fresh`."""
-        key = self._key(knobs)
+        key = self._key(knobs, fresh)
         if fresh or sys.platform != "linux":
             return self._new(partial(self._spawn, key))
         return self._new(partial(self._fork, key, timeout))
@@ -109,11 +111,14 @@ class Launcher:
         for process in [*self._servers.values(), *self._processes]:
             process.close()
 
-    def _key(self, knobs: Knobs) -> _Key:
+    def _key(self, knobs: Knobs, fresh: bool = False) -> _Key:
         try:
             added = environment(knobs, self.base_environment)
         except Unavailable as error:
             raise Failure("skipped", error.message, {"hint": error.hint}) from None
+        # These change how the heap grows, which only a fresh worker measures.
+        if fresh and DEFAULTS.items() <= knobs.items():
+            added |= {k: v for k, v in RUN_VARIABLES.items() if k not in self.base_environment}
         return str(knobs.get("python", self.python)), tuple(sorted(added.items()))
 
     def _server(self, key: _Key) -> Process:

@@ -4,7 +4,7 @@ from torchmedic.records.run import Run
 
 
 def estimate(run: Run, launch: float = 0.0) -> dict[str, float] | None:
-    """Seconds `before` and `after`, of which `setup` is for rewriting, and the speed-up.
+    """Seconds `before` and `after`, of which `setup` is for making graphs, and the speed-up.
 
     `launch` is what `torchmedic run` itself takes to start, and is a part of `setup`.
     For a program that trains, `step` is the seconds of one step under the recipe.

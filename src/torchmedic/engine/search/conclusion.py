@@ -3,8 +3,9 @@
 from typing import Any
 
 from torchmedic.catalog.knobs import active, environment
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.recipe import Recipe
-from torchmedic.engine.search.budget import Costs, budget_to_settle
+from torchmedic.engine.search.budget import Costs
 from torchmedic.engine.search.confirmation import Confirmation
 from torchmedic.engine.search.state import rejection
 from torchmedic.engine.verify.accuracy import AccuracyReport
@@ -27,21 +28,34 @@ def objection(goal: Goal, knobs: Knobs, confirmed: Confirmation, cures: bool) ->
         return None
     if timing.verdict == "faster":
         return rejection(knobs, "more-memory", "needs more memory", timing)
+    # Noise widens the interval of a large gain, or of one that `run` has anyway, and no more.
+    is_likely = timing.speedup > noise.BEYOND_LUCK or (
+        DEFAULTS.items() <= knobs.items() and noise.may_be_faster(timing)
+    )
+    if is_likely and goal.prefers(before, after, timing, faster=True):
+        return None
     if timing.high is None or timing.high > 1 + noise.MARGIN:
         return rejection(knobs, "inconclusive", "its gain could not be told from noise", timing)
-    return rejection(knobs, "not-confirmed", "the gain did not hold in fresh processes", timing)
+    return rejection(knobs, "not-confirmed", "the gain did not hold in new processes", timing)
+
+
+def is_open(goal: Goal, confirmed: Confirmation) -> bool:
+    """Whether a winner has shown neither its speed nor a saving."""
+    before, after, timing = confirmed.before, confirmed.after, confirmed.timing
+    assert timing
+    return timing.verdict == "inconclusive" and not goal.prefers(before, after, timing, False)
 
 
 def record_inconclusive(costs: Costs, knobs: Knobs, confirmed: Confirmation) -> None:
     assert confirmed.timing
-    budget = budget_to_settle(costs, noise.launches_to_settle(confirmed.timing))
+    budget = costs.budget_to_settle(noise.launches_to_settle(confirmed.timing))
     summary = costs.session.run.summary
     summary["outcome"] = "inconclusive"
     summary["inconclusive"] = {"knobs": knobs, "budget": budget} | vars(confirmed.timing)
 
 
 def make_recipe(costs: Costs, confirmed: Confirmation, winner: AccuracyReport | None) -> Recipe:
-    """Also records it in the run. With no `winner`, it is empty."""
+    """Also records it in the run. With no `winner`, it leaves the model as it is."""
     session, info, run = costs.session, costs.info, costs.session.run
     verified: dict[str, Any] = {"cpu": run.machine["cpu"], "torch": info.torch}
     verified |= {"structure": info.structure, "inputs": info.inputs}
@@ -58,7 +72,7 @@ def make_recipe(costs: Costs, confirmed: Confirmation, winner: AccuracyReport | 
         figures = {"speedup": timing.speedup, "low": timing.low, "high": timing.high}
         figures["error"] = winner.result.value("error")
         verified |= {key: float(f"{x:.4g}") for key, x in figures.items() if x is not None}
-        variant, after = _tidy(winner.variant), confirmed.after
+        variant, after = _tidy(winner.variant, info.train), confirmed.after
         if "workers" in after.params:
             verified["workers"] = after.params["workers"]
         run.summary["gate"] = winner.result.id
@@ -67,7 +81,10 @@ def make_recipe(costs: Costs, confirmed: Confirmation, winner: AccuracyReport | 
     return Recipe(variant, {} if run.summary["outcome"] == "unverifiable" else verified)
 
 
-def _tidy(variant: Variant) -> Variant:
-    """Knobs in catalogue order, and no hints where nothing is rewritten."""
-    rewritten = active(variant.knobs, process=False)
-    return Variant(active(variant.knobs), variant.layers if rewritten else {})
+def _tidy(variant: Variant, train: bool) -> Variant:
+    """Knobs in catalogue order, and no hint that a graph does not read."""
+    knobs, layers = active(variant.knobs), dict(variant.layers)
+    if not (train or "runtime" in knobs):
+        root = {key: hint for key, hint in layers.pop("", {}).items() if key != "output_order"}
+        layers |= {"": root} if root else {}
+    return Variant(knobs, layers if active(knobs, process=False) else {})

@@ -1,4 +1,4 @@
-"""The figures that are reported: from fresh processes, which no decision of the search has seen."""
+"""The figures that are reported: from new processes, which no decision of the search has seen."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,16 +28,22 @@ def has_verdict(timing: Comparison) -> bool:
 
 
 def confirmation_schedule(
-    costs: Costs, seconds: float, settled: Callable[[Comparison], bool] = has_verdict
+    costs: Costs,
+    seconds: float,
+    settled: Callable[[Comparison], bool] = has_verdict,
+    serves: bool = False,
 ) -> Schedule:
-    """Launches go on until the answer is `settled`, or until `seconds` are spent."""
-    for launches in range(noise.FIRST_LOOK, noise.LEAST_LAUNCHES - 1, -1):
-        timing = seconds / launches - costs.launch
-        if timing >= costs.least_launch_timing:
-            break
-    timing = max(costs.least_launch_timing, min(0.9 * timing, costs.launch_timing))
+    """Launches go on until the answer is `settled`, or until `seconds` are spent.
+
+    Workers are forks where importing torch for each would leave too few launches.
+    """
+    fresh = serves or noise.FIRST_LOOK * (costs.launch + costs.least_timing) < seconds
+    start = costs.launch if fresh else 2 * costs.fork
+    # A launch is dear, so it is used.
+    wanted = max(2 * costs.timing, start / 2)
+    timing = max(costs.least_timing, min(0.9 * (seconds / noise.FIRST_LOOK - start), wanted))
     return Schedule(
-        "confirm", timing, _MOST_LAUNCHES, fresh=True, settled=settled, total_seconds=seconds
+        "confirm", timing, _MOST_LAUNCHES, fresh, settled=settled, total_seconds=seconds
     )
 
 
@@ -55,6 +61,7 @@ def confirm(
     of that many. `decided` says that the winner is kept whatever its speed.
     """
     session, info = costs.session, costs.info
+    costs.make_time(costs.confirmation())
     replays = _replay(costs, workload, variants)
     if any(replay.status != "ok" for replay in replays):
         return Confirmation(replays[0], replays[-1], None)
@@ -63,12 +70,13 @@ def confirm(
         saves_memory = costs.goal.prefers(replays[0], replays[-1], timing, faster=False)
         return decided or saves_memory or has_verdict(timing)
 
-    session.progress.stage("confirming in fresh processes")
+    session.progress.stage("confirming in new processes")
     if workers:
         costs.launch = max(costs.launch, costs.starting(sum(workers)))
-    schedule = confirmation_schedule(costs, session.left - reserve, settled)
+    costs.make_time(costs.confirmation() - costs.launch + reserve)
+    schedule = confirmation_schedule(costs, session.left - reserve, settled, serves=bool(workers))
     if len(variants) == 1:
-        schedule = Schedule("confirm", schedule.seconds / 2, fresh=True)
+        schedule = Schedule("confirm", schedule.seconds / 2, fresh=schedule.fresh)
     contenders = [
         WorkerGroup(session, workload, info, variant, schedule, workers[side])
         if workers
@@ -80,7 +88,7 @@ def confirm(
         # Only a replay's resident memory counts: a timed worker has also made untimed calls.
         result.metrics.pop("live_growth", None)
         result.metrics |= {name: m for name, m in replay.metrics.items() if m.unit == "B"}
-        result.details["memory_result"] = replay.id
+        result.details |= {"memory_result": replay.id, "forked": not schedule.fresh}
     return Confirmation(timed[0], timed[-1], session.run.comparison(timed[-1].id))
 
 

@@ -60,18 +60,13 @@ class Service:
         # For each set-up: the fewest windows, each with a few requests for every worker.
         self._seconds = max(2.0, MIN_ROUNDS * 6 * info.latency)
         # The seconds to keep for `choose`.
-        self._started = 2 * workers + sum(count for count, _ in self.splits)
-        self.reserve = costs.starting(self._started) + self._seconds * (len(self.splits) + 1)
+        started = 2 * workers + sum(count for count, _ in self.splits)
+        self.reserve = costs.starting(started) + self._seconds * (len(self.splits) + 1)
 
-    def check_budget(self) -> None:
-        budget, most = self.session.settings.budget or 0, max(count for count, _ in self.splits)
+    def least_budget(self) -> float:
+        most = max(count for count, _ in self.splits)
         launch = self.costs.starting(self.workers + most) + 2 * self._seconds
-        needed = self.session.elapsed + self.reserve + launch
-        if needed > budget:
-            raise TorchmedicError(
-                f"--budget {budget:g}s is too small to start and compare {self._started} workers",
-                f"give at least --budget {math.ceil((needed + 4 * launch) / 5) * 10}s",
-            )
+        return self.costs.least_budget() + self.reserve + launch
 
     @property
     def search_knobs(self) -> Knobs:

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from torchmedic.catalog.knobs import Group, active, all_knobs, get_knob, suits_training
+from torchmedic.catalog.knobs import active, all_knobs, get_knob, suits_training
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.engine.score.exceptions import with_exceptions
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.run import Knobs, Value, Variant
@@ -35,18 +36,12 @@ def changed(variant: Variant, change: Knobs) -> Variant:
     return Variant(active(compatible(variant.knobs, change) | change), variant.layers)
 
 
-def undoing(names: Iterable[str]) -> Knobs:
-    """The change that takes these knobs out."""
-    defaults = {name: get_knob(name).default for name in names}
-    return {name: value for name, value in defaults.items() if value is not None}
-
-
-def groups(change: Knobs) -> set[Group]:
-    return {get_knob(name).group for name in active(change)}
-
-
 def setup_time(knobs: Knobs) -> float:
     return sum(get_knob(name).setup_time(value) for name, value in knobs.items())
+
+
+def _in_group(change: Knobs, group: str) -> bool:
+    return any(get_knob(name).group == group for name in change)
 
 
 def _distinct(changes: Iterable[Knobs]) -> list[Knobs]:
@@ -58,76 +53,53 @@ class SearchSpace:
 
     def __init__(self, info: ModelInfo, fixed: Knobs, allow: Collection[str]) -> None:
         self.info, self.fixed, self.allow = info, fixed, set(allow)
-        knobs = sorted(all_knobs().values(), key=lambda knob: -knob.promise)
         self._likely: list[Knobs] = []
         self._unlikely: list[Knobs] = []
-        for knob in (knob for knob in knobs if knob.in_recipes):
+        for knob in sorted(all_knobs().values(), key=lambda knob: -knob.promise):
             for place, value in enumerate(knob.propose(info)):
                 likely = knob.promise > 0 and place < _LIKELY_VALUES
-                change = knob.requires(info) | {knob.name: value}
-                (self._likely if likely else self._unlikely).append(change)
-        self._hinted: list[Knobs] = []
-        self._urgent: list[Knobs] = []
+                (self._likely if likely else self._unlikely).append({knob.name: value})
+        # The changes that a diagnosis proposes.
+        self.hints: Sequence[Knobs] = ()
         # Another model of the same program may have settled the settings of the process.
         self.process_settled = False
-
-    def add_hints(self, hints: Sequence[Knobs], urgent: Sequence[Knobs]) -> None:
-        """The changes that a diagnosis proposes. `urgent` ones would cure most of the time."""
-        self._hinted, self._urgent = list(hints), list(urgent)
 
     def permissions(self, change: Knobs) -> set[str]:
         needed = (get_knob(name).permission(value, self.info) for name, value in change.items())
         return {permission for permission in needed if permission}
 
-    def _changes(self) -> list[Knobs]:
+    def _possible(self, changes: Iterable[Knobs]) -> list[Knobs]:
         return [
             change
-            for change in _distinct([*self._hinted, *self._likely, *self._unlikely])
+            for change in _distinct(changes)
             if not change.keys() & self.fixed.keys()
             and compatible(self.fixed, change) == self.fixed
             and not (self.process_settled and active(change, process=True))
             and (not self.info.train or suits_training(change))
         ]
 
-    def likely_stages(self, memory_first: bool) -> list[list[Knobs]]:
-        """The promising changes that need no permission. Each stage builds on the one before."""
-        layers = [change for change in self.exact() if groups(change) == {"layers"}]
-        others = [change for change in self.exact() if change not in layers]
-        early: set[Group] = {"storage", "memory"} if memory_first else {"storage"}
-        first = [change for change in others if groups(change) & early or change in self._urgent]
-        promising = [change for change in others if change in (*self._hinted, *self._likely)]
-        later = [change for change in promising if change not in first]
-        return [first, self._combination(layers), later]
+    def defaults(self) -> list[Knobs]:
+        """What `run` does without a recipe, unless the model trains."""
+        return self._possible([DEFAULTS])
 
-    def exact(self) -> list[Knobs]:
-        """Every change that needs no permission.
-
-        A knob that rewrites layers is here by itself, for where the combination loses.
-        """
-        return [change for change in self._changes() if not self.permissions(change)]
-
-    def _combination(self, layers: list[Knobs]) -> list[Knobs]:
-        """The likeliest value of every knob that rewrites layers, as one change."""
-        combination: Knobs = {}
-        proposed = [change for change in (*self._likely, *self._unlikely) if change in layers]
-        for change in (*proposed, *layers):
-            if compatible(combination, change) == combination:
-                combination = change | combination
-        return [active(combination)] if combination else []
+    def exact(self, thorough: bool) -> list[Knobs]:
+        """The other changes that need no permission; the unlikely ones only if `thorough`."""
+        changes = self._possible([*self.hints, *self._likely, *(self._unlikely * thorough)])
+        return [each for each in changes if each != DEFAULTS and not self.permissions(each)]
 
     def _needing_permission(self) -> list[Knobs]:
         """What needs no set-up comes first, so a runtime never leaves it without time."""
-        changes = [change for change in self._changes() if self.permissions(change)]
-        return sorted(changes, key=setup_time)
+        changes = self._possible([*self.hints, *self._likely, *self._unlikely])
+        return sorted(filter(self.permissions, changes), key=setup_time)
 
     def permitted(self) -> list[Knobs]:
-        """A change that loses precision is tried on torch's layers, and again on each runtime."""
+        """A narrower float type is tried by itself, and again on each runtime."""
         allowed = [c for c in self._needing_permission() if self.permissions(c) <= self.allow]
-        runtimes = [change for change in allowed if "runtime" in groups(change)]
-        lossy = [change for change in allowed if groups(change) == {"storage"}]
-        exact_again = undoing(name for change in lossy for name in change)
+        runtimes = [change for change in allowed if _in_group(change, "runtime")]
+        types = [change for change in allowed if _in_group(change, "storage")]
+        exact_again = {name: get_knob(name).default or "" for change in types for name in change}
         singles = [exact_again | change if change in runtimes else change for change in allowed]
-        return singles + [runtime | change for runtime in runtimes for change in lossy]
+        return singles + [runtime | change for runtime in runtimes for change in types]
 
     def lossy(self) -> list[Knobs]:
         """The permitted changes that lose precision, and need no other permission."""

@@ -1,18 +1,18 @@
 """The search's state: the best variant so far, the time left, and what was decided."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.catalog.knobs import active
 from torchmedic.engine.measure.early_stopping import PATIENCE
 from torchmedic.engine.measure.interleave import benchmark
 from torchmedic.engine.measure.schedule import Schedule
 from torchmedic.engine.score.precision_search import PrecisionSearch
 from torchmedic.engine.search.budget import LATER_SETUPS, Costs
 from torchmedic.engine.search.space import setup_time
-from torchmedic.records import noise, stats
+from torchmedic.records import stats
 from torchmedic.records.goal import saving
 from torchmedic.records.run import Comparison, Knobs, Result, Variant, format_knobs
 from torchmedic.records.summary import Rejection, RejectionCode
@@ -43,41 +43,29 @@ class Step:
     new: Result
     timing: Comparison
 
-    def reversed(self) -> "Step":
-        return Step(self.new, self.old, self.timing.reversed())
-
-    @property
-    def uncached(self) -> float:
-        """The bytes that a memory setting keeps from piling up in the heap, if it is most.
-
-        Cached kernels fragment the heap only over more requests than a slow model's benchmark has
-        time for, but they are counted exactly after a few.
-        """
-        before, after = self.old.value("live_growth"), self.new.value("live_growth")
-        differing = {name for name, _ in self.old.knobs.items() ^ self.new.knobs.items()}
-        knobs = [get_knob(name) for name in differing]
-        if any(knob.changes_numbers or knob.group != "memory" for knob in knobs):
-            return 0
-        if before is None or after is None or before - after <= max(noise.HEAP_NOISE, before / 2):
-            return 0
-        return before - after
-
     def figures(self) -> dict[str, Any]:
-        return vars(self.timing) | {"saved": saving(self.old, self.new), "uncached": self.uncached}
+        return vars(self.timing) | {"saved": saving(self.old, self.new)}
 
 
 class SearchState:
     def __init__(self, costs: Costs, workload: Workload, start: Variant, deadline: float) -> None:
         self.session, self.info, self.goal = costs.session, costs.info, costs.goal
         self.costs, self.workload, self.deadline = costs, workload, deadline
-        self.start = self.best = start
+        self.start = start
+        # Each variant that has beaten the best of its time. The last is the best.
+        self.history = [start]
         # The speed-up of `best` so far: only an estimate, and never reported.
         self.speedup = 1.0
         self.rejected: list[Rejection] = []
-        # What each knob of `best` adds to the others.
+        self.untried: list[Knobs] = []
+        # What each accepted change added to those before it.
         self.contributions: list[dict[str, Any]] = []
         # Set where --min-score judges the lossy variants.
-        self.precision_search: PrecisionSearch | None = None
+        self.scores: PrecisionSearch | None = None
+
+    @property
+    def best(self) -> Variant:
+        return self.history[-1]
 
     def left(self) -> float:
         return self.deadline - self.session.clock() - LATER_SETUPS * setup_time(self.best.knobs)
@@ -86,20 +74,18 @@ class SearchState:
         """Of timing `change` on top of the best so far."""
         return self.costs.trial(change, self.speedup) + setup_time(self.best.knobs)
 
-    def chosen(self) -> Knobs:
-        return self.best.without(*self.start.knobs).knobs
+    def move_to(self, variant: Variant, change: Knobs, step: Step | None) -> None:
+        logger.info("accepted %s: %s", format_knobs(change), step.timing if step else "untimed")
+        self.history.append(variant)
+        if step:
+            self.speedup *= step.timing.speedup
+            self.contributions += [{"knob": name} | step.figures() for name in active(change)]
 
-    def move_to(self, variant: Variant, speedup: float) -> None:
-        self.best, self.speedup = variant, self.speedup * speedup
-        self.contributions = []
-
-    def measure(
-        self, variants: Sequence[Variant], effort: float = 1
-    ) -> tuple[Result, list[Result]]:
-        """Interleave the best so far with `variants`, for `effort` times the usual time."""
+    def measure(self, variants: Sequence[Variant]) -> tuple[Result, list[Result]]:
+        """Interleave the best so far with `variants`."""
         session, workers = self.session, len(variants) + 1
         each = max(self.costs.timing, _SHARE_OF_A_WORKER * self.left())
-        seconds = effort * min(each * workers, _SHARE_OF_A_BENCHMARK * self.left() / PATIENCE)
+        seconds = min(each * workers, _SHARE_OF_A_BENCHMARK * self.left() / PATIENCE)
         schedule = Schedule("search", seconds, early_stopping=True)
         if self.goal.weighs_memory:
             # A fork's resident memory is not a real process's, and growth needs many requests.
@@ -116,8 +102,14 @@ class SearchState:
             session, self.workload, self.info, [self.best, *variants], schedule
         )
         timed = sum(sum(map(sum, result.samples.get("blocks", []))) for result in (best, *others))
-        self.costs.fork = min(self.costs.fork, (session.clock() - began - timed) / workers)
+        each = (session.clock() - began - timed) / workers
+        # Else torch's import or a runtime's set-up may be part of it.
+        is_plain = not schedule.fresh and all(map(self._starts_like_the_first, variants))
+        self.costs.fork = each if is_plain else min(self.costs.fork, each)
         return best, others
+
+    def _starts_like_the_first(self, variant: Variant) -> bool:
+        return self.costs.trial(variant.without(*self.start.knobs).knobs) == self.costs.trial({})
 
     def step(self, old: Result, new: Result) -> Step | None:
         """None if either failed."""
@@ -126,11 +118,9 @@ class SearchState:
         blocks = list(zip(old.samples["blocks"][0], new.samples["blocks"][0], strict=False))
         return Step(old, new, stats.estimate(old.id, new.id, blocks, self.info.varying))
 
-    def improves(self, step: Step, faster: Callable[[Comparison], bool], headroom: float) -> bool:
-        """As `Goal.prefers`, but a heap that stops growing for free counts too."""
-        if self.goal.prefers(step.old, step.new, step.timing, faster(step.timing), headroom):
-            return True
-        return step.uncached > 0 and self.goal.fits(step.new) and not noise.costs_time(step.timing)
+    def improves(self, step: Step, faster: bool, lead: float = 1.0) -> bool:
+        """`lead` is the speed-up that the step's old side has over the best so far."""
+        return self.goal.prefers(step.old, step.new, step.timing, faster, self.speedup * lead)
 
     def reject(
         self, change: Knobs, code: RejectionCode, reason: str, timing: Comparison | None = None
@@ -142,6 +132,13 @@ class SearchState:
         )
         self.rejected[:] = [entry for entry in self.rejected if entry["knobs"] != knobs]
         self.rejected.append(rejection(knobs, code, reason, timing))
+
+    def reject_failed(self, change: Knobs, result: Result) -> None:
+        if result.reason_code == "out-of-budget":
+            self.untried.append(active(change))
+        else:
+            code: RejectionCode = "no-effect" if result.details.get("knob") else "failed"
+            self.reject(change, code, result.reason or "")
 
     def was_rejected(self, change: Knobs) -> bool:
         return any(entry["knobs"] == active(change) for entry in self.rejected)

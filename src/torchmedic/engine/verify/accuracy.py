@@ -93,6 +93,10 @@ class AccuracyCheck:
     def is_lossy(self, knobs: Knobs) -> bool:
         return bool(needing(knobs, self.info, LOSSY))
 
+    def _needs_outputs(self, knobs: Knobs) -> bool:
+        """A runtime shows no layers, and a lossy variant's are meant to differ."""
+        return bool(needing(knobs, self.info, ["runtime", *(() if self.scorer else LOSSY)]))
+
     def has_backward(self, knobs: Knobs) -> bool:
         """Most rewrites are for inference. A raw workload has only torch's own switches."""
         rewrites = active(knobs, process=False)
@@ -133,6 +137,9 @@ class AccuracyCheck:
                 failure = Failure("skipped", f"no layer is wrong alone, but {undecided}")
             elif self.unverified:
                 reason = f"not verified: {self.unverified}"
+                failure = Failure("skipped", reason, {"unverified": True})
+            elif probes[0].by_layers and self._needs_outputs(variant.knobs):
+                reason = "not verified: only outputs can judge it, and they hardly follow the input"
                 failure = Failure("skipped", reason, {"unverified": True})
             elif self.keeps_text and any(_changes_users_text(*pair) for pair in seen):
                 reason = "at a near tie between two tokens, it changes the text of your own calls"
@@ -183,6 +190,7 @@ class AccuracyCheck:
         known = (self._key(variant, only_kernels=True), probe.path) in self._sound_layers
         return CheckOptions(
             layers=probe.layers and not known,
+            inside_graphs=self.thorough or probe.by_layers,
             twice=probe.layers or first,
             float64=probe.float64_fits,
             same_layout=first,
@@ -200,7 +208,7 @@ class AccuracyCheck:
             report = self.session.call(process, request)
         except Failure as failure:
             failure.details |= {"probe": _probe_evidence(probe)}
-            if not request.options.twice:
+            if not (request.options.twice and request.options.inside_graphs):
                 failure.details = self._locate(variant, request, failure) | failure.details
             raise
         if probe.layers and not report.faults:
@@ -211,7 +219,7 @@ class AccuracyCheck:
         """Nothing watched the call that failed, so it is made again to learn the module."""
         if "running" in failure.details or not _may_be_a_layers(failure.status, failure.details):
             return {}
-        watched = replace(request, options=replace(request.options, twice=True))
+        watched = replace(request, options=replace(request.options, twice=True, inside_graphs=True))
         with suppress(Failure), self.session.worker_with(self.workload, variant) as process:
             try:
                 self.session.call(process, watched)
@@ -275,7 +283,7 @@ class AccuracyCheck:
     def admit(self, variant: Variant, probes: Sequence[Probe] | None = None) -> AccuracyReport:
         """Judge `variant`. While it fails, leave the layers at fault alone and judge it again.
 
-        Knobs that have no effect are dropped. If no repair passes, the first failure is returned.
+        If no repair passes, the first failure is returned.
         """
         failures: list[AccuracyReport] = []
         for _ in range(_REPAIRS + 1):
@@ -283,16 +291,12 @@ class AccuracyCheck:
             self.report(checked)
             if checked.passed:
                 return checked
-            idle = checked.result.details.get("knob")
-            if idle and len(active(variant.knobs, process=False)) > 1:
-                variant = variant.without(idle)
-                continue
             failures.append(checked)
-            repaired = variant.with_layers(_exceptions(checked))
+            repaired = variant.with_layers(_exceptions(checked, self.workload.train))
             if repaired == variant or not active(variant.knobs, process=False):
                 break
             variant = repaired
-        return failures[0] if failures else checked
+        return failures[0]
 
 
 def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> None:
@@ -339,14 +343,14 @@ def _may_be_a_layers(status: str, details: dict[str, Any]) -> bool:
     return status in ("crashed", "timeout") or (status == "failed" and "trace" in details)
 
 
-def _exceptions(checked: AccuracyReport) -> Layers:
+def _exceptions(checked: AccuracyReport, train: bool) -> Layers:
     """The per-layer exceptions that may cure a failure. The root cannot be left alone."""
     status, details = checked.result.status, checked.result.details
     names: list[str | None] = [fault.module for fault in checked.faults]
     if _may_be_a_layers(status, details):
         if status == "failed" and not details.get("in_layer"):
-            # A module's own code raised, most likely at the layout that a recent layer gave it.
-            for before in details.get("recent", []):
+            # A module's own code raised. In training, a layer's layout may have reached it.
+            for before in details.get("recent", []) if train else ():
                 if before and "output" not in checked.variant.layers.get(before, {}):
                     return {before: {"output": "contiguous"}}
             names.append(details.get("module"))

@@ -6,6 +6,9 @@ from torchmedic.records.coverage import Unverified
 from torchmedic.records.protocol.verify import OriginalRun, OutputSummary
 from torchmedic.workloads.shapes import InputSpec
 
+# Of the largest output. If the input moves less, a tenth of its effect can hide in the rounding.
+_LEAST_RESPONSE = 1e-3
+
 
 def why_unverified(runs: Sequence[OriginalRun]) -> Unverified | None:
     """None if some output follows the input, so that a wrong variant would show in it."""
@@ -20,11 +23,22 @@ def why_unverified(runs: Sequence[OriginalRun]) -> Unverified | None:
         if len(runs) == 1:
             responds = not seen[0].empty and not seen[0].uniform
         else:
-            responds = len({summary.checksum for summary in seen}) > 1 or len(seen) < len(runs)
+            responds = _varies(seen) or len(seen) < len(runs)
         # Beside an empty list of detections, a count or an image size proves nothing.
         if responds and (seen[0].floating or not always_empty):
             return None
     return "empty" if always_empty or not outputs else "constant"
+
+
+def _varies(seen: Sequence[OutputSummary]) -> bool:
+    if len({summary.checksum for summary in seen}) == 1:
+        return False
+    samples = [summary.sample for summary in seen]
+    if not samples[0] or len(set(map(len, samples))) > 1:
+        return True
+    spreads = [max(values) - min(values) for values in zip(*samples, strict=True)]
+    scales = [summary.scale for summary in seen]
+    return max(max(scales) - min(scales), *spreads) > _LEAST_RESPONSE * max(scales)
 
 
 def is_empty(run: OriginalRun) -> bool:

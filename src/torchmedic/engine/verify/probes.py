@@ -55,6 +55,7 @@ _MOST_SAVED = 2 * GIB
 _NO_ROOM = "for lack of room: a run may take half of the free space in the temporary folder"
 # With fewer, nothing shows that the output follows the input, or that it outlives a later call.
 _FEWEST_PROBES = 2
+_LAYERS_THAT_COMPUTE = ("Conv1d", "Conv2d", "Conv3d", "Linear", "Conv1D")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Probe:
     float64_fits: bool = False
     # Whether the user's model is itself wrong on it, so that float64 is the reference.
     original_wrong: bool = False
+    # As in `Coverage`.
+    by_layers: bool = False
 
     @property
     def kind(self) -> str:
@@ -157,9 +160,12 @@ class _Collector:
             self._confirm(reference)
         self._drop_sensitive_probes()
         self._add_notes()
-        probes = self._as_probes()
+        unverified = coverage.why_unverified([reference.run for reference in self.references])
+        by_layers = unverified == "constant" and self.info.has(*_LAYERS_THAT_COMPUTE)
+        probes = self._as_probes(by_layers)
         logger.info("checking %d of %d planned inputs", len(probes), len(plan.probes))
-        return probes, self._coverage(plan, probes)
+        covered = replace(self._coverage(plan, probes), by_layers=by_layers)
+        return probes, replace(covered, unverified=None if by_layers else unverified)
 
     def close(self) -> None:
         if self.process:
@@ -314,7 +320,7 @@ class _Collector:
             notes.append(f"Not probed: {'; '.join(reasons)}.")
         self.session.run.notes += dict.fromkeys(notes)
 
-    def _as_probes(self) -> list[Probe]:
+    def _as_probes(self, by_layers: bool) -> list[Probe]:
         """Every input's whole output is checked. Layers are too, for as long as the time lasts."""
         times = [self._call_time(reference.planned) for reference in self.references]
         left = min(self.seconds - sum(times), _LAYERS_SHARE * self.seconds)
@@ -324,6 +330,7 @@ class _Collector:
             layers = not planned.ordinary and _LAYERS_COST * call_time <= left
             # In generation they are checked in the first few steps only, so there is time for one.
             layers = layers or (self.info.generates and not probes)
+            layers = layers or (by_layers and len(probes) < _FEWEST_PROBES)
             if layers:
                 left -= _LAYERS_COST * call_time
             has_time = _FLOAT64_COST * call_time <= self.seconds
@@ -335,6 +342,7 @@ class _Collector:
                     layers,
                     float64_fits=has_time and self._float64_fits_in_memory(planned),
                     original_wrong=found is not None and found.agreement == "wrong",
+                    by_layers=by_layers,
                 )
             )
         return probes
@@ -357,7 +365,6 @@ class _Collector:
             tied=coverage.tied_dimensions(specs, runs),
             refused_unequal=self.refused_unequal,
             timed_tied=from_ranges and bool(coverage.equal_ranges(specs)),
-            unverified=coverage.why_unverified(runs),
         )
 
 

@@ -35,7 +35,7 @@ class Rewrite(Request[None]):
 
 @dataclass(frozen=True)
 class Load(Request[float]):
-    """Hold nothing but the variant, ready to be measured. Gives the seconds of its rewrite."""
+    """Hold nothing but the variant, ready to be measured. Gives the seconds of its set-up."""
 
     workload: Workload
     variant: Variant

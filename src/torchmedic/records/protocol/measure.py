@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 from torchmedic.records.protocol import Request
-from torchmedic.records.run import Layers, Variant
 
 
 class Samples(TypedDict):
@@ -27,6 +26,7 @@ class Window:
     latency: list[float]
     # From the start of the window, less the time spent making inputs.
     elapsed: float
+    made_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,15 +95,3 @@ class InspectOutput(Request[OutputInfo]):
     """After `Rewrite`: what one untimed call gives, holds and runs."""
 
     profile: bool
-
-
-@dataclass(frozen=True)
-class ChooseKernels(Request[Layers]):
-    """After `Build`: time each layer on each of its kernels, and give hints for the fastest.
-
-    `lean` rules out the kernels that make weights larger.
-    """
-
-    variant: Variant
-    seconds: float
-    lean: bool = False

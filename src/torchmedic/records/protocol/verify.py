@@ -67,6 +67,9 @@ class OutputSummary:
     # Whether all its elements are equal.
     uniform: bool
     checksum: str
+    # Of floats: the largest magnitude, and a few elements at even distances.
+    scale: float = 0.0
+    sample: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,8 @@ class Strides(TypedDict):
 class CheckOptions:
     # Check each layer alone, even if the whole output is right.
     layers: bool = True
+    # Do that in a graph too, though it has been checked as a whole, and each layer needs its own.
+    inside_graphs: bool = True
     # Call the variant twice, and keep the parent told of the module that runs.
     twice: bool = True
     # Whether there is time and memory to run the whole model in float64.

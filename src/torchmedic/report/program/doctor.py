@@ -10,6 +10,7 @@ from torchmedic.report.program import models, rerun, time
 from torchmedic.report.program.training import step_estimate
 from torchmedic.report.view import Block, Step, Text, View, filled, section
 from torchmedic.report.views.doctor import checked, gain, headline, search, steps
+from torchmedic.report.views.doctor.outcome import adds_nothing
 
 Parts = dict[str, Run]
 
@@ -98,7 +99,7 @@ def _estimate(run: Run) -> str:
     before, after = format_time(estimate["before"]), format_time(estimate["after"])
     return (
         f"By estimate, the recipe makes the whole program {speed}: {after} in place of {before}, "
-        f"with the {format_time(estimate['setup'])} that launching and rewriting take."
+        f"with the {format_time(estimate['setup'])} that launching and setting up take."
     )
 
 
@@ -109,8 +110,11 @@ def _steps(run: Run, parts: Parts) -> list[Block]:
     delivery = []
     if knobs and rerun.is_advisable(run):
         command = program["name"] + (" ..." if program["has_arguments"] else "")
+        text = "Start your command through torchmedic, with no edit to it:"
         line = f"torchmedic run {shlex.quote(str(run.summary['recipe']))} -- {command}"
-        delivery.append(Step("Start your command through torchmedic, with no edit to it:", [line]))
+        if all(map(adds_nothing, parts.values())):
+            text, line = steps.NEEDS_NO_RECIPE, f"torchmedic run -- {command}"
+        delivery.append(Step(text, [line]))
     lines = rerun.caution(run)
     for name, part in parts.items():
         lines += [f"{name}: {line}" if len(parts) > 1 else line for line in steps.further(part)]

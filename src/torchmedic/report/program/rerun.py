@@ -82,7 +82,7 @@ def caution(run: Run) -> list[str]:
     if not estimate or run.summary["program"]["stopped"] or speedup(run) > 1 + noise.MARGIN:
         return []
     return [
-        "A run like this one gains next to nothing as a whole, since launching and rewriting take "
+        "A run like this one gains next to nothing as a whole, since launching and setting up take "
         f"{format_time(estimate['setup'])}. {longer}"
     ]
 

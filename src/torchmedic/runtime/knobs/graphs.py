@@ -28,7 +28,7 @@ def require_effect(model: nn.Module, variant: Variant, knob: str) -> None:
         if not any(describe(m) or (knobs[knob] == "csr" and worth_csr(m)) for m in model.modules()):
             raise Unavailable("the model has no sparse or pruned weight to convert")
         return
-    if knob == "dtype":
+    if knob in ("graph", "dtype"):
         return
     if knobs.get("layout") == "blocked" and knob in ("kernels", "winograd", "quantize", "tile"):
         raise Unavailable("it does not work on blocked tensors")

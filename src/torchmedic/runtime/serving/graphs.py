@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torchmedic.graph.ir import NoGraph
 from torchmedic.graph.trace.objects import Flat
 from torchmedic.graph.trace.record import Recording
-from torchmedic.runtime.context import Context, RunningCall, run_plain
+from torchmedic.runtime.context import MISMATCH, Context, RunningCall, run_plain
 from torchmedic.runtime.serving.checks import Mismatch, is_half
 from torchmedic.runtime.serving.version import ScoreTooLow, Version
 
@@ -310,7 +310,7 @@ class Graphs:
         self._say_why(objection)
 
     def _refuse_mismatch(self, kind: _Kind, mismatch: Mismatch, seconds: float) -> None:
-        self._refuse(kind, NoGraph("its graph did not match its Python"), seconds)
+        self._refuse(kind, NoGraph(MISMATCH), seconds)
         kind.price = float("inf")
         if not self.context.has_mismatched:
             self.context.has_mismatched = True

@@ -1,4 +1,4 @@
-"""A first look at a workload: whether it runs, what it is made of, and hints for rewriting it."""
+"""A first look at a workload: whether it runs, and what it is made of."""
 
 import math
 import re
@@ -22,9 +22,8 @@ from torchmedic.kernels.onednn import operators
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.protocol.load import InspectModel, InspectTorch, TorchBuild
 from torchmedic.records.recording import BUILD_IT_INSTEAD, RECORDED
-from torchmedic.records.run import Knobs, Layers
-from torchmedic.runtime import parametrizations
-from torchmedic.runtime.structure import CONVS, LINEARS, dtype_name, float_dtype, structure_hash
+from torchmedic.records.run import Knobs
+from torchmedic.runtime.structure import CONVS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker import memory
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
@@ -46,27 +45,18 @@ class _Inspection:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.names = {module: name for name, module in model.named_modules()}
-        self.layers: Layers = {}
         self.kinds: Counter[str] = Counter()
         self.largest_input = self.largest_unfolded = 0
-        self.generates = False
 
     def run(self, call: Call) -> Any:
-        self.generates = call.generates
-        with intercepted(self.names, self._intercept):
+        with intercepted(self.model.modules(), self._intercept):
             return call.to(self.model)
 
     def _intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
-        name, inputs = self.names[module], [t for t in tensors(call) if not t.is_nested]
+        inputs = [tensor for tensor in tensors(call) if not tensor.is_nested]
         self.kinds[parametrize.type_before_parametrizations(module).__name__] += 1
         sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]
         self.largest_input = max([self.largest_input, *sizes])
-        if inputs and inputs[0].numel() and isinstance(module, (*CONVS, *LINEARS)):
-            hints = self.layers.setdefault(name, {})
-            # In generation, a layer's first input is the prompt, and its last is like most others.
-            if self.generates or "shape" not in hints:
-                hints["shape"] = list(inputs[0].shape)
         if inputs and isinstance(module, CONVS):
             growth = math.prod(module.kernel_size) / math.prod(module.stride) / module.groups
             self.largest_unfolded = max(self.largest_unfolded, int(inputs[0].numel() * growth))
@@ -144,8 +134,7 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
     channels_last = any(map(layout.is_channels_last, (*tensors(call), *model.parameters())))
     orders = [layout.dimension_order(output) for output in outputs]
     usual_orders = [layout.usual_order(output, channels_last) for output in outputs]
-    if call.method == "forward" and orders != usual_orders:
-        inspection.layers.setdefault("", {})["output_order"] = orders
+    is_unusual = call.method == "forward" and orders != usual_orders
     info = ModelInfo(
         structure=structure_hash(model),
         structure_without_dtypes=structure_hash(model, dtypes=False),
@@ -167,9 +156,8 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         typical_rows=next((t.shape[2] for t in tensors(call)[:1] if t.dim() > 2), 0),
         largest_unfolded=inspection.largest_unfolded,
         random=not torch.equal(generator, torch.get_rng_state()),
-        parametrized=any(map(parametrizations.describe, model.modules())),
         narrow_dtypes=["bfloat16"] if operators.supports(torch.bfloat16) else [],
-        layers=inspection.layers,
+        layers={"": {"output_order": orders}} if is_unusual else {},
         preload=[name for name in sys.modules if name.partition(".")[0] in _PRELOAD],
         notes=state.remarks,
     )

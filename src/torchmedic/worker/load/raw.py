@@ -50,7 +50,7 @@ def require_effect(model: nn.Module, specs: Sequence[InputSpec], knobs: Knobs, t
 def build(model: nn.Module, variant: Variant) -> nn.Module:
     """The model under `variant`. Only what torch does not have goes through graphs."""
     knobs = active(variant.knobs, process=False)
-    has_own_layout = "on" in (knobs.get("prepack"), knobs.get("fuse")) or "kernels" in knobs
+    has_own_layout = knobs.keys() & {"graph", "prepack", "fuse", "kernels"}
     root = tune(
         model, Tuning(variant if has_own_layout else variant.without("layout"), policy=UNCHECKED)
     )

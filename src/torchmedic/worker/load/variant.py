@@ -7,13 +7,13 @@ from mmap import PAGESIZE
 import torch
 from torch import nn
 
-from torchmedic.catalog.knobs import active, require_in_effect
+from torchmedic.catalog.knobs import active, get_knob, require_in_effect
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.records.protocol.load import Build, Load, Rewrite
 from torchmedic.records.recording import RECORDED
 from torchmedic.records.run import Variant
 from torchmedic.runtime.copying import with_same_tensors
-from torchmedic.runtime.model import runtime_of
+from torchmedic.runtime.model import Runtime, runtime_of
 from torchmedic.runtime.structure import set_eval
 from torchmedic.runtime.training import tune_for_training
 from torchmedic.runtime.tuning import Tuning, tune
@@ -23,7 +23,14 @@ from torchmedic.worker.load import raw
 from torchmedic.worker.load.requests import Requests, make_requests
 from torchmedic.worker.load.targets import load_target
 from torchmedic.worker.load.training import TrainingStep
-from torchmedic.worker.settling import UNCHECKED, typical_request, versions_for
+from torchmedic.worker.repeatable import buffers_kept
+from torchmedic.worker.settling import (
+    UNCHECKED,
+    mismatches,
+    refusals,
+    typical_request,
+    versions_for,
+)
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 
@@ -67,11 +74,26 @@ def rewrite(state: State, variant: Variant) -> None:
         return
     runtime = runtime_of(state.model)
     assert runtime
-    for knob, reason in runtime.skipped.items():
+    state.origins = {module: name for name, module in state.model.named_modules()}
+    for knob, reason in (runtime.skipped or _make_graphs(state, runtime, variant)).items():
         error = Unavailable(f"{knob}={knobs[knob]} has no effect: {reason}")
         error.knob = knob
         raise error
-    state.origins = {module: name for name, module in state.model.named_modules()}
+
+
+def _make_graphs(state: State, runtime: Runtime, variant: Variant) -> dict[str, str]:
+    """That is part of the set-up. Gives a knob that is left without effect, and the reason."""
+    if not runtime.wants_graphs:
+        return {}
+    with buffers_kept(state.model):
+        versions = versions_for(state.model, state.prepare(typical_request(state)))
+    # A graph that is wrong is for the accuracy check to name.
+    if (versions or mismatches(state.model)) and not runtime.context.off:
+        return {}
+    why = runtime.context.off or refusals(state.model).get("", "no part of it can be traced")
+    knobs = map(get_knob, active(variant.knobs, process=False))
+    idle = [knob.name for knob in knobs if knob.group == "layers" or knob.precisions]
+    return dict.fromkeys(idle[:1], f"the model has no graph, because {why}")
 
 
 def apply_empty_recipe(state: State) -> None:
@@ -110,8 +132,6 @@ def load(state: State, workload: Workload, variant: Variant) -> float:
     build(state, workload)
     start = time.perf_counter()
     rewrite(state, variant)
-    # Making the first graph is part of the set-up.
-    versions_for(state.model, state.prepare(typical_request(state)))
     setup = time.perf_counter() - start
     del state.original
     _read_weights(state.model)

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.measure.timing import serve
+from torchmedic.worker.settling import attempts
 from torchmedic.worker.state import State
 
 
@@ -54,8 +56,13 @@ def window(
     state: State, begin: float, seconds: float, queue: str, start: int, count: int | None
 ) -> Window:
     indices = _until(begin + seconds, start) if count is None else _tickets(queue, start, count)
-    if state.workload.callers > 1:
-        return _window_on_threads(state, begin, indices)
+    serve_all = _window_on_threads if state.workload.callers > 1 else _window
+    before = attempts(state.model)
+    served = serve_all(state, begin, indices)
+    return replace(served, made_graphs=attempts(state.model) > before)
+
+
+def _window(state: State, begin: float, indices: Iterator[int]) -> Window:
     latencies, making = [], 0.0
     # Making an input would give the other workers a pause that a busy server does not.
     same = state.prepare(state.requests.get(0)) if state.requests.repeats else None

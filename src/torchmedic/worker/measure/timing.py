@@ -17,6 +17,7 @@ from torchmedic.worker.load.requests import Call, count_elements
 from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.measure.tokens import time_generation
+from torchmedic.worker.settling import without_set_up
 from torchmedic.worker.state import State
 
 
@@ -96,7 +97,11 @@ def _block_on_threads(state: State, start: int, count: int, replay: bool) -> Sam
 @handles(TimeBlock)
 def block(state: State, start: int, count: int, replay: bool, lead: bool) -> Samples:
     if state.workload.callers > 1:
-        return _block_on_threads(state, start, count, replay)
+        return without_set_up(state.model, lambda: _block_on_threads(state, start, count, replay))
+    return without_set_up(state.model, lambda: _block(state, start, count, replay, lead))
+
+
+def _block(state: State, start: int, count: int, replay: bool, lead: bool) -> Samples:
     samples: Samples = {"latency": []}
     with grad_mode(state):
         if lead and state.requests.varying:

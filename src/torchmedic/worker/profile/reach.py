@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from torch import nn
 
-from torchmedic.runtime.model import runtime_of
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.timer import PYTHON, Cost, Timings
 from torchmedic.worker.profile.tracing import Site, Subject
-from torchmedic.worker.settling import time_nodes, versions_for
+from torchmedic.worker.settling import refusals, time_nodes, versions_for
 
 _MOST_CALLS = 25
 _PRODUCTS = ("matmul", "packed_linear", "layers", "attention")
@@ -53,10 +52,4 @@ def time_graphs(
 
 def unreached(model: nn.Module) -> dict[str, str]:
     """By module: why it has no graph."""
-    runtime = runtime_of(model)
-    return {
-        graphs.name: f"it has no graph, because {kind.refusal}"
-        for graphs in (runtime.all_graphs() if runtime else ())
-        for kind in graphs.kinds.values()
-        if kind.refusal and not graphs.versions
-    }
+    return {name: f"it has no graph, because {why}" for name, why in refusals(model).items()}

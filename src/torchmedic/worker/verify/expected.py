@@ -1,19 +1,22 @@
 """What a variant must give for one input, as the user's untouched model gave it."""
 
 import hashlib
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchmedic.calls.difference import Flat, floor, is_discrete
+from torchmedic.calls.difference import Flat, floor, is_discrete, largest
 from torchmedic.calls.layout import dimension_order
 from torchmedic.calls.trees import tensors
 from torchmedic.records.protocol.verify import Agreement, OutputSummary
 from torchmedic.worker.load.padded_outputs import output_masks
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.repeatable import Generators, run_once, seed_all
+
+_SAMPLED = 64
 
 
 @dataclass(frozen=True)
@@ -75,4 +78,7 @@ def summarise_outputs(expected: Expected) -> dict[str, OutputSummary]:
         summaries[path] = OutputSummary(
             not is_discrete(value), not values.numel(), uniform, checksum.hexdigest()
         )
+        if values.is_floating_point() and values.numel():
+            sample = values[:: math.ceil(values.numel() / _SAMPLED)].tolist()
+            summaries[path] = replace(summaries[path], scale=largest(values), sample=sample)
     return summaries

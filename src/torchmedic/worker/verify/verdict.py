@@ -12,10 +12,12 @@ from torchmedic.calls.difference import Flat, difference, flatten, snapshot
 from torchmedic.calls.trees import leaves, tensors
 from torchmedic.core.faults import Difference
 from torchmedic.records.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
+from torchmedic.runtime.context import MISMATCH
 from torchmedic.worker.generation import first_steps
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.repeatable import buffers_kept, copy_call, seed_all
+from torchmedic.worker.settling import graphs_of, mismatches, settled, versions_for
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
 from torchmedic.worker.verify.comparison import compare
 from torchmedic.worker.verify.expected import Expected, layouts_of, types_of
@@ -64,6 +66,10 @@ class VariantCheck:
     # Shared by the checks of one variant on several inputs.
     side_effects: SideEffects | None = None
 
+    @property
+    def _is_graph(self) -> bool:
+        return bool(graphs_of(self.model))
+
     def _input(self) -> Call:
         seed_all()
         return self.prepare(copy_call(self.call))
@@ -109,8 +115,10 @@ class VariantCheck:
 
         # The call that counts is the one that nothing watches. A watched call goes before it,
         # which names the module in a crash. A kernel that reads stale memory may be right once.
-        watched = self._run(announced=True)[2] if self.options.twice else None
-        used, output, values = self._run(announced=False)
+        watched = None
+        if self.options.twice:
+            watched = self._run(announced=self.options.inside_graphs or not self._is_graph)[2]
+        used, output, values = settled(self.model, lambda: self._run(announced=False))
         whole = distance(values, expected.outputs)
         report = OutputReport(
             whole, allowed, strides=strides({f"output{path}": v for path, v in leaves(output)})
@@ -134,7 +142,20 @@ class VariantCheck:
         report = replace(report, whole=whole)
         if self.options.layers and (faults := check_quantized_layers(self.model, self._input())):
             return replace(report, faults=faults)
-        return self._blame(report, expected, varies if varies > allowed else 0.0, bool(problem))
+        report = self._blame(report, expected, varies if varies > allowed else 0.0, bool(problem))
+        if whole.exceeds(allowed) and not (tolerance or report.faults):
+            self._make_graphs_again()
+        if differing := mismatches(self.model):
+            found = replace(whole, problem=MISMATCH)
+            faults = [new_fault(self.references, name, found, allowed) for name in differing]
+            return replace(report, faults=faults, undecided=None)
+        return report
+
+    def _make_graphs_again(self) -> None:
+        """Layers that are right alone do not excuse a graph of them, so it faces its own check."""
+        for graphs in graphs_of(self.model):
+            graphs.kinds.clear()
+        versions_for(self.model, self._input())
 
     def _unlike(self, output: Any, expected: Expected) -> str | None:
         """How the output differs from the original's in more than its values."""
@@ -171,7 +192,7 @@ class VariantCheck:
         if options.tolerance and not (suspect and options.thorough):
             return blame_root if suspect else report
         if not suspect:
-            if not options.layers:
+            if not options.layers or (self._is_graph and not options.inside_graphs):
                 return report
             return replace(report, faults=self._check_layers(layers, expected, False, False).faults)
         if certain or options.tolerance or expected.agreement == "unfaithful":

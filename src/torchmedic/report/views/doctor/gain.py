@@ -25,7 +25,8 @@ def blocks(run: Run) -> list[Block]:
     method = describe_load(run)
     if timing:
         pairs = phrases.count(timing.launches, "pair")
-        method.append(f"Before and after took turns on the same requests, in {pairs} of processes.")
+        kind = "forked processes" if after.details.get("forked") else "processes"
+        method.append(f"Before and after took turns on the same requests, in {pairs} of {kind}.")
     sides = {"before": before} if after is before else {"before": before, "after": after}
     return [figures, *speed_blocks(sides), Text("", method), _recipe(run), *trade_blocks(run)]
 

@@ -10,7 +10,9 @@ from torchmedic.report import phrases
 from torchmedic.report.coverage import summarise_coverage
 from torchmedic.report.generation import refused_for_its_text, same_tokens
 from torchmedic.report.scores import score_sentence
-from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
+from torchmedic.report.views.doctor.outcome import adds_nothing, outcome_of, server_setup
+
+_AS_IT_IS = "the recipe changes nothing"
 
 
 def conclusion(run: Run) -> str:
@@ -21,7 +23,9 @@ def conclusion(run: Run) -> str:
     cured = "The model as it is gives wrong results, so the recipe changes its answers."
     opening = f"{cured} " if summary["outcome"] == "cured" else ""
     serves = "workers" in summary
-    subject = f"With {server_setup(run, after)}, the recipe" if serves else "The recipe"
+    subject = "Plain torchmedic run" if adds_nothing(run) else "The recipe"
+    if serves:
+        subject = f"With {server_setup(run, after)}, the recipe"
     saved = 0 if serves else saving(before, after)
     memory = f"needs {format_size(abs(saved))} {'less' if saved > 0 else 'more'} memory"
     noticeable = abs(saved) > max(
@@ -29,6 +33,8 @@ def conclusion(run: Run) -> str:
     )
     if timing.verdict == "inconclusive":
         effect = f"effect on speed is inconclusive: {_open_figure(vars(timing))}."
+        if summary["outcome"] == "inconclusive":
+            effect += f" {_way_to_settle(summary['inconclusive'])}"
         if noticeable:
             return f"{opening}{subject} {memory}. Its {effect}"
         return f"{opening}{subject}'s {effect}"
@@ -54,24 +60,25 @@ def _open_figure(timing: dict[str, Any]) -> str:
     return f"{measured}, but its 95% interval runs from {phrases.interval(timing)}"
 
 
+def _way_to_settle(open_answer: dict[str, Any]) -> str:
+    return f"--budget {open_answer['budget'] // 60}m would probably settle it."
+
+
 def _why_empty(run: Run, before: Result) -> str:
     summary = run.summary
     goal = Goal(summary["goal"], summary.get("max_memory"), summary.get("max_latency"))
     if summary["outcome"] == "unverifiable":
-        return (
-            "This model is not verified: no change could be checked on it, so the recipe is empty."
-        )
+        return f"This model is not verified: no change could be checked on it, so {_AS_IT_IS}."
     if open_answer := summary.get("inconclusive"):
         return (
             f"The gain of {format_knobs(open_answer['knobs'])} is inconclusive: "
-            f"{_open_figure(open_answer)}. The recipe stays empty. "
-            f"--budget {open_answer['budget'] // 60}m would probably settle it."
+            f"{_open_figure(open_answer)}. {_AS_IT_IS.capitalize()}. {_way_to_settle(open_answer)}"
         )
     if not goal.fits(before):
         limits = [f"--max-memory {format_size(goal.max_memory)}"] if goal.max_memory else []
         limits += [f"--max-latency {format_time(goal.max_latency)}"] if goal.max_latency else []
-        return f"Nothing fits in {' and '.join(limits)}, so the recipe is empty."
+        return f"Nothing fits in {' and '.join(limits)}, so {_AS_IT_IS}."
     if refused_for_its_text(run):
-        return "No change that keeps the generated text was faster, so the recipe is empty."
+        return f"No change that keeps the generated text was faster, so {_AS_IT_IS}."
     nothing = "Nothing that the budget had room for" if summary.get("untried") else "Nothing"
-    return f"{nothing} was measurably better than the model as it is, so the recipe is empty."
+    return f"{nothing} was measurably better than the model as it is, so {_AS_IT_IS}."

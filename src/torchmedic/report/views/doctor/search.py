@@ -40,7 +40,7 @@ def _contributions(run: Run) -> Table:
         for entry in run.summary.get("contributions", [])
         if entry["knob"] in knobs
     ]
-    return Table("What each knob adds to the others, from one launch of the search", [], rows)
+    return Table("What each knob added, from one launch of the search", [], rows)
 
 
 def _left_out(run: Run) -> Table:

@@ -9,9 +9,10 @@ from torchmedic.report.generation import refused_for_its_text
 from torchmedic.report.prospects import prospects
 from torchmedic.report.scores import suggested_flags
 from torchmedic.report.view import Block, Step, Steps, Text
-from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
+from torchmedic.report.views.doctor.outcome import adds_nothing, outcome_of, server_setup
 from torchmedic.report.views.doctor.search import describe_gain
 
+NEEDS_NO_RECIPE = "Start your command through torchmedic. It needs no edit, and no recipe:"
 _FIX = "\nFix: "
 
 
@@ -35,11 +36,14 @@ def around(
     needed += recipe + [_edit_step(finding) for finding in found if finding.priority <= gain]
     lines = ["After a change to your code, run the doctor again."] if found else []
     if not needed and not knobs:
-        lines.append("The recipe is empty, so there is nothing to apply.")
+        lines.append("The recipe changes nothing, so there is nothing to apply.")
     return [Steps("", needed), Text("", lines + advice)]
 
 
 def _delivery_steps(run: Run, knobs: Knobs) -> list[Step]:
+    if adds_nothing(run):
+        optimize = Step("Or, in your code:", ["model = torchmedic.optimize(model)"])
+        return [Step(NEEDS_NO_RECIPE, ["torchmedic run -- python your_script.py"], optimize)]
     path, found = str(run.summary["recipe"]), []
     if knobs.keys() - _process_settings(knobs).keys():
         code = ["import torchmedic", f"model = torchmedic.apply(model, {path!r})"]

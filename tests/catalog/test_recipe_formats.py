@@ -1,0 +1,66 @@
+"""What a knob that a recipe leaves out means, in each format."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from torchmedic.catalog.knobs.graph import DEFAULTS
+from torchmedic.catalog.recipe import ModelRecipe, Recipe, load_recipe, save_recipe
+from torchmedic.graph.options import Options
+from torchmedic.records.run import Variant
+
+PATH = Path("recipe.toml")
+
+
+def read(version, text=""):
+    PATH.write_text(f"format = {version}\n{text}")
+    return load_recipe(PATH)
+
+
+def test_an_empty_recipe_of_format_3_is_what_plain_run_does():
+    assert Options.of(read(3).variant) == Options.of(Variant(DEFAULTS)) == Options()
+    lossy = read(3, '[knobs]\nquantize = "int8"')
+    assert Options.of(lossy.variant) == Options(precision="int8")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_format_has_no_defaults(version):
+    recipe = read(version, '[knobs]\nquantize = "int8"')
+    options = Options.of(recipe.variant)
+    assert recipe.variant.knobs == {"quantize": "int8"} and not recipe.serves_other_models
+    assert not (options.fuse or options.families or options.lean)
+
+
+def test_a_knob_that_is_named_wins_over_the_defaults():
+    options = Options.of(read(3, '[knobs]\nfuse = "off"\nprepack = "on"').variant)
+    assert options.is_native and not options.fuse and not options.lean
+
+
+@pytest.mark.parametrize(
+    ("knobs", "verified", "written"),
+    [
+        ({"graph": "on"}, {}, {}),
+        ({"graph": "on", "cache": 16}, {}, {"cache": 16}),
+        ({"denormals": "flush"}, {}, {"graph": "off", "denormals": "flush"}),
+        ({"runtime": "openvino"}, {}, {"runtime": "openvino"}),
+        ({"layout": "channels_last"}, {"train": True}, {"layout": "channels_last"}),
+    ],
+)
+def test_the_file_holds_what_differs_from_the_defaults(knobs, verified, written):
+    recipe = Recipe(Variant(knobs), verified)
+    save_recipe(recipe, PATH)
+    assert tomllib.loads(PATH.read_text())["knobs"] == written
+    assert load_recipe(PATH) == recipe
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_each_model_of_a_program_has_its_own_knobs(version):
+    models = {
+        name: ModelRecipe(name, variant=Variant(knobs), verified={"structure": "0"})
+        for name, knobs in (("Fast", DEFAULTS), ("Plain", {}))
+    }
+    recipe = Recipe(Variant({"cache": 16}), format=version, models=models)
+    save_recipe(recipe, PATH)
+    assert load_recipe(PATH) == recipe
+    assert recipe.serves_other_models == (version == 3)

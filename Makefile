@@ -48,7 +48,7 @@ NEWEST_PYTHON ?= 3.14
 test-newest: setup
 	.venv/bin/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
 	.venv/bin/uv pip install --quiet --python .venv-newest $(TORCH) \
-		--editable ".[vision,hf]" pytest hypothesis jsonschema
+		--editable ".[vision,hf,onnx,openvino]" pytest hypothesis jsonschema
 	.venv-newest/bin/pytest $(or $(TESTS),$(wildcard tests/runtime tests/graph) tests/kernels)
 
 # For any Linux with glibc 2.28 or later. It needs GCC for both CPUs, which .ci/arm-tools installs.

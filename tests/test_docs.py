@@ -16,13 +16,14 @@ from typer.main import get_command
 import torchmedic
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.rules import all_rules
+from torchmedic.catalog.studies import all_studies, flag_of
 from torchmedic.cli.app import app
 from torchmedic.kernels.registry import all_kernels
 from torchmedic.workloads.shapes import parse_inputs
 
 ROOT = Path(__file__).parents[1]
-REFERENCE = sorted(ROOT.glob("docs/*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*/*.md"), *REFERENCE]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 CLI = get_command(app)
 FLAGS = {
     flag
@@ -67,9 +68,9 @@ def anchors(page):
 
 
 def table(page, heading):
-    """The rows, by the name in their first cell, of the table whose first column is `heading`."""
+    """The rows, by the name in their first cell, of the tables whose first column is `heading`."""
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    rows = re.search(rf"(?m)^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", text)[1].splitlines()
+    rows = "".join(re.findall(rf"(?m)^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", text)).splitlines()
     cells = [row.strip("| ").split(" | ") for row in rows]
     return {name: rest for first, *rest in cells for name in re.findall(r"`([^`]+)`", first)}
 
@@ -88,9 +89,11 @@ def test_every_flag_that_is_named_exists(page):
     assert named - FOREIGN_FLAGS - FLAGS - {"--help"} == set()
 
 
-def test_every_flag_is_in_the_reference():
-    spans = " ".join(span for page in REFERENCE for span in code_spans(page))
-    assert FLAGS - {"--version"} - set(re.findall(r"--[a-z][\w-]*", spans)) == set()
+def test_every_flag_is_in_the_manual():
+    """Those of one study are left to `bench --help`."""
+    of_studies = {flag_of(o.name) for study in all_studies().values() for o in study.options}
+    spans = " ".join(span for page in PAGES for span in code_spans(page))
+    assert FLAGS - of_studies - {"--version"} - set(re.findall(r"--[a-z][\w-]*", spans)) == set()
 
 
 @each_page

@@ -1,97 +1,67 @@
-"""What the benchmark compares, and where its stages keep their files."""
+"""What the benchmark compares, and what it aims at."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
-from torchmedic.workloads.heights import long_tailed_heights
-from torchmedic.workloads.workload import Workload
+import models
+import torchvision
+from torch import nn
 
-PEERS = ("eager", "torch.compile", "ONNX Runtime", "OpenVINO", "ncnn")
-OURS = "torchmedic"
-OURS_FOR_MEMORY = "torchmedic --goal memory"
-OWN_MODELS = Path(__file__).with_name("models.py")
+EAGER, OURS, OTHER_CHECKOUT = "eager", "torchmedic", "other checkout"
+ONNX_RUNTIME, OPENVINO, NCNN, COMPILE = "ONNX Runtime", "OpenVINO", "ncnn", "torch.compile"
+# pnnx leaves operators in a transformer's graph that ncnn does not have.
+_RUNTIMES = ONNX_RUNTIME, OPENVINO
+_FOR_CONVS = *_RUNTIMES, NCNN
 
 
 @dataclass(frozen=True)
-class Model:
+class Work:
     name: str
     title: str
-    target: str
-    inputs: list[str] = field(default_factory=list)
-    # Where shapes vary: the number of requests, and their shapes unless those are drawn.
-    requests: int | None = None
-    log: list = field(default_factory=list)
-    call: str = "forward"
-    peers: tuple[str, ...] = PEERS
-    # Whether to compare memory, and the recipe of `--goal memory`, too.
-    about_memory: bool = False
-    # The speed that is aimed at, as a multiple of the fastest peer's.
-    aim: float | None = None
+    model: Callable[[], nn.Module]
+    requests: Callable[[], models.Requests]
+    # The speed that is aimed at, as a multiple of the fastest peer's, or else of eager's.
+    aim: float | None
+    peers: tuple[str, ...] = _RUNTIMES
+    # Whether each request has a new shape, and so is served only once.
+    once: bool = False
+    precision: str = "float32"
 
     @property
-    def workload(self) -> Workload:
-        return Workload(self.target, self.inputs, call=self.call)
-
-    @property
-    def goals(self) -> dict[str, str]:
-        """The doctor's goal for each of torchmedic's rows."""
-        return {OURS: "latency"} | ({OURS_FOR_MEMORY: "memory"} if self.about_memory else {})
+    def key(self) -> str:
+        return self.name if self.precision == "float32" else f"{self.name}-{self.precision}"
 
 
-MODELS = [
-    Model(
-        "resnet34-trunk",
-        "ResNet-34 trunk",
-        "resnet34-trunk",
-        requests=50,
-        log=[[(1, 3, height, 320)] for height in long_tailed_heights(50)],
-        about_memory=True,
-        aim=1.35,
+def _encoder(name: str, title: str, model: str, tokens: int, aim: float) -> Work:
+    requests = partial(models.passages, model, tokens)
+    return Work(name, f"{title}, {tokens} tokens", partial(models.encoder, model), requests, aim)
+
+
+def _narrow(family: str, title: str) -> Work:
+    title = f"{title} of width 32, 4 to 12 tokens"
+    return Work(f"narrow-{family}", title, partial(models.narrow, family), models.few_tokens, 4, ())
+
+
+_FLOAT32 = [
+    _encoder("minilm", "MiniLM-L6", models.MINILM, 128, 1.0),
+    _encoder("minilm-query", "MiniLM-L6", models.MINILM, 10, 1.3),
+    _encoder("bert", "BERT-base", models.BERT, 128, 1.0),
+    Work("classifier", "DistilBERT, padded batches", models.classifier, models.padded_batches, 1.3),
+    Work("vit", "ViT-base", models.vit, models.crops, 1.0),
+    Work("resnet50", "ResNet-50", models.resnet50, models.crops, 1.15, _FOR_CONVS),
+    Work(
+        "mobilenet", "MobileNetV2", torchvision.models.mobilenet_v2, models.crops, 1.1, _FOR_CONVS
     ),
-    Model("unet", "U-Net", f"{OWN_MODELS}:unet", ["1x3x96..384/8x128..448/8"], 20, aim=1.2),
-    Model("resnet50", "ResNet-50", "torchvision:resnet50", aim=1.15),
-    Model("mobilenet_v2", "MobileNetV2", "torchvision:mobilenet_v2", aim=1.1),
-    # pnnx leaves operators in its graph that ncnn does not have.
-    Model(
-        "minilm",
-        "MiniLM-L6",
-        "hf:sentence-transformers/all-MiniLM-L6-v2",
-        peers=tuple(peer for peer in PEERS if peer != "ncnn"),
-        aim=1.0,
-    ),
-    # A loop of decoding steps cannot be exported.
-    Model(
-        "smollm2",
-        "SmolLM2 generate",
-        f"{OWN_MODELS}:smollm2",
-        ["input_ids=1x20"],
-        call="generate",
-        peers=("eager",),
-        aim=1.7,
-    ),
+    Work("trunk", "ResNet-34 trunk", models.trunk, models.tall_images, 1.35, _FOR_CONVS, once=True),
+    Work("unet", "U-Net", models.UNet, models.mixed_images, 1.2, _FOR_CONVS, once=True),
+    _narrow("bert", "BERT"),
+    _narrow("llama", "Llama"),
 ]
-
-
-def model_named(name: str) -> Model:
-    """One of the suite, or any target whose inputs have one shape."""
-    known = {model.name: model for model in MODELS}
-    return known.get(name) or Model(name.replace(":", "-").replace("/", "-"), name, name)
-
-
-class Files:
-    """One model's part of the benchmark's folder."""
-
-    def __init__(self, folder: Path, model: Model) -> None:
-        self.folder = folder.resolve() / model.name
-        self.folder.mkdir(parents=True, exist_ok=True)
-        # The model's outputs in float64.
-        self.reference = self.folder / "reference.pt"
-
-    def compile_cache(self, threads: int) -> Path:
-        return self.folder / f"inductor-{threads}"
-
-    def recipe(self, goal: str, threads: int) -> Path:
-        return self.folder / f"{goal}-{threads}.toml"
-
-    def timing(self, threads: int) -> Path:
-        return self.folder / f"timing-{threads}.json"
+_INT8_AIMS = {"minilm": 1.15, "minilm-query": 1.3, "bert": 1.15, "classifier": 1.6, "vit": 1.15}
+_INT8 = [
+    replace(work, precision="int8", aim=_INT8_AIMS.get(work.name), peers=_RUNTIMES)
+    for work in _FLOAT32
+    if work.name in (*_INT8_AIMS, "resnet50")
+]
+WORKS = {work.key: work for work in (*_FLOAT32, *_INT8)}

@@ -182,15 +182,30 @@ static int guard_holds(struct guard_record *guard) {
     return is_expected(result, guard->expected[0]) || is_equal;
 }
 
+static struct guard_record *next_record(struct guard_record *guard) {
+    return (struct guard_record *)(guard->expected + guard->count);
+}
+
+/* The last call's weights have pushed all of this out of the caches, so it is fetched early. */
+static const int64_t GUARDS_AHEAD = 48, RECORD_BYTES_AHEAD = 2048;
+
 /* Returns the index of the first guard that fails, or -1. The caller holds the GIL.
  *
  * The list owns few of its objects. Each is known to be alive because a guard before it has found
  * it in its place. */
 EXPORT int64_t tm_failing_guard(struct guard_record *guard, int64_t count) {
-    for (int64_t index = 0; index < count; index++) {
+    struct guard_record *ahead = guard;
+    for (int64_t index = -GUARDS_AHEAD; index < count; index++) {
+        if (index + GUARDS_AHEAD < count) {
+            __builtin_prefetch(ahead->owner);
+            __builtin_prefetch((char *)ahead + RECORD_BYTES_AHEAD);
+            ahead = next_record(ahead);
+        }
+        if (index < 0)
+            continue;
         if (!guard_holds(guard))
             return index;
-        guard = (struct guard_record *)(guard->expected + guard->count);
+        guard = next_record(guard);
     }
     return -1;
 }

@@ -183,7 +183,7 @@ def test_a_model_that_cannot_be_carried_is_named_and_the_others_are_tuned(doctor
 def test_calls_that_overlap_share_their_time_and_a_server_waits_between_them():
     models = [model("First", (1, 2), (1, 2)), model("Second", (2, 2))]
     times = [TimeSpent(5.0, {"decode() in server.py": [20.0, 1.0]})]
-    time = timeline.account(Recording("server", 0.0, 60.0, True, models, times))
+    time, _ = timeline.account(Recording("server", 0.0, 60.0, True, models, times))
     assert time["models"] == {"First": 2.0, "Second": 1.0}
     assert (time["startup"], time["rest"], time["waiting"]) == (1.0, 1.0, 55.0)
 

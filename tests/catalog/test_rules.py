@@ -27,6 +27,7 @@ from torchmedic.records.observation import (
     TrainingMode,
 )
 from torchmedic.records.program import KeptGraphs, Mixing, Place, Program, Replays, Usage
+from torchmedic.records.recording import DEBUGGING
 from torchmedic.records.run import Comparison, Metric, Result, Run
 
 CHECKED = [name for name, rule in all_rules().items() if rule.check is not Rule.check]
@@ -98,7 +99,10 @@ FIRES = {
     "slow-start": (program(overwritten=doing("drawing")), None),
     "kept-graphs": (program(graphs=KeptGraphs(200, 500 * MIB, "job.py:9", "total")), None),
     "dense-gradients": (cured("dense-gradients", 4, tables={"words": 200_000}), None),
-    "debug-mode": (program({"tools": ["a tracing function"]}, places=doing("debugging")), None),
+    "debug-mode": (
+        program({"tools": ["a tracing function"]}, places=[Place(3.0, call=DEBUGGING)]),
+        None,
+    ),
     "batch-dependent": (program(replays={"mixing": Mixing("neighbours", 0.1, "rnn", True)}), "rnn"),
     "denormal-weights": (seen({"subnormal_weights": 8000}), "conv"),
     "denormal-activations": (seen({"subnormal_outputs": 500}), "conv"),

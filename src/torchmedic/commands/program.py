@@ -48,7 +48,7 @@ def recorded(session: Session, words: Sequence[str]) -> Iterator[Recording]:
             "name": recording.name,
             "has_arguments": len(words) > len(recording.name.split()),
             "stopped": recording.stopped,
-            "time": timeline.account(recording),
+            "time": timeline.account(recording)[0],
             "step": typical_step(recording),
             "memory": memory_of(recording),
             "models": {model.name: _facts(model) for model in recording.models},

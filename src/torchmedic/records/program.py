@@ -24,6 +24,7 @@ Activity = Literal[
     "unpickling",
     "asking the hub",
     "compiling",
+    # Starting a profiler, or working through its events.
     "debugging",
 ]
 

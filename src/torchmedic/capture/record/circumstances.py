@@ -25,12 +25,13 @@ _hooks = torch.nn.modules.module
 
 def debugging_tools() -> dict[Tool, Any]:
     """Those that are on in this thread. A tool that runs Python gives its functions."""
+    is_profiled = torch._C._autograd._profiler_enabled()
     tools: dict[Tool, Any] = {
         "anomaly detection": torch.is_anomaly_enabled(),
-        "torch's profiler": torch._C._autograd._profiler_enabled(),
+        "torch's profiler": is_profiled,
         "tracemalloc": tracemalloc.is_tracing(),
         "a tracing function": sys.gettrace(),
-        "a profiling function": sys.getprofile(),
+        "a profiling function": not is_profiled and sys.getprofile(),
         "a hook on every module": _hooks._global_forward_hooks or _hooks._global_forward_pre_hooks,
     }
     return {name: tool for name, tool in tools.items() if tool}

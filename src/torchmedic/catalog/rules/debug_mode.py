@@ -7,7 +7,8 @@ Evidence: what was on during each call: anomaly detection, torch's profiler, tra
 sys.settrace, sys.setprofile or cProfile, and forward hooks that are set on all modules.
 
 Cost: a recorded call is timed with that tool and without it, with its backward pass if it trains.
-The time in a hook's own Python comes from samples of the stack.
+The time in a hook's own Python, and in a profiler's start and end, comes from samples of the
+stack.
 
 Fix: turn it off, or put it behind a flag.
 """
@@ -17,7 +18,7 @@ from collections.abc import Iterator
 from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._program import at, costing, total
 from torchmedic.records.evidence import Evidence
-from torchmedic.records.recording import Tool
+from torchmedic.records.recording import DEBUGGING, Tool
 
 _CODE: dict[Tool, str] = {
     "anomaly detection": "torch.autograd.set_detect_anomaly(False)",
@@ -36,17 +37,20 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         return
     tools = list(dict.fromkeys(tool for model in models for tool in model.tools))
     lines = [program.settings.get(tool, "") for tool in tools]
-    in_hooks = total(program.doing("debugging"))
+    in_hooks = total(place for place in program.places if place.call == DEBUGGING)
     seconds = max(in_hooks, sum(model.debugged for model in models))
     cures = [(model, model.replays.cures.get(RULE.name)) for model in models]
     spared = sum(model.debugged * (1 - 1 / cure.speedup) for model, cure in cures if cure)
-    lost = min(seconds, in_hooks + spared * (1 - in_hooks / seconds))
+    lost = min(seconds, in_hooks + spared * (1 - in_hooks / (seconds or 1)))
+    lost += total(program.doing("debugging"))
     which = " and ".join(f"{tool}{at(line)}" for tool, line in zip(tools, lines, strict=True))
     fix, cure = "turn it off", cures[0][1]
     if cure and not in_hooks:
         fix += f". The recorded calls of {models[0].name} are then {cure.speedup:.1f}x as fast"
     code = [_CODE[tool] for tool in tools]
-    yield costing(program, f"{which} slows each call", lines[0] or models[0].line, lost, fix, code)
+    yield costing(
+        program, f"the calls run under {which}", lines[0] or models[0].line, lost, fix, code
+    )
 
 
 RULE = Rule("debug-mode", __doc__, check)

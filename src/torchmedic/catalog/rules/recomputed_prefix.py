@@ -5,7 +5,8 @@ off from training, and a loop that is written by hand seldom passes a cache.
 
 Evidence: the recorded calls are replayed in their order, with the steps within `generate`. A layer
 repeats work where its input is its last input with more at the end. It fires where half of the
-layers' time goes into such positions, or where use_cache=True is faster and gives the same tokens.
+layers' time goes into such positions, or, for a model of transformers, where its cache is faster
+and gives the same result.
 
 Cost: the time in those calls or, where no cache could be tried, the share of it that is repeated.
 
@@ -34,31 +35,15 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             f"{model.name}{at(model.line)} spends {repeated:.0%} of its layers' time on positions "
             "that it has computed before"
         )
-        if pays(cure):
+        if not (pays(cure) or (repeated >= _LEAST_REPEATED and not cure)):
+            continue
+        line, seconds = model.line, model.seconds * (1 if cure else repeated)
+        fix, code = "keep the model's state between steps, and pass only what is new", _PASS_A_CACHE
+        if cure and cure.change == "use_cache=True":
             setting = program.settings.get("use_cache")
             fix = "turn the cache on" + (f"; use_cache is set at {setting}" if setting else "")
-            code = ["model.generate(..., use_cache=True)"]
-            yield costing(
-                program,
-                what,
-                setting or model.line,
-                model.seconds,
-                fix,
-                code,
-                cure=cure,
-                model=model.name,
-            )
-        elif repeated >= _LEAST_REPEATED and not cure:
-            fix = "keep the model's state between steps, and pass only what is new"
-            yield costing(
-                program,
-                what,
-                model.line,
-                repeated * model.seconds,
-                fix,
-                _PASS_A_CACHE,
-                model=model.name,
-            )
+            line, code = setting or line, ["model.generate(..., use_cache=True)"]
+        yield costing(program, what, line, seconds, fix, code, cure=cure, model=model.name)
 
 
 RULE = Rule("recomputed-prefix", __doc__, check)

@@ -57,7 +57,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     if part == "waiting for workers":
         blamed = [place for place in program.doing("in a worker") if place.line]
         part, what = costliest(blamed, _part) or _ROWS, f"{what}, from workers"
-        advice = f"; more than {max(1, program.cores - 1)} of them would compete for the cores"
+        advice = f"; the cores leave room for num_workers={max(1, program.cores - 1)}"
     inner = costliest((place for place in blamed if _part(place) == part), lambda place: place.line)
     what += f", mostly for {part}{at(inner) if inner != line else ''}"
     fix, code = _cure(part, program)

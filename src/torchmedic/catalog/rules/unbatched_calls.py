@@ -2,10 +2,10 @@
 
 Each call pays for its Python, and reads all of the weights, whether it has one sample or many.
 
-Evidence: at least 16 calls of one sample, from a loop whose source hands nothing from one call's
+Evidence: at least 32 calls of one sample, from a loop whose source hands nothing from one call's
 result to the next call. The recorded calls are joined into batches of 4, 16, 64 and 256, padded
 with zeros where they differ in length. It fires where every sample keeps its output, and the best
-size is 1.5 times as fast.
+size is twice as fast.
 
 Cost: the time in those calls.
 
@@ -18,7 +18,7 @@ from torchmedic.catalog.rules import Rule, Symptom
 from torchmedic.catalog.rules._program import at, costing
 from torchmedic.records.evidence import Evidence
 
-LEAST_CALLS, _LEAST_GAIN = 16, 1.5
+LEAST_CALLS, _LEAST_GAIN = 32, 2.0
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:

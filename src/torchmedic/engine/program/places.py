@@ -6,7 +6,7 @@ from typing import Any
 
 from torchmedic.engine.program import source
 from torchmedic.records.program import Activity, Place
-from torchmedic.records.recording import DEBUGGING, LIBRARIES, Births, Frame, Recording
+from torchmedic.records.recording import LIBRARIES, Births, Frame, Recording
 
 # Each is looked for in a text that has a line `FILE FUNCTION` or `user FUNCTION` for each frame,
 # and a last line `call NAME` for the function that the user's line calls.
@@ -26,6 +26,7 @@ _PATTERNS: dict[Activity, str] = {
     "drawing": r"/torch/nn/init\.py|call .*\b(randn?|(normal|uniform)_?)$",
     "unpickling": r"/torch/serialization\.py load",
     "asking the hub": r"/huggingface_hub/.* (get_hf_file_metadata|HfApi\.)",
+    "debugging": r"/torch/profiler/|/torch/autograd/profiler(_util)?\.py (?!record_function)",
     "compiling": r"/torch/(jit/_(trace|script|freeze)\.py|export/__init__\.py export)",
 }
 
@@ -46,8 +47,7 @@ class Places:
     def of(self, stack: str, seconds: float, **fields: Any) -> Place:
         frames = self._stacks[stack]
         if not frames:
-            activities: list[Activity] = ["debugging"] if stack == DEBUGGING else []
-            return Place(seconds, call=stack, activities=frozenset(activities), **fields)
+            return Place(seconds, call=stack, **fields)
         depth = next((depth for depth, frame in enumerate(frames) if frame.is_users), None)
         call, function = LIBRARIES, ""
         if depth is not None:

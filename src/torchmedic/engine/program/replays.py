@@ -1,5 +1,6 @@
 """Has workers try, on a model's recorded calls, what could be changed in the program around it."""
 
+import re
 from dataclasses import replace
 
 from torchmedic.catalog.rules import batch_dependent, diagnose
@@ -10,12 +11,14 @@ from torchmedic.engine.session import Session
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Mixing, Replays
 from torchmedic.records.protocol.profile import FindMixing, TryCures
-from torchmedic.records.recording import RecordedModel, Recording
+from torchmedic.records.recording import Births, RecordedModel, Recording
 from torchmedic.records.run import Variant
 from torchmedic.workloads.workload import Workload
 
 # For each cure. Few programs have more than two to try.
 _SECONDS = 1.0
+_NOT_SHOWN = "Its calls do not show whether they are independent samples"
+_LIBRARY = re.compile(r"-packages/((transformers|sentence_transformers|timm|torchvision)/.*)\.py")
 
 
 def cures_to_try(recording: Recording, model: RecordedModel) -> TryCures:
@@ -33,13 +36,23 @@ def replay(
     """If that fails, a note says so, and the doctor goes on without it."""
     session.progress.stage(f"trying changes to how {model.name} is called")
     request = cures_to_try(recording, model)
+    session.launcher.preload(_libraries(recording))
     try:
         with session.worker_with(workload, Variant(session.settings.fixed_knobs)) as process:
             mixing = None if model.trains else session.call(process, FindMixing())
+            if mixing and not mixing.shown:
+                _note_mixing(session, model.name, mixing, _NOT_SHOWN)
             return replace(session.call(process, request), mixing=mixing)
     except Failure as failure:
         _note_failure(session, model.name, failure)
         return Replays()
+
+
+def _libraries(recording: Recording) -> list[str]:
+    """The modules that built the program's models, which each worker would import anew."""
+    stacks = {stack for births in recording.all(Births) for stack in births.stacks.values()}
+    found = (_LIBRARY.search(frame.file) for stack in stacks for frame in recording.stacks[stack])
+    return sorted({match[1].replace("/", ".") for match in found if match})
 
 
 def check_samples(
@@ -48,15 +61,8 @@ def check_samples(
     """Add a batch-dependent finding, or a note where that is in doubt or not the recipe's fault."""
     run, found = session.run, _find_mixing(session, workload, Variant())
     if found and (recipe or not found.shown):
-        doubt = (
-            "The model as it is does that too"
-            if recipe
-            else "Its calls do not show whether they are independent samples"
-        )
-        run.notes.append(
-            f"In a batch, a row of the output of {workload.name} changes by {found.error:.2%} "
-            f"with its {found.cause}. {doubt}, so that is no finding."
-        )
+        doubt = "The model as it is does that too" if recipe else _NOT_SHOWN
+        _note_mixing(session, workload.name, found, doubt)
         return
     if recipe:
         found = _find_mixing(session, workload, recipe)
@@ -76,6 +82,13 @@ def _find_mixing(session: Session, workload: Workload, variant: Variant) -> Mixi
     except Failure as failure:
         _note_failure(session, workload.name, failure)
         return None
+
+
+def _note_mixing(session: Session, name: str, found: Mixing, doubt: str) -> None:
+    session.run.notes.append(
+        f"In a batch, a row of the output of {name} changes by {found.error:.2%} with its "
+        f"{found.cause}. {doubt}, so that is no finding."
+    )
 
 
 def _note_failure(session: Session, name: str, failure: Failure) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchmedic.engine.program.places import Places, label
 from torchmedic.records.program import Place
-from torchmedic.records.recording import LIBRARIES, Recording
+from torchmedic.records.recording import DEBUGGING, LIBRARIES, Recording
 
 _LISTED_PLACES = 8
 EXIT, _WAITS = "Python's exit", "waits for other threads, processes or clients"
@@ -45,7 +45,7 @@ def _places(recording: Recording, first: float, startup: bool, seconds: float) -
 
 
 def _counts(place: Place) -> bool:
-    return place.activities.isdisjoint(("in a worker", "debugging"))
+    return place.call != DEBUGGING and "in a worker" not in place.activities
 
 
 def _total(places: Iterable[Place]) -> float:
@@ -59,11 +59,7 @@ def _costliest(places: Iterable[Place]) -> dict[str, float]:
     return dict(sorted(spent.items(), key=lambda item: -item[1])[:_LISTED_PLACES])
 
 
-def account(recording: Recording) -> dict[str, Any]:
-    return split(recording)[0]
-
-
-def split(recording: Recording) -> tuple[dict[str, Any], list[Place]]:
+def account(recording: Recording) -> tuple[dict[str, Any], list[Place]]:
     """Seconds on the clock, without what recording took. The parts add up to `seconds`.
 
     Calls that overlap share the time in which they ran. A program that had to be stopped waits

@@ -24,7 +24,7 @@ from torchmedic.records.recording import (
 
 
 def program_of(recording: Recording, replays: Mapping[str, Replays]) -> Program:
-    time, places = timeline.split(recording)
+    time, places = timeline.account(recording)
     stacks, namer = recording.stacks, Places(recording)
     seconds = time["seconds"] - time["waiting"]
     fixed = sum(place.seconds for place in places if place.call in (IMPORTS, timeline.EXIT))

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from torchmedic.calls.trees import map_tensors, tensors
+from torchmedic.calls.trees import tensors
 from torchmedic.worker.load.requests import Call
+from torchmedic.worker.profile.batches import across
 from torchmedic.worker.profile.cures.compare import Candidate
 from torchmedic.worker.profile.cures.recording import Experiment
 from torchmedic.worker.profile.operators import SiteInfo, bytes_of
@@ -137,15 +138,13 @@ class Batching(Experiment):
         yield self._candidate(torch.stack)
 
     def _candidate(self, join: Callable[..., Tensor]) -> Candidate:
-        def joined(values: list[object]) -> list[Tensor]:
-            return [join(column) for column in zip(*map(tensors, values), strict=True)]
-
         def original() -> list[Tensor]:
-            return joined([call.to(self._module) for call in self._calls])
+            outputs = (tensors(call.to(self._module)) for call in self._calls)
+            return [join(column) for column in zip(*outputs, strict=True)]
 
         def cured() -> list[Tensor]:
-            batches = iter(joined(list(self._calls)))
-            return tensors(map_tensors(lambda _: next(batches), self._calls[0]).to(self._module))
+            batch = across(lambda v: join(v) if isinstance(v[0], Tensor) else v[0], self._calls)
+            return tensors(batch.to(self._module))
 
         change = f"call module {self._name} once, on the torch.{join.__name__} of its inputs"
         return Candidate(change, original, cured)

@@ -62,8 +62,8 @@ def try_cures(
             attempt("dense-gradients", _sparse_gradients, list(tables), optimizer)
         if not train:
             repeated = repeated_share(model, calls, seconds)
-        if repeated >= _LEAST_REPEATED and call.generates:
-            attempt("recomputed-prefix", _with_cache)
+        if repeated >= _LEAST_REPEATED:
+            attempt("recomputed-prefix", _with_cache if call.generates else _with_past)
         if best := best_batch(model, calls, independent_calls, seconds):
             size, cures["unbatched-calls"] = best
     wide = any(tensor.dtype == torch.float64 for tensor in tensors(call))
@@ -91,6 +91,20 @@ def _with_cache(model: nn.Module, call: Call, seconds: float) -> Cure:
     cached = call._replace(kwargs=call.kwargs | {"use_cache": True})
     candidate = Candidate("use_cache=True", lambda: _run(model, call), lambda: _run(model, cached))
     return compare(candidate, seconds)
+
+
+def _with_past(model: nn.Module, call: Call, seconds: float) -> Cure:
+    """For a loop around a model of transformers: the last token alone, on a cache of the others."""
+    [ids] = [*call.args, *(value for name, value in call.kwargs.items() if name == "input_ids")]
+    cache = model(ids[:, :-1], use_cache=True).past_key_values
+
+    def cured() -> Any:
+        output = model(ids[:, -1:], past_key_values=cache, use_cache=True)
+        cache.crop(-1)
+        return output[0][:, -1]
+
+    whole = Candidate("past_key_values", lambda: call.to(model)[0][:, -1], cured)
+    return compare(whole, seconds)
 
 
 def _fewer_threads(model: nn.Module, call: Call, seconds: float) -> Cure:

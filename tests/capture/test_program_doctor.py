@@ -110,13 +110,13 @@ def what_to_do(run):
     return markdown.render(view_of(run)).partition("What to do now")[2].partition("###")[0]
 
 
-@pytest.mark.parametrize(("speedup", "edit_leads"), [(20, True), (1.6, False)])
+@pytest.mark.parametrize(("speedup", "edit_leads"), [(20, True), (2, False)])
 def test_the_steps_and_the_headline_begin_with_the_largest_gain(doctor, speedup, edit_leads):
-    run = doctor([model("Net", (2, 10))], 20, answers=batches_gain(speedup))
+    run = doctor([model("Net", (2, 16))], 20, answers=batches_gain(speedup))
     steps = what_to_do(run)
     assert (steps.index("unbatched-calls") < steps.index("torchmedic run")) == edit_leads
     assert ("unbatched-calls" in view_of(run).conclusion) == edit_leads
-    assert "10.0 s, 50% of the program's time" in run.findings[0].message
+    assert "16.0 s, 80% of the program's time" in run.findings[0].message
 
 
 def test_a_recipe_that_would_slow_the_program_down_is_not_advised(doctor):

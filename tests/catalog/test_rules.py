@@ -178,6 +178,22 @@ def test_each_rule_stays_quiet_on_a_near_miss(name):
     assert diagnose(QUIET[name]) == []
 
 
+@pytest.mark.parametrize(
+    ("own", "in_workers", "words"),
+    [
+        ("indexing a frame", None, "make tensors of the frame once"),
+        ("starting workers", "decoding", "keep the workers between epochs"),
+        ("waiting for workers", "decoding", "from workers, mostly for decoding"),
+    ],
+)
+def test_the_cure_for_slow_loading_follows_its_largest_part(own, in_workers, words):
+    places = doing("loading", own)
+    if in_workers:
+        places += doing("loading", "in a worker", in_workers)
+    (finding,) = diagnose(program(places=places))
+    assert words in finding.message and "3.00 s, 30% of the program's time" in finding.message
+
+
 def test_a_finding_gives_the_line_the_cost_and_the_cure_with_its_gain():
     (finding,) = diagnose(seen(operators=[ARGMAX]))
     assert finding.rule == "slow-kernel"

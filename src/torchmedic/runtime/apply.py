@@ -18,7 +18,7 @@ from torchmedic.kernels.registry import all_kernels
 from torchmedic.records.recipe import Recipe
 from torchmedic.runtime.context import Policy
 from torchmedic.runtime.copying import with_same_tensors
-from torchmedic.runtime.fingerprint import for_these_weights
+from torchmedic.runtime.fingerprint import for_these_weights, quick_digests
 from torchmedic.runtime.identity import identify
 from torchmedic.runtime.model import Runtime, runtime_of
 from torchmedic.runtime.stats import warn
@@ -88,7 +88,7 @@ def apply_loaded(
         model = tune(model, tuning, inplace)
     runtime = runtime_of(model)
     assert runtime
-    if not other_weights:
+    if not other_weights and recipe.verified.get("weights"):
         runtime.context.on_new_weights = _WeightWatch(runtime, recipe)
     return model, [*filter(None, [other_weights]), *doubts, *_not_applied(runtime, recipe)]
 
@@ -98,12 +98,18 @@ class _WeightWatch:
 
     def __init__(self, runtime: Runtime, recipe: Recipe) -> None:
         self._runtime, self._recipe = runtime, recipe
+        self._digests = quick_digests(runtime.root) if self._is_lossy else []
+
+    @property
+    def _is_lossy(self) -> bool:
+        options = self._runtime.context.options
+        return bool(options.precision or options.dtype)
 
     def __call__(self) -> None:
-        context = self._runtime.context
-        if context.options.precision or context.options.dtype:
-            _, other_weights = for_these_weights(self._runtime.root, self._recipe)
-            if other_weights:
+        context, root = self._runtime.context, self._runtime.root
+        if self._is_lossy and (digests := quick_digests(root)) != self._digests:
+            self._digests = digests
+            if other_weights := for_these_weights(root, self._recipe)[1]:
                 context.options = replace(context.options, precision=None, dtype=None)
                 context.tell(f": {other_weights}")
 

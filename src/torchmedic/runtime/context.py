@@ -2,15 +2,17 @@
 
 import os
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
+from torchmedic.calls.signals import raise_if_signalled
 from torchmedic.core.bootstrap import say
 from torchmedic.graph.options import Options
 from torchmedic.runtime.stats import Counts, warn
@@ -51,11 +53,10 @@ class Context:
     )
     # Why there are no graphs at all, such as a fault of ours.
     off: str | None = None
-    # Called before new weights are quantised. It may change `options`.
+    # Called before a graph is made, whose weights may be new. It may change `options`.
     on_new_weights: Callable[[], None] | None = None
     # Seconds by node, while a profile is being made.
     seconds: Any = None
-    has_new_weights: bool = False
     has_mismatched: bool = False
     fault: BaseException | None = None
     _said: set[str] = field(default_factory=set)
@@ -67,6 +68,17 @@ class Context:
             self._said.add(message)
             (warn if verbosity is None else say)(f"{self.counts.name}{message}")
 
+    def fail(self, error: BaseException) -> str:
+        """Whatever goes wrong in torchmedic, the program runs on. Returns why it has no graphs."""
+        raise_if_signalled(error)
+        if self.off is None:
+            cause = str(error).partition("\n")[0]
+            self.off = f"torchmedic failed ({type(error).__name__}: {cause})"
+            # As text, since the frames would keep the model alive.
+            self.fault = RuntimeError("".join(traceback.format_exception(error)))
+            self.tell(f" runs as written from here on: {self.off}")
+        return self.off
+
 
 @dataclass
 class RunningCall:
@@ -76,6 +88,27 @@ class RunningCall:
     reason: str | None = None
     # Whether a call of the root is under way, which is counted as it ends.
     is_counted: bool = False
+
+    def fall_back(self, reason: str) -> None:
+        self.reason = self.reason or reason
+
+
+class ModuleCall(NamedTuple):
+    """A call of one module's `forward`, and the two ways to run its Python."""
+
+    running: RunningCall
+    function: Callable[..., Any]
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def in_parts(self, reason: str) -> Any:
+        """The modules that it calls may have graphs."""
+        self.running.fall_back(reason)
+        return self.function(self.module, *self.args, **self.kwargs)
+
+    def plainly(self, reason: str) -> Any:
+        return run_plain(self.in_parts, reason)
 
 
 class _Thread(threading.local):

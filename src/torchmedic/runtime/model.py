@@ -17,6 +17,7 @@ from torchmedic.graph.options import Options
 from torchmedic.runtime import interception
 from torchmedic.runtime.context import (
     Context,
+    ModuleCall,
     Policy,
     RunningCall,
     run_plain,
@@ -35,7 +36,6 @@ Wrapper = Callable[[Run, tuple[Any, ...], dict[str, Any]], Any]
 _MIN_SECONDS = 0.15
 # A program may make a new module for each request.
 _MAX_SUMMARISED = 1000
-_TRAINING = "it is in training mode, with gradients on"
 
 
 class Runtime:
@@ -58,7 +58,11 @@ class Runtime:
         self.wants_graphs, self.follows_a_recipe = True, False
         self.python_seconds = 0.0
         self.sites: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
-        self.root_site = self._serve(root, "")
+        self._serve(root, "")
+
+    @property
+    def root_site(self) -> "Site":
+        return self.sites[id(self.root)]
 
     @property
     def root(self) -> nn.Module:
@@ -92,6 +96,11 @@ class Runtime:
         """These methods of the root count as ways into the model, as each `forward` does."""
         self.root_site.methods.update(methods)
         interception.serve(self.root, self.root_site)
+
+    def is_anothers(self, module: nn.Module) -> bool:
+        """Whether the program has given this module settings of its own."""
+        site = site_of(module)
+        return bool(site and site.runtime is not self and not site.runtime.context.policy.waits)
 
     def say_fallback(self, reason: str) -> None:
         if self.warns:
@@ -191,49 +200,37 @@ class Site:
         if not runtime.wants_graphs:
             running.served = running.reason is None
             return run_plain(function, module, *args, **kwargs)
-        reason = context.off or torch_intervenes()
-        if reason and not context.off:
+        call = ModuleCall(running, function, module, args, kwargs)
+        if context.off:
+            return call.plainly(context.off)
+        if reason := torch_intervenes():
             runtime.say_fallback(reason)
-        if (
-            not reason
-            and torch.is_grad_enabled()
-            and context.policy.waits
-            and getattr(module, "training", False)
-        ):
-            reason = _TRAINING
-        if reason:
-            running.reason = running.reason or reason
-            return run_plain(function, module, *args, **kwargs)
+            return call.plainly(reason)
+        if context.policy.waits and torch.is_grad_enabled() and getattr(module, "training", False):
+            return call.plainly("it is in training mode, with gradients on")
         if self._has_use_for_graphs is None:
             if context.policy.waits and runtime.python_seconds < _MIN_SECONDS:
-                return self._wait(running, function, module, args, kwargs)
+                start = perf_counter()
+                output = call.plainly("it had not yet used enough time to repay a graph")
+                runtime.python_seconds += perf_counter() - start
+                return output
             self._prepare(module)
         if self.graphs is None or (thread.by_layer and module._modules):
             if module._modules or not self.name:
-                running.reason = running.reason or context.off or "the recipe says so"
+                running.fall_back(context.off or "the recipe says so")
             return function(module, *args, **kwargs)
-        credit = 0.0 if self.name else runtime.python_seconds
-        return self.graphs.call(running, function, module, args, kwargs, credit)
-
-    def _wait(
-        self, running: RunningCall, function: Any, module: nn.Module, args: Any, kwargs: Any
-    ) -> Any:
-        running.reason = "it had not yet used enough time to repay a graph"
-        start = perf_counter()
-        output = run_plain(function, module, *args, **kwargs)
-        self.runtime.python_seconds += perf_counter() - start
-        return output
+        return self.graphs.call(call, 0.0 if self.name else runtime.python_seconds)
 
     def _prepare(self, module: nn.Module) -> None:
         """All that makes graphs is imported only now."""
-        context, self._has_use_for_graphs = self.runtime.context, False
-        hint = context.options.hint
+        context = self.runtime.context
+        options = context.options
         is_bare = (
             self.name and not module._modules and not module._parameters and not module._buffers
         )
-        if is_bare or not hint(self.name, "rewrite", True):
-            return
-        if not context.options.hints.get(self.name, {}).get("trace", True):
+        is_split = not options.hints.get(self.name, {}).get("trace", True)
+        if is_bare or is_split or not options.hint(self.name, "rewrite", True):
+            self._has_use_for_graphs = False
             return
         try:
             with standard_library_first():
@@ -243,21 +240,13 @@ class Site:
                 library.load()
             if not self.name:
                 self.runtime.adopt()
-            self.graphs = Graphs(context, self.name, module, self._belongs_elsewhere)
+            self.graphs = Graphs(context, self.name, module, self.runtime.is_anothers)
             self._has_use_for_graphs = context.counts.was_looked_at = True
-        except Exception as error:  # The program must go on.
-            context.off = (
-                error.message
-                if isinstance(error, Unavailable)
-                else f"torchmedic failed ({error!r})"
-            )
+        except Unavailable as error:
+            context.off = error.message
             context.tell(f" runs as written: {context.off}")
-
-    def _belongs_elsewhere(self, module: nn.Module) -> bool:
-        site = site_of(module)
-        return bool(
-            site and site.runtime is not self.runtime and not site.runtime.context.policy.waits
-        )
+        except Exception as error:
+            context.fail(error)
 
 
 def site_of(module: nn.Module) -> Site | None:

@@ -60,11 +60,13 @@ class Recording:
     def copy_arguments(self, leaves: Sequence[Any]) -> Any:
         return self._copier.build([], leaves)[self._copied]
 
-    def watch(self) -> Callable[..., Any]:
-        """The function by which to make the real call, once."""
+    def start_watching(self) -> None:
         self._modes = _modes()
         self._watch = Watch(State(self._roots, {}), stops=False)
-        return self._watch.run
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Makes the real call, once."""
+        return self._watch.run(self.function, self.module, *args, **kwargs)
 
     def trace(self, place_of: Callable[[nn.Module | None], str], varying: Container[int]) -> Trace:
         """After the real call. The numbers at the positions `varying` are traced as symbols."""

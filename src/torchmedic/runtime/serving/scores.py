@@ -12,9 +12,7 @@ from torchmedic.catalog.metrics import Answer, Misfit, get_metric
 from torchmedic.runtime.context import Context
 
 
-def keeps_its_score(
-    context: Context, module: nn.Module, arguments: Any, got: Any, expected: Any
-) -> bool:
+def add_score(context: Context, module: nn.Module, arguments: Any, got: Any, expected: Any) -> None:
     """Adds to the model's score. If that falls short, its graphs are exact from then on."""
     policy, counts = context.policy, context.counts
     metric = get_metric(policy.metric or counts.metric)
@@ -36,7 +34,7 @@ def keeps_its_score(
     counts.scored += len(scores)
     counts.score_sum += sum(scores)
     if policy.min_score is None:
-        return True
+        return
     if counts.scored and not counts.score_sum / counts.scored >= policy.min_score:
         problem = (
             f"its {metric.name} is {counts.score_sum / counts.scored:.4f}, under {policy.min_score}"
@@ -44,4 +42,3 @@ def keeps_its_score(
     if problem:
         context.tell(f" goes back from {context.options.precision} to its exact graph: {problem}")
         context.options = replace(context.options, precision=None)
-    return problem is None

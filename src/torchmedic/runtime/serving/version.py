@@ -14,7 +14,7 @@ from torchmedic.graph.trace.record import Recording, Trace
 from torchmedic.runtime.context import Context
 from torchmedic.runtime.serving.checks import paired_leaves, rounding_error
 from torchmedic.runtime.serving.gradients import Gradients
-from torchmedic.runtime.serving.scores import keeps_its_score
+from torchmedic.runtime.serving.scores import add_score
 
 # Each check comes this many times as late as the one before.
 _CHECK_SPACING = 8
@@ -24,10 +24,6 @@ _SLOWER_IN_A_ROW = 3
 
 def exact(options: Options) -> Options:
     return replace(options, precision=None, dtype=None)
-
-
-class ScoreTooLow(Exception):
-    pass
 
 
 class Version:
@@ -91,8 +87,8 @@ class Version:
             counts.error = max(
                 counts.error, rounding_error(trace, arguments.leaves, results, pairs)
             )
-        elif not keeps_its_score(self._context, recording.module, copied, got[0], output):
-            raise ScoreTooLow
+        else:
+            add_score(self._context, recording.module, copied, got[0], output)
         self._checked_sizes.add(_sizes(arguments.leaves))
         self._next_check = max(1, self._calls * _CHECK_SPACING)
 

@@ -35,7 +35,8 @@ class Numbers:
 
     def check(self, op: str, left: Any, right: Any) -> bool:
         holds: bool = COMPARISONS[op](traced_value(left), traced_value(right))
-        if self.graph is not None and left is not right:
+        is_certain = left is right and type(left) is SymbolicInt  # A float may be NaN.
+        if self.graph is not None and not is_certain:
             self.graph.add(op, self.operand(left), self.operand(right), holds, meta=None)
         return holds
 
@@ -55,7 +56,8 @@ def traced_value(number: Any) -> Any:
 def fixed(number: Any) -> Any:
     """The plain number. The graph then serves only calls in which it is the same."""
     if is_symbol(number):
-        number.numbers.check("check_eq", number, number.ir.meta)
+        value = number.ir.meta
+        number.numbers.check("check_eq", number, value if value == value else number)  # Or NaN.
     return traced_value(number)
 
 

@@ -77,6 +77,9 @@ class Watch:
             name in _FUSED_LAYERS and frame.f_locals.get("merged_mask") is not None
         ):
             raise NoGraph("torch's fused transformer layer has its own way with a mask")
+        owner = builtin.__self__
+        if type(owner) is type(torch.autograd.Function) and torch.is_grad_enabled():
+            raise NoGraph(f"gradients are on, and {owner.__name__} has a backward of its own")
         require_harmless(builtin)
         if is_torch_setting(builtin):
             self.settings.add(builtin)

@@ -16,7 +16,8 @@ from torchmedic.graph.trace.symbols import is_symbol
 
 _CONSTANTS = {type(None), bool, str, torch.dtype, torch.device}
 # These are guarded as state, so a call is known by which of them it gets.
-_BY_IDENTITY = (nn.Module, type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_BY_ADDRESS = (nn.Module, types.FunctionType, types.MethodType)
+_BY_IDENTITY = (*_BY_ADDRESS, type, types.BuiltinFunctionType)
 _MAX_OBJECTS = 4096
 # By class: the base whose methods read and write its contents, and whether it has attributes.
 _forms: dict[type, tuple[type, bool]] = {}
@@ -31,6 +32,11 @@ def _form(kind: type) -> tuple[type, bool]:
         raise NoGraph(f"it takes or gives a {kind.__name__}, which a graph cannot stand for")
     form = _forms[kind] = base, bool(kind.__dictoffset__) and kind is not OrderedDict
     return form
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    """A bound method is made anew each time, so it is known by what it binds."""
+    return (value.__func__, value.__self__) if type(value) is types.MethodType else (value,)
 
 
 class Flat:
@@ -64,7 +70,7 @@ class Flat:
                 self._places[id(value)] = len(key)
                 self.leaves.append(value)
                 layout = value.dim() if value.is_contiguous() else memory_order(value)
-                key.append((value.dtype, layout, value.requires_grad))
+                key.append((value.dtype, layout, value.requires_grad, not value.__dict__))
             else:
                 self._add_object(value, kind)
 
@@ -72,7 +78,9 @@ class Flat:
         if is_symbol(value):
             return
         if kind not in _forms and (is_immutable(value) or issubclass(kind, _BY_IDENTITY)):
-            self.key.append((kind, value))
+            # A key outlives the call, and must not keep a model alive.
+            is_held = not issubclass(kind, _BY_ADDRESS)
+            self.key.append((kind, value) if is_held else (kind, *map(id, parts_of(value))))
             self.by_identity.append(value)
             return
         base, has_attributes = _forms.get(kind) or _form(kind)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchmedic.graph.guards import ABSENT, Guard, Guards, Kind
 from torchmedic.graph.ir import Graph, NoGraph
 from torchmedic.graph.passes.writes import isolate_writes
-from torchmedic.graph.trace.objects import Flat, Template, contents
+from torchmedic.graph.trace.objects import Flat, Template, contents, parts_of
 from torchmedic.graph.trace.state import State
 from torchmedic.graph.trace.symbols import is_symbol
 from torchmedic.graph.trace.tracer import Tracer
@@ -53,7 +53,8 @@ class Recording:
 
     def __init__(self, function: Callable[..., Any], module: nn.Module, arguments: Flat) -> None:
         self.function, self.module, self.arguments = function, module, arguments
-        self._roots = [module, function, *arguments.by_identity, *map(type, arguments.objects)]
+        given = [part for value in arguments.by_identity for part in parts_of(value)]
+        self._roots = [module, function, *given, *map(type, arguments.objects)]
         self._copier = Template([], _is_input, set(map(id, arguments.by_identity)))
         self._copied = self._copier.add(arguments.objects[0])
 

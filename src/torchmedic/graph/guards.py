@@ -16,7 +16,7 @@ ABSENT: Any = object()
 class Kind(enum.IntEnum):
     # In C, this is any pointer at an offset in the owner.
     TYPE = 0
-    # `expected` has the keys and the values in turn.
+    # `expected` has the keys and the values in turn. `key` is the object whose attributes they are.
     DICT = 1
     ITEM = 2
     ATTRIBUTE = 3

@@ -4,6 +4,9 @@ The user's answer comes from the call itself, since any mode changes what torch 
 call had no effects is it made again, on copies of its arguments, to be traced.
 """
 
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls import signals
+from torchmedic.calls.trees import leaves
 from torchmedic.graph.guards import ABSENT, Guard, Guards, Kind
 from torchmedic.graph.ir import Graph, NoGraph
 from torchmedic.graph.passes.writes import isolate_writes
@@ -20,8 +25,23 @@ from torchmedic.graph.trace.symbols import is_symbol
 from torchmedic.graph.trace.tracer import Tracer
 from torchmedic.graph.trace.watch import Watch
 
-# A table and a key in it.
-Slot = tuple[dict[Any, Any], Any]
+
+class Store:
+    """An attribute or an item in which a call leaves a tensor, from `place` in its template."""
+
+    def __init__(self, guard: Guard, key: Any, place: int) -> None:
+        self.key, self.place = key, place
+        # A module's attributes may lead back to it, so they are not held.
+        self._is_weak = isinstance(guard.key, nn.Module)
+        self._owner: Any = weakref.ref(guard.key) if self._is_weak else guard.owner
+
+    @property
+    def table(self) -> Any:
+        return vars(self._owner()) if self._is_weak else self._owner
+
+    @property
+    def value(self) -> Any:
+        return dict.get(self.table, self.key)
 
 
 @dataclass
@@ -38,13 +58,12 @@ class Trace:
     # Builds what the call returns, in `returned`, and stores in its arguments what it stored.
     template: Template
     returned: int
-    # The attributes in which it leaves a tensor, with the places of those in the template.
-    stores: list[tuple[Slot, int]]
+    stores: list[Store]
 
-    def finish(self, objects: list[Any], results: Sequence[Any], stores: bool = True) -> Any:
+    def finish(self, objects: list[Any], results: Sequence[Any]) -> Any:
         values = self.template.build(objects, results)
-        for (table, key), place in self.stores if stores else ():
-            table[key] = values[place]
+        for store in self.stores:
+            dict.__setitem__(store.table, store.key, values[store.place])
         return values[self.returned]
 
 
@@ -90,24 +109,28 @@ class Recording:
         state = State(self._roots, self._watch.state.functions)
         watch = Watch(state, stops=True)
         tracer = Tracer(watch, place_of, symbolic)
-        leaves = self.arguments.leaves
-        if any(isinstance(leaf, Tensor) and vars(leaf) for leaf in leaves):
+        given = self.arguments.leaves
+        if any(isinstance(leaf, Tensor) and vars(leaf) for leaf in given):
             raise NoGraph("a tensor that it takes has attributes")
-        inputs = [tracer.add_input(n, leaf, n in varying) for n, leaf in enumerate(leaves)]
-        args, kwargs = given = self.copy_arguments(inputs)
-        objects = Flat(given).objects
+        inputs = [tracer.add_input(n, leaf, n in varying) for n, leaf in enumerate(given)]
+        args, kwargs = copied = self.copy_arguments(inputs)
+        objects = Flat(copied).objects
         before = list(map(contents, objects))
+        # What another thread or a signal's handler changes meanwhile must stay. A trace that has
+        # finished differs from the real call only where it has left a value of its own.
+        takes_back_all = True
         try:
-            with tracer:
+            with torch.set_grad_enabled(torch.is_grad_enabled()), tracer:
                 output = watch.run(self.function, self.module, *args, **kwargs)
+            takes_back_all = threading.active_count() == 1 and not signals.handlers()
         except Exception as error:
+            signals.raise_if_signalled(error)
             raise _Raised(type(error).__name__) from None
         finally:
             tracer.numbers.graph = None
-            changes = state.changes()
-            stored = [(guard, _entries(guard)) for guard in changes]
-            for guard in changes:
-                _restore(guard)
+            stored = [(guard, _entries(guard)) for guard in state.changes()]
+            for guard, _ in stored:
+                _restore(guard, lambda value: takes_back_all or _holds_traced(tracer, value))
         if problem := watch.fault or watch.objection or tracer.objection:
             raise problem
         if code := state.unreached_closure():
@@ -117,12 +140,12 @@ class Recording:
         for original, copy, old in zip(self.arguments.objects, objects, before, strict=True):
             if template.add_changes(copy, old) and id(original) in state.seen:
                 raise NoGraph("it changes an argument that the model also holds")
-        returned, stores = template.add(output), []
-        for guard, entries in stored:
-            for key in _stored_tensors(guard, entries):
-                if id(guard.owner[key]) in tracer.weights:
-                    raise NoGraph(f"it carries {key} from one call to the next")
-                stores.append(((guard.owner, key), template.add(entries[key])))
+        returned = template.add(output)
+        stores = [
+            Store(guard, key, template.add(entries[key]))
+            for guard, entries in stored
+            for key in _stored_tensors(guard, entries)
+        ]
         results = template.leaves
         if any(
             isinstance(result, Tensor) and vars(result) and id(result) not in state.seen
@@ -133,12 +156,15 @@ class Recording:
         graph.outputs = [
             tracer.numbers.operand(r) if is_symbol(r) else tracer.node_of(r) for r in results
         ]
+        for store in stores:
+            if id(store.value) in tracer.weights:
+                raise NoGraph(f"it carries {store.key} from one call to the next")
         isolate_writes(graph)
         template.finish()
         return Trace(
             graph,
-            len(leaves),
-            self._guards(state, watch, {(id(table), key) for (table, key), _ in stores}),
+            len(given),
+            self._guards(state, watch, {(id(each.table), each.key) for each in stores}),
             [node.target for node in tracer.weights.values()],
             tracer.reads_requires_grad or torch.is_grad_enabled(),
             [isinstance(result, Tensor) and result.requires_grad for result in results],
@@ -149,8 +175,11 @@ class Recording:
         )
 
     def _guards(self, state: State, watch: Watch, stored: set[tuple[int, Any]]) -> Guards:
-        if not state.compiled().hold():  # A cache has grown.
-            state = State(self._roots, state.functions)
+        if not state.compiled().hold():  # A cache has grown, or another thread has been at work.
+            traced, state = state, State(self._roots, state.functions)
+            for guard in traced.changes():
+                if any((id(guard.owner), key) not in stored for key in _stored_tensors(guard)):
+                    raise NoGraph(f"it changes {guard.name}", may_pass=True)
         tables = {table for table, _ in stored}
         for guard in state.guards:
             if guard.kind is Kind.DICT and id(guard.owner) in tables:
@@ -187,7 +216,7 @@ def _entries(guard: Guard) -> dict[Any, Any]:
 def _stored_tensors(guard: Guard, entries: dict[Any, Any] | None = None) -> list[Any]:
     """The keys under which the call has stored a tensor. Raises for any other change."""
     name = guard.name
-    if guard.kind is Kind.DICT:
+    if guard.kind is Kind.DICT and not isinstance(guard.key, type):
         before = dict(zip(guard.expected[::2], guard.expected[1::2], strict=True))
         now = _entries(guard) if entries is None else entries
         keys = [key for key in before | now if before.get(key, ABSENT) is not now.get(key, ABSENT)]
@@ -201,19 +230,34 @@ def _stored_tensors(guard: Guard, entries: dict[Any, Any] | None = None) -> list
     raise NoGraph(f"it changes {name}", may_pass=True)
 
 
-def _restore(guard: Guard) -> None:
+def _holds_traced(tracer: Tracer, value: Any) -> bool:
+    return any(is_symbol(leaf) or tracer.has_made(leaf) for _, leaf in leaves(value))
+
+
+def _restore(guard: Guard, is_ours: Callable[[Any], bool]) -> None:
     """Take back what the traced call changed, which the user's program never made."""
     owner, expected = guard.owner, guard.expected
     if guard.kind is Kind.DICT:
-        before = dict(zip(expected[::2], expected[1::2], strict=True))
-        for key in dict.keys(owner) - before.keys():
-            del owner[key]
-        for key, value in before.items():
-            if dict.get(owner, key, ABSENT) is not value:
-                owner[key] = value
-    elif guard.kind is Kind.ITEM and expected[0] is not ABSENT:
-        owner[guard.key] = expected[0]
+        before, now = dict(zip(expected[::2], expected[1::2], strict=True)), _entries(guard)
+        for key in before | now:
+            old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+            if old is not new and is_ours([key, new]):
+                _put_back(guard, key, old)
+    elif guard.kind is Kind.ITEM and is_ours(owner.get(guard.key)):
+        _put_back(guard, guard.key, expected[0])
     elif guard.kind is Kind.ATTRIBUTE and expected[0] is not ABSENT:
-        object.__setattr__(owner, guard.key, expected[0])
-    elif guard.kind is Kind.ITERATION and isinstance(owner, list):
-        owner[:] = expected
+        if is_ours(getattr(owner, guard.key, None)):
+            object.__setattr__(owner, guard.key, expected[0])
+    elif isinstance(owner, list | deque | set) and is_ours(list(owner)):
+        owner.clear()
+        (owner.update if isinstance(owner, set) else owner.extend)(expected)
+
+
+def _put_back(guard: Guard, key: Any, value: Any) -> None:
+    kind: Any = guard.key
+    if isinstance(kind, type):  # Python caches a class's attributes, and must be told.
+        type.__delattr__(kind, key) if value is ABSENT else type.__setattr__(kind, key, value)
+    elif value is ABSENT:
+        guard.owner.pop(key, None)
+    else:
+        guard.owner[key] = value

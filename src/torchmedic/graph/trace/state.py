@@ -268,10 +268,10 @@ class State:
                 self._owned.append(part)
                 self._pending.append((part, name, 0))
 
-    def _add_dict(self, table: dict[Any, Any], name: str) -> None:
+    def _add_dict(self, table: dict[Any, Any], name: str, owner: Any = ABSENT) -> None:
         entries = [part for entry in dict.items(table) for part in entry]
         self._owned += [key for key in entries[::2] if not isinstance(key, nn.Module)]
-        self.guards.append(Guard(Kind.DICT, table, ABSENT, entries, name))
+        self.guards.append(Guard(Kind.DICT, table, owner, entries, name))
 
     def _add_attribute(self, owner: Any, field: str, name: str) -> Any:
         try:
@@ -288,7 +288,7 @@ class State:
         self.seen[id(table)] = table
         self.guards.append(Guard(Kind.TYPE, table, ABSENT, [type(table)], name))
         self._owned.append(type(table))
-        self._add_dict(table, name)
+        self._add_dict(table, name, owner)
         self._pending += [(v, k, 0 if k in self._names else steps + 1) for k, v in table.items()]
 
     def _add_call(self, function: Any, argument: Any, name: str) -> None:
@@ -307,7 +307,7 @@ class State:
         if c_base(kind) is kind:
             return
         (table,) = gc.get_referents(vars(kind))
-        self._add_dict(table, f"the class {kind.__name__}")
+        self._add_dict(table, f"the class {kind.__name__}", kind)
         self._owned += table.values()
         for name, value in table.items():
             is_method = name.startswith("__") and callable(value)

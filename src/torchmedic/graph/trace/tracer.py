@@ -56,10 +56,12 @@ class Tracer(TorchFunctionMode):
                 self._sizes[node, dim] = fixed(self._size(node, dim))
         return alias
 
+    def has_made(self, value: Any) -> bool:
+        return id(value) in self._nodes and self._nodes[id(value)][0]() is value
+
     def node_of(self, tensor: Tensor) -> Node:
-        reference, node = self._nodes.get(id(tensor), (None, None))
-        if node and reference and reference() is tensor:
-            return node
+        if self.has_made(tensor):
+            return self._nodes[id(tensor)][1]
         if id(tensor) not in self._watch.state.seen:
             raise NoGraph("it makes a tensor in a way that a trace cannot see, such as from NumPy")
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or tensor.is_nested:

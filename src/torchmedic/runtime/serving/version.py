@@ -50,7 +50,7 @@ class Version:
         trace = self.trace
         if not trace.guards.hold():
             return False
-        if trace.stores and any(type(table[key]) is not Tensor for (table, key), _ in trace.stores):
+        if trace.stores and any(type(store.value) is not Tensor for store in trace.stores):
             return False
         if trace.depends_on_requires_grad:
             return [weight.requires_grad for weight in trace.weights] == self._flags
@@ -80,8 +80,8 @@ class Version:
         trace, arguments, counts = self.trace, recording.arguments, self._context.counts
         copied = recording.copy_arguments(arguments.leaves)
         values = trace.template.build(Flat(copied).objects, results)
-        got = [values[trace.returned], copied, *(values[place] for _, place in trace.stores)]
-        expected = [output, arguments.objects[0], *(table[key] for (table, key), _ in trace.stores)]
+        got = [values[trace.returned], copied, *(values[store.place] for store in trace.stores)]
+        expected = [output, arguments.objects[0], *(store.value for store in trace.stores)]
         pairs = paired_leaves(got, expected)
         if not self.is_lossy:
             counts.error = max(

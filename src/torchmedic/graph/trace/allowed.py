@@ -18,6 +18,8 @@ TRUSTED_MODULES = {
     *("enum", "functools", "importlib", "_frozen_importlib", "inspect", "numbers", "operator"),
     *("re", "types", "typing", "weakref", "_weakrefset", "annotationlib", "numpy"),
 }
+# No line of these is the user's.
+LIBRARIES = {"torch", "torchmedic", *sys.stdlib_module_names, *TRUSTED_MODULES}
 _PURE_MODULES = {
     *("math", "cmath", "itertools", "_operator", "_functools", "_collections", "_abc", "_typing"),
     *("_weakref", "_bisect", "_heapq", "_sre"),

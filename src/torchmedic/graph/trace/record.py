@@ -19,6 +19,7 @@ from torchmedic.calls.trees import leaves
 from torchmedic.graph.guards import ABSENT, Guard, Guards, Kind
 from torchmedic.graph.ir import Graph, NoGraph
 from torchmedic.graph.passes.writes import isolate_writes
+from torchmedic.graph.trace.lookups import announced_lookups
 from torchmedic.graph.trace.objects import Flat, Template, contents, parts_of
 from torchmedic.graph.trace.state import State
 from torchmedic.graph.trace.symbols import is_symbol
@@ -120,7 +121,8 @@ class Recording:
         # finished differs from the real call only where it has left a value of its own.
         takes_back_all = True
         try:
-            with torch.set_grad_enabled(torch.is_grad_enabled()), tracer:
+            has_grad = torch.is_grad_enabled()
+            with torch.set_grad_enabled(has_grad), announced_lookups(watch.note_lookup), tracer:
                 output = watch.run(self.function, self.module, *args, **kwargs)
             takes_back_all = threading.active_count() == 1 and not signals.handlers()
         except Exception as error:
@@ -177,6 +179,8 @@ class Recording:
     def _guards(self, state: State, watch: Watch, stored: set[tuple[int, Any]]) -> Guards:
         if not state.compiled().hold():  # A cache has grown, or another thread has been at work.
             traced, state = state, State(self._roots, state.functions)
+            for (_, name), owner in traced.lookups.items():
+                state.add_lookup(owner, name)
             for guard in traced.changes():
                 if any((id(guard.owner), key) not in stored for key in _stored_tensors(guard)):
                     raise NoGraph(f"it changes {guard.name}", may_pass=True)

@@ -23,9 +23,15 @@ from torch import Tensor, nn
 
 from torchmedic.graph.guards import ABSENT, Guard, Guards, Kind
 from torchmedic.graph.ir import NoGraph
-from torchmedic.graph.trace.allowed import TRUSTED_MODULES, is_immutable, require_harmless
+from torchmedic.graph.trace.allowed import (
+    LIBRARIES,
+    TRUSTED_MODULES,
+    is_immutable,
+    require_harmless,
+)
+from torchmedic.graph.trace.lookups import LOOKUPS
 
-# `getattr` can read an attribute that no function names. Such attributes are followed this far, and
+# `vars` can read an attribute that no function names. Such attributes are followed this far, and
 # containers in them up to this length. Beyond that lie the likes of a trainer or a vocabulary.
 _MAX_UNNAMED_STEPS = 2
 _MAX_UNNAMED_LENGTH = 256
@@ -78,6 +84,9 @@ class State:
         self._items: set[tuple[int, str]] = set()
         # What is followed only once some function names it, by that name.
         self._waiting: dict[str, list[Any]] = defaultdict(list)
+        # The items of containers that no function has named so far.
+        self._unnamed_items: dict[int, list[Any]] = {}
+        self.lookups: dict[tuple[int, str], Any] = {}
         self._not_yet_run: dict[types.CodeType, list[Any]] = defaultdict(list)
         self._accounted_for: set[types.CodeType] = set()
         self._python_modules: list[types.ModuleType] = []
@@ -90,17 +99,37 @@ class State:
         self.functions[code] = namespace
         texts = {constant for constant in code.co_consts if type(constant) is str}
         self._accounted_for.update(c for c in code.co_consts if type(c) is types.CodeType)
-        new_names = {*code.co_names, *texts} - self._names
-        self._names |= new_names
-        for name in new_names:
-            self._pending += [(value, name, 0) for value in self._waiting.pop(name, ())]
-        for module in self._python_modules:
-            self._add_names(vars(module), new_names)
+        self._name({*code.co_names, *texts})
         for function in self._not_yet_run.pop(code, ()):
             self._add_closure(function)
         if str(namespace.get("__name__")).partition(".")[0] not in TRUSTED_MODULES:
             self._add_globals(code, namespace)
         self._follow()
+
+    def add_lookup(self, owner: Any, name: str) -> None:
+        """Before `getattr` and its like."""
+        kind = type(owner)
+        is_module = issubclass(kind, types.ModuleType)
+        is_bare = id(owner) in self.seen and issubclass(kind, Tensor | types.FunctionType)
+        key = id(owner) if is_module or is_bare else 0, name
+        if key in self.lookups or type(name) is not str:
+            return
+        self.lookups[key] = owner if key[0] else None
+        self._name({name})
+        if is_module:
+            self._add_names(vars(owner), [name])
+            self._add_item(vars(owner), name)
+        elif is_bare and id(vars(owner)) not in self.seen:
+            self._add_attributes(owner, 0)
+        self._follow()
+
+    def _name(self, names: set[str]) -> None:
+        new_names = names - self._names
+        self._names |= new_names
+        for name in new_names:
+            self._pending += [(value, name, 0) for value in self._waiting.pop(name, ())]
+        for module in self._python_modules:
+            self._add_names(vars(module), new_names)
 
     def unreached_closure(self) -> types.CodeType | None:
         """A function that ran with a closure which neither the state nor the call explains."""
@@ -136,7 +165,9 @@ class State:
                     self._add_names(vars(module), code.co_names)
 
     def _add_item(self, namespace: dict[str, Any], name: str) -> bool:
-        if (id(namespace), name) in self._items:
+        if (id(namespace), name) in self._items or (
+            namespace is vars(builtins) and name in LOOKUPS
+        ):
             return False
         self._items.add((id(namespace), name))
         self._owned += [namespace, name]
@@ -153,7 +184,8 @@ class State:
                 if issubclass(type(value), types.ModuleType):
                     if is_new:
                         self._owned.append(value)
-                        self._pending.append((type(value), name, 0))
+                        # A module of settings may be handed to any function.
+                        self._pending.append((value if _is_users(value) else type(value), name, 0))
                     if id(vars(value)) not in visited:
                         visited.add(id(vars(value)))
                         found.append(vars(value))
@@ -163,7 +195,6 @@ class State:
                     # torch's objects that are written in C are judged by the calls that they get.
                     self._owned.append(value)
                 else:
-                    self._names.add(name)
                     self._pending.append((value, name, 0))
 
     def _follow(self) -> None:
@@ -171,8 +202,15 @@ class State:
             value, name, steps = self._pending.pop()
             if is_immutable(value):
                 self._owned.append(value)
-            elif id(value) not in self.seen:
+                continue
+            if steps:
+                self._waiting[name].append(value)
+            if id(value) not in self.seen:
                 self._add_object(value, name, steps)
+            elif not steps:
+                self._pending += [
+                    (item, name, 0) for item in self._unnamed_items.pop(id(value), ())
+                ]
         if len(self.guards) > _MAX_GUARDS:
             raise NoGraph("it can reach too much state to check on each call")
 
@@ -183,7 +221,6 @@ class State:
             is_long = base in (dict, OrderedDict, *_SEQUENCES) and len(value) > _MAX_UNNAMED_LENGTH
             is_far = steps > _MAX_UNNAMED_STEPS or name in _BOOKKEEPING
             if is_long or is_far or base not in _FOLLOWED:
-                self._waiting[name].append(value)
                 return
         self.seen[id(value)] = value
         if issubclass(kind, type):
@@ -229,16 +266,19 @@ class State:
         kind = type(value)
         self.guards.append(Guard(Kind.TYPE, value, ABSENT, [kind], name))
         self._pending.append((kind, name, 0))
+        items = []
         if issubclass(base, dict):
             self._add_dict(value, name)
-            self._pending += [(item, name, steps) for item in dict.values(value)]
+            items += self.guards[-1].expected
         if base in _SEQUENCES or (base is OrderedDict and len(value) > 1):
             iterate = base.__iter__
-            items = list(iterate(value))
-            self.guards.append(Guard(Kind.ITERATION, value, iterate, items, name))
-            self._pending += [(item, name, steps) for item in items]
+            self.guards.append(Guard(Kind.ITERATION, value, iterate, list(iterate(value)), name))
+            items += self.guards[-1].expected
         for field in (*_FIELDS[base], *(_slots(kind) if kind is not base else ())):
-            self._pending.append((self._add_attribute(value, field, name), name, steps))
+            items.append(self._add_attribute(value, field, name))
+        self._pending += [(item, name, steps) for item in items]
+        if steps:
+            self._unnamed_items[id(value)] = items
         if (
             base is functools.partial
             and type(value.func) is types.BuiltinFunctionType
@@ -350,6 +390,14 @@ _FOLLOWED = {
 def _is_followed(value: Any) -> bool:
     kind: Any = type(value)
     return c_base(kind) in _FOLLOWED
+
+
+def _is_users(module: Any) -> bool:
+    package, file = (
+        str(vars(module).get("__name__")).partition(".")[0],
+        vars(module).get("__file__"),
+    )
+    return package not in LIBRARIES and "-packages" not in str(file)
 
 
 def _slots(kind: type) -> Iterator[str]:

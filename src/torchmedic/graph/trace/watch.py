@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
+from torchmedic.calls import signals
 from torchmedic.graph.ir import NoGraph
-from torchmedic.graph.trace.allowed import TRUSTED_MODULES, is_torch_setting, require_harmless
+from torchmedic.graph.trace.allowed import LIBRARIES, is_torch_setting, require_harmless
 from torchmedic.graph.trace.state import State
 
 # torch.nn's transformer layers take these only while nothing traces them. With a mask, they give
 # other answers than the operators that a trace would see.
 _FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 _NESTED_PATH = "_nested_tensor_from_mask"
-_NOT_THE_USERS = {"torch", "torchmedic", *sys.stdlib_module_names, *TRUSTED_MODULES}
 
 
 def users_line(frame: FrameType | None) -> str:
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
@@ -33,7 +33,8 @@ class Watch:
         self.settings: set[Any] = {torch.get_default_dtype}
         self.paused = False
         self._known: set[Any] = set()
-        self._ours: set[Any] = set()
+        self._ours: set[Any] = {Watch.run.__code__}
+        self._handlers = signals.handlers()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -42,36 +43,48 @@ class Watch:
         finally:
             sys.setprofile(None)
 
+    def note_lookup(self, owner: Any, name: str) -> None:
+        if not self.paused:
+            self._note(None, self.state.add_lookup, owner, name)
+
     def _event(self, frame: FrameType, event: str, builtin: Any) -> None:
         if self.paused:
             return
+        if event == "call":
+            if frame.f_code not in self._known:
+                self._note(frame, self._note_function, frame)
+        elif event == "c_call" and frame.f_code not in self._ours and builtin is not isinstance:
+            self._note(frame, self._note_builtin, frame, builtin)
+
+    def _note(self, frame: FrameType | None, method: Callable[..., None], *args: Any) -> None:
         try:
-            if event == "call":
-                if frame.f_code not in self._known:
-                    self._note_function(frame)
-            elif event == "c_call" and frame.f_code not in self._ours:
-                self._note_builtin(frame, builtin)
+            self.paused = True
+            method(*args)
         except NoGraph as objection:
-            objection.line = users_line(frame)
+            objection.line = users_line(frame or sys._getframe())
             self.objection = objection
             if self._stops:
                 raise
             sys.setprofile(None)
         except Exception as error:
+            signals.raise_if_signalled(error)
             self.fault = error
             sys.setprofile(None)
+        finally:
+            self.paused = False
 
     def _note_function(self, frame: FrameType) -> None:
         code = frame.f_code
         self._known.add(code)
-        if str(frame.f_globals.get("__name__")).startswith("torchmedic."):
+        if code in self._handlers:  # It must run to its end, whatever it does.
+            self.objection = NoGraph("a signal came during the call", may_pass=True)
+            sys.setprofile(None)
+        elif str(frame.f_globals.get("__name__")).startswith("torchmedic."):
             self._ours.add(code)
         elif code not in self.state.functions:
             self.state.add_function(code, frame.f_globals)
 
     def _note_builtin(self, frame: FrameType, builtin: Any) -> None:
-        if frame.f_code is Watch.run.__code__ or builtin is isinstance or builtin is getattr:
-            return
         name = builtin.__name__
         if name.startswith(_NESTED_PATH) or (
             name in _FUSED_LAYERS and frame.f_locals.get("merged_mask") is not None

@@ -1,0 +1,52 @@
+"""What holds for the whole process while a call is traced, and no longer."""
+
+import builtins
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# A profiler sees that these are called, but not the name that they get, which may be computed.
+LOOKUPS = ("getattr", "hasattr", "setattr")
+_undo: list[Callable[[], None]] = []
+
+
+def _end() -> None:
+    for undo in _undo:
+        undo()
+    _undo.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end)
+
+
+@contextmanager
+def announced_lookups(listener: Callable[[Any, str], None]) -> Iterator[None]:
+    """`listener` gets the object and the name of each lookup in this thread, before it is made.
+
+    The garbage collector waits meanwhile: a finalizer would be taken for a part of the call, and be
+    stopped at its first effect.
+    """
+    thread = threading.get_ident()
+    originals = {name: vars(builtins)[name] for name in LOOKUPS}
+
+    def announcing(builtin: Any) -> Any:
+        def lookup(owner: Any, name: str, /, *rest: Any) -> Any:
+            if _undo and threading.get_ident() == thread:
+                listener(owner, name)
+            return builtin(owner, name, *rest)
+
+        return lookup
+
+    try:
+        _undo.append(lambda: vars(builtins).update(originals))
+        vars(builtins).update({name: announcing(each) for name, each in originals.items()})
+        if gc.isenabled():
+            _undo.append(gc.enable)
+            gc.disable()
+        yield
+    finally:
+        _end()

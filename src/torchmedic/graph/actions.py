@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmedic.calls.layout import is_ordinary, memory_order, shares_memory
+from torchmedic.calls.signals import raise_if_signalled
 from torchmedic.graph.interpreter import evaluate, flat_results
 from torchmedic.graph.ir import Meta, Node
 from torchmedic.graph.program import Action, Declined
@@ -91,7 +92,8 @@ def call_torch(
     def action(registers: list[Any], words: tuple[Any, ...]) -> None:
         try:
             result = evaluate(node, lambda source: registers[sources[source]])
-        except Exception:  # The model's own Python raises it again, or catches it.
+        except Exception as error:  # The model's own Python raises it again, or catches it.
+            raise_if_signalled(error)
             raise Declined from None
         if type(node.meta) is list:
             result = [owning(each, registers) for each in flat_results(result)]

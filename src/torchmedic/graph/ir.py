@@ -218,4 +218,7 @@ _MAY_RAISE = {"embedding", "index", "index_select", "gather", "one_hot", "_asser
 def _has_effect(node: Node) -> bool:
     if node.op.startswith("check_") or (node.writes and node.pinned):
         return True
+    # The Python was told how many results there are, and their ranks. These follow the sizes.
+    if node.op == "torch" and (type(node.meta) is list or node.name == "squeeze"):
+        return True
     return node.op in ("index", "append") or node.name in _MAY_RAISE

@@ -20,7 +20,7 @@ def materialise_outputs(graph: Graph) -> None:
         if node not in made:
             if node.op == "weight":
                 made[node] = graph.add("weight", target=node.target, meta=node.meta, pinned=True)
-            elif node.is_view:
+            elif node.is_view or node.root.op == "input":
                 made[node] = view_again(node, node.base)
             else:
                 made[node] = graph.add("materialise", node, meta=node.meta, place=node.place)

@@ -258,9 +258,8 @@ class State:
         elif base in _FIELDS:
             self._add_instance(value, base, name, steps)
         else:
-            raise NoGraph(
-                f"it reads {name or 'an object'}, a {kind.__name__}, whose state cannot be seen"
-            )
+            what = f"{name or 'an object'}, a {kind.__name__}"
+            raise NoGraph(f"it reads {what}, whose state cannot be seen", may_pass=True)
 
     def _add_instance(self, value: Any, base: type, name: str, steps: int) -> None:
         kind = type(value)

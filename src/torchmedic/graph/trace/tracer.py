@@ -121,6 +121,8 @@ class Tracer(TorchFunctionMode):
             raise NoGraph("it turns autocast on")
         if len(self.graph.nodes) > _MAX_NODES:
             raise NoGraph(f"it has more than {_MAX_NODES} operators")
+        if name == "tolist":  # The lists are nested by the sizes.
+            list(map(fixed, self._tell_size("size", args[0])))
         self.graph.current = Node("input", place=self._place())
         given: dict[Node, Any] = {}
         node_args = self._arguments(tuple(args), given)
@@ -216,13 +218,14 @@ class Tracer(TorchFunctionMode):
         if name != "is_contiguous":
             return math.prod(sizes)
         # The layouts of the inputs are fixed, so the answer depends on the sizes alone: on which
-        # are 1 and, after slicing, on all of them.
+        # are 0 or 1 and, after slicing, on all of them.
         while node.base and node.name not in ("__getitem__", "narrow"):
             node = node.base
         if node.base:
             sizes += [self._size(node.base, each) for each in range(node.base.meta.rank)]
         for size in sizes:
-            fixed(size) if node.base else self.numbers.check("check_eq", size, 1)
+            if node.base or size <= 1:
+                fixed(size)
         return tensor.is_contiguous(**options)
 
     def _place(self) -> Place:

@@ -1,3 +1,4 @@
+import math
 import random
 import signal
 import subprocess
@@ -7,6 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from ways import watching, way  # noqa: F401
+
+from torchmedic.runtime.context import Context
+from torchmedic.runtime.serving.version import Version
 
 # A shell starts a background job with SIGINT ignored, and every child would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -31,6 +36,7 @@ SLOW = (
     "kernels/native/test_microkernels.py",
     "kernels/native/test_native_safety.py",
     "runtime/test_architectures.py",
+    "runtime/test_generate.py",
     "runtime/test_runtimes.py",
     "worker/load/test_hub_code.py",
     "worker/load/test_samples.py",
@@ -73,3 +79,25 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, **options)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def faults(monkeypatch):
+    """A fault of torchmedic's would hide behind the fall-back. A test that expects one pops it."""
+    found, fail = [], Context.fail
+
+    def noting(context, error):
+        reason = fail(context, error)
+        found.append(context.fault)
+        return reason
+
+    monkeypatch.setattr(Context, "fail", noting)
+    yield found
+    assert not found, str(found[0])
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """On a busy machine a graph may seem slow, and would be dropped."""
+    monkeypatch.setattr(Version, "is_too_slow", lambda *_: False)
+    monkeypatch.setattr("torchmedic.runtime.serving.kinds._NEGLIGIBLE_SECONDS", math.inf)

@@ -1,4 +1,4 @@
-"""Small models for the tests of rewrites."""
+"""Small models for the tests of the runtime, and ways to look into it."""
 
 from pathlib import Path
 
@@ -27,16 +27,16 @@ def randomised(model):
     return model.eval()
 
 
-def tuned(model, knobs, layers=None, inputs=()):
+def tuned(model, knobs, hints=None, inputs=()):
     """Every knob must find something to act on."""
-    fast = tune(model, Tuning(Variant(knobs, layers or {}), inputs))
+    fast = tune(model, Tuning(Variant(knobs, hints or {}), inputs))
     assert not runtime_of(fast).skipped, runtime_of(fast).skipped
     return fast
 
 
-def apply(model, knobs, layers=None, inplace=False, **verified):
+def apply(model, knobs, hints=None, inplace=False, **verified):
     """Through a recipe file in the current folder."""
-    save_recipe(Recipe(Variant(knobs, layers or {}), verified), Path("recipe.toml"))
+    save_recipe(Recipe(Variant(knobs, hints or {}), verified), Path("recipe.toml"))
     return torchmedic.apply(model, "recipe.toml", inplace=inplace)
 
 
@@ -47,19 +47,56 @@ def skipped(model, knobs, inputs=()):
 
 
 def assert_same(model, fast, *inputs):
-    with torch.no_grad():
-        expected, got = (tensors(m(*(x.clone() for x in inputs))) for m in (model, fast))
-    assert len(got) == len(expected) > 0
-    for ours, theirs in zip(got, expected, strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        assert ours.is_contiguous() == theirs.is_contiguous()
-        assert (ours - theirs).abs().max() <= 2e-5 * theirs.abs().max()
+    """Twice, since a first call only makes the graph."""
+    for _ in range(2):
+        with torch.no_grad():
+            expected, got = (tensors(m(*(x.clone() for x in inputs))) for m in (model, fast))
+        assert len(got) == len(expected) > 0
+        for ours, theirs in zip(got, expected, strict=True):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            assert ours.is_contiguous() == theirs.is_contiguous()
+            assert (ours - theirs).abs().max() <= 2e-5 * theirs.abs().max()
 
 
-def operators_run(call):
-    with torch.profiler.profile() as profile:
-        call()
-    return {event.name for event in profile.events()}
+def assert_served(model, fast, *inputs):
+    """One graph gives the same as `model`."""
+    before = torchmedic.stats(fast).whole
+    assert_same(model, fast, *inputs)
+    assert torchmedic.stats(fast).whole == before + 2, refusals(fast)
+
+
+def versions(model):
+    return [version for graphs in runtime_of(model).all_graphs() for version in graphs.versions]
+
+
+def refusals(model):
+    """Why modules have no graph, by their names."""
+    kinds = [(g.name, kind) for g in runtime_of(model).all_graphs() for kind in g.kinds.values()]
+    return {name: kind.refusal for name, kind in kinds if kind.refusal}
+
+
+def layers(model):
+    return {layer.name: layer for version in versions(model) for layer in version.lowered.layers}
+
+
+def left_to_torch(model):
+    """The names of the operators that the model's graphs call in torch."""
+    stages = [stage for version in versions(model) for stage in version.lowered.program.stages]
+    return {node.name for stage in stages for _, node in stage.actions if node.op == "torch"}
+
+
+class Calls(nn.Module):
+    """Runs `function(self, ...)` over the given parts."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function, self.linear = function, nn.Linear(4, 4)
+        for name, part in parts.items():
+            setattr(self, name, part)
+        self.eval()
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
 
 
 class Block(nn.Module):

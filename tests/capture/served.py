@@ -30,7 +30,9 @@ def image(seed=0):
 
 
 def is_rewritten(model):
-    return "forward" in vars(model)
+    from torchmedic.runtime.model import runtime_of
+
+    return runtime_of(model) is not None
 
 
 def write_recipe(path, *models, knobs=FAST, calls=("forward", "encode")):

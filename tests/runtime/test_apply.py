@@ -5,14 +5,22 @@ import os
 import sys
 import threading
 import warnings
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from nets import FAST, apply, assert_same, fused, operators_run, residual_net
+from nets import (
+    FAST,
+    apply,
+    assert_same,
+    assert_served,
+    layers,
+    left_to_torch,
+    residual_net,
+    versions,
+)
 from torch import nn
 
 import torchmedic
@@ -21,19 +29,18 @@ from torchmedic.core.machine import cpu_name
 from torchmedic.records.run import Variant
 from torchmedic.runtime.fork import end_threads_before_fork
 from torchmedic.runtime.structure import structure_hash
-from torchmedic.runtime.tuning import restore
 
 X = torch.randn(1, 3, 32, 32)
 
 
-def applied(model, knobs=FAST, layers=None, **verified):
+def applied(model, knobs=FAST, hints=None, **verified):
     info = {
         "cpu": cpu_name(),
         "torch": str(torch.__version__),
         "inputs": ["1x3x16..64x32:float32"],
     }
     info["structure"] = structure_hash(model)
-    save_recipe(Recipe(Variant(knobs, layers or {}), info | verified), Path("recipe.toml"))
+    save_recipe(Recipe(Variant(knobs, hints or {}), info | verified), Path("recipe.toml"))
     return torchmedic.apply(model, "recipe.toml")
 
 
@@ -49,24 +56,28 @@ def test_the_users_model_is_untouched():
     assert all(weight.requires_grad for weight in model.parameters())
 
 
-def test_no_second_copy_of_a_repacked_weight_is_kept():
-    model = residual_net()
-    convs = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    storages = [weakref.ref(conv.weight.untyped_storage()) for conv in convs]
+def test_the_copy_shares_the_memory_of_the_weights_until_it_is_written_to():
+    model = residual_net(32)
     fast = applied(model)
-    fast(X)
-    del model, convs
-    gc.collect()
-    assert [storage() for storage in storages] == [None] * 8
+    assert_served(model, fast, X)
+    ours, theirs = fast[4].conv1.weight, model[4].conv1.weight
+    assert ours.const_data_ptr() == theirs.const_data_ptr()
+    ours.data.zero_()
+    assert theirs.any()
+    assert_same(residual_net(32), model, X)
 
 
-def test_it_is_for_inference_only():
-    fast = applied(residual_net())
-    assert fast.eval() is fast.to("cpu") is fast
-    assert not fast(X).requires_grad
-    for misuse in (fast.train, fast.half, lambda: fast(X.clone().requires_grad_())):
-        with pytest.raises(RuntimeError, match="for inference"):
-            misuse()
+def test_the_copy_can_be_trained_loaded_and_converted():
+    twin, fast = residual_net(), applied(residual_net())
+    assert_served(twin, fast, X)
+    for model in twin, fast:
+        model.train()(X).square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert_same(twin.eval(), fast.eval(), X)
+    fast.load_state_dict(residual_net().state_dict())
+    assert_served(residual_net(), fast, X)
+    with pytest.warns(UserWarning, match="outside"):
+        assert_same(residual_net().double(), fast.double(), X.double())
 
 
 def test_another_structure_is_refused():
@@ -120,8 +131,8 @@ class Pyramid(nn.Module):
 
 def test_nested_outputs_keep_their_types_and_strides():
     model = Pyramid().eval()
-    layers = {"": {"output_order": [[0, 1, 2, 3], [0, 3, 1, 2]]}}
-    fast = applied(model, {"layout": "channels_last"}, layers)
+    hints = {"": {"output_order": [[0, 1, 2, 3], [0, 3, 1, 2]]}}
+    fast = applied(model, {"layout": "channels_last"}, hints)
     got, expected = fast(X, scale=2), model(X, scale=2)
     assert (type(got), got.name, fast.classes) == (Maps, "pyramid", ["a", "b"])
     torch.testing.assert_close(got.levels, expected.levels, check_stride=True)
@@ -152,15 +163,10 @@ def test_a_recipe_of_format_2_opens_whole_and_applies():
         torchmedic.apply(model.half(), path)
 
 
-@pytest.mark.parametrize(
-    "shape", [[], [1, 3], [1, 5, 8, 8], [1, 3, 8, 8, 8], [1, 3, 2, 8], [1, 3, 10**9, 10**9]]
-)
-@pytest.mark.parametrize("inplace", [False, True])
-def test_a_shape_that_the_layer_cannot_take_is_named_and_changes_nothing(shape, inplace):
+@pytest.mark.parametrize("shape", [[], [1, 5, 8, 8], [1, 3, 10**9, 10**9]])
+def test_a_shape_that_the_layer_cannot_take_does_no_harm(shape):
     model = nn.Sequential(nn.Conv2d(3, 4, 3))
-    with pytest.raises(torchmedic.TorchmedicError, match=r'shape = .* in .layers."0".'):
-        apply(model, {"prepack": "on"}, {"0": {"shape": shape}}, inplace)
-    assert "forward" not in vars(model[0]) and model[0].weight.requires_grad
+    assert_served(model, apply(model, {"prepack": "on"}, {"0": {"shape": shape}}), X)
 
 
 def test_without_onednn_it_warns_and_stays_right(monkeypatch):
@@ -168,13 +174,13 @@ def test_without_onednn_it_warns_and_stays_right(monkeypatch):
     model = residual_net()
     with pytest.warns(UserWarning, match="prepack=on has no effect.*lacks the oneDNN") as caught:
         fast = apply(model, FAST)
-    assert len(caught) == 1 and fused(fast)
-    assert_same(model, fast, X)
+    assert len(caught) == 1
+    assert_served(model, fast, X)
 
 
 def test_it_needs_nothing_that_windows_lacks(monkeypatch):
     model = residual_net()
-    apply(model, FAST)  # Imports come first, since torch's own depend on the platform.
+    apply(model, FAST)(X)  # Imports come first, since torch's own depend on the platform.
     monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setattr(ctypes, "CDLL", None)
     monkeypatch.delattr(os, "register_at_fork")
@@ -198,31 +204,22 @@ def test_a_bias_with_a_stride_is_read_rightly():
 def test_in_place_it_tunes_the_model_itself_and_can_be_applied_again():
     model, twin = residual_net(), residual_net()
     assert apply(model, FAST, inplace=True) is model
-    assert "aten::batch_norm" not in operators_run(lambda: model(X))
-    assert_same(twin, model, X)
+    assert_served(twin, model, X)
+    assert "batch_norm" not in left_to_torch(model)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     with pytest.raises(torchmedic.TorchmedicError, match="already"):
         apply(model, FAST)
     apply(model, {"dtype": "bfloat16"}, inplace=True)
-    with pytest.raises(RuntimeError, match="no longer has its weights"):
+    with pytest.raises(RuntimeError, match="save the original"):
         model.state_dict()
-    restore(model)
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-    model.train()(X).sum().backward()
-    assert all(weight.grad is not None for weight in model.parameters())
 
 
-def test_saving_gives_the_originals_weights_or_raises():
-    model = residual_net()
-    kept, alone = apply(model, FAST), apply(model, FAST)
-    torch.testing.assert_close(kept.state_dict(), model.state_dict(), rtol=0, atol=0)
-    del model
+def test_saving_gives_the_originals_weights():
+    fast = apply(residual_net(), FAST)
+    fast(X)
     gc.collect()
-    with pytest.raises(RuntimeError, match="no longer has its weights"):
-        alone.state_dict()
-    # The layers still work alone, on weights that come back from their kernels.
-    assert_same(residual_net()[:2], alone[:2], X)
-    torch.testing.assert_close(alone[4].conv1.weight, residual_net()[4].conv1.weight)
+    torch.testing.assert_close(fast.state_dict(), residual_net().state_dict(), rtol=0, atol=0)
+    assert_same(residual_net()[:2], fast[:2], X)
 
 
 def test_a_hook_gets_the_layout_of_the_original():
@@ -258,15 +255,15 @@ def test_where_a_copy_would_not_be_faithful_the_original_runs():
     with pytest.raises(torchmedic.TorchmedicError, match="inplace=True"):
         apply(model.train(), FAST)
     apply(model, FAST, inplace=True)(X)
-    assert "pool" in features and fused(model)
+    assert "pool" in features and versions(model)
 
 
 def test_a_model_that_was_built_in_inference_mode_is_tuned_too():
     with torch.inference_mode():
         for inplace in (False, True):
             fast = apply(residual_net(), FAST, inplace=inplace)
-            assert_same(residual_net(), fast, X)
-            assert len(fused(fast)) == 8
+            assert_served(residual_net(), fast, X)
+            assert len(layers(fast)) == 8
 
 
 def test_a_parametrized_recurrent_layer_is_copied():

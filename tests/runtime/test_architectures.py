@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from nets import FAST, assert_same, fused, operators_run, randomised, tuned
+from nets import FAST, assert_same, assert_served, layers, left_to_torch, randomised, tuned
 from torch import nn
 
 import torchmedic
-from torchmedic.runtime.tuning import plan_of
 
 torchvision = pytest.importorskip("torchvision")
 timm = pytest.importorskip("timm")
@@ -15,7 +14,7 @@ transformers = pytest.importorskip("transformers")
 LINEAR = {"fuse": "on", "prepack": "on"}
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
 SMALL |= {"num_hidden_layers": 2, "vocab_size": 30}
-TORCHS_OWN = {"aten::conv2d", "aten::linear", "aten::batch_norm"}
+TORCHS_OWN = {"conv2d", "linear", "batch_norm"}
 
 
 def with_random_scales(model):
@@ -47,20 +46,19 @@ def test_a_vision_model_is_right_and_wholly_on_fast_kernels(name):
     model, x = with_random_scales(build(name, num_classes=5)), torch.randn(2, 3, 40, 48)
     fast = tuned(model, FAST)
     assert type(fast) is type(model)
-    assert_same(model, fast, x)
-    assert not operators_run(lambda: fast(x)) & TORCHS_OWN
+    assert_served(model, fast, x)
+    assert not left_to_torch(fast) & TORCHS_OWN
     if library == "timm":
         assert_same(model.forward_features, fast.forward_features, x)
 
 
-def test_bert_fuses_its_feed_forward_layers_and_still_gives_hidden_states():
+def test_bert_is_one_graph_and_still_gives_hidden_states():
     model = with_random_scales(transformers.BertModel(transformers.BertConfig(**SMALL)))
     fast, ids = tuned(model, LINEAR), torch.randint(30, (2, 7))
-    assert "encoder.layer.0.intermediate.dense" in fused(fast)
-    assert_same(model, fast, ids, (torch.arange(7) < 5).long().expand(2, -1))
+    assert_served(model, fast, ids, (torch.arange(7) < 5).long().expand(2, -1))
     ours, theirs = (m(ids, output_hidden_states=True).hidden_states for m in (fast, model))
     torch.testing.assert_close(ours, theirs)
-    assert not operators_run(lambda: fast(ids)) & {"aten::linear", "aten::gelu"}
+    assert not left_to_torch(fast) & {"linear", "gelu"}
 
 
 def llama():
@@ -72,10 +70,9 @@ def test_generate_runs_on_the_tuned_layers(knobs):
     model, prompt = llama(), {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 4}
     if "dtype" in knobs:
         model.bfloat16()
-    fast, outputs = tuned(model, knobs), []
-    ran = operators_run(lambda: outputs.append(fast.generate(**prompt, min_new_tokens=4)))
-    assert torch.equal(outputs[0], model.float().generate(**prompt, min_new_tokens=4))
-    assert ("aten::linear" in ran) == ("dtype" in knobs)
+    fast = tuned(model, knobs)
+    output = fast.generate(**prompt, min_new_tokens=4)
+    assert torch.equal(output, model.float().generate(**prompt, min_new_tokens=4))
     assert torchmedic.stats(fast).fast == 4
 
 
@@ -87,7 +84,7 @@ def test_whispers_encoder_can_be_called_directly():
     fast = tuned(model, {"prepack": "on", "layout": "channels_last"})
     with torch.no_grad():
         torch.testing.assert_close(fast.encoder(x)[0], model.encoder(x)[0])
-    assert not operators_run(lambda: fast.encoder(x)) & {"aten::conv1d", "aten::linear"}
+    assert "encoder.conv1" in layers(fast)
 
 
 def test_a_pipeline_takes_the_tuned_model():
@@ -101,4 +98,4 @@ def test_a_pipeline_takes_the_tuned_model():
     ]
     assert scores[1]["score"] == pytest.approx(scores[0]["score"], rel=1e-4)
     assert torchmedic.stats(fast).fast == 1
-    assert all(layer.norm for layer in plan_of(fast).packed_layers() if layer.geometry)
+    assert "batch_norm" not in left_to_torch(fast)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import FAST, apply, assert_same, fused, randomised
+from nets import FAST, apply, assert_same, assert_served, layers, randomised
 from torch import nn
 
 import torchmedic
@@ -50,7 +50,7 @@ def test_a_hook_that_closes_over_the_model_writes_to_the_tuned_one(knobs):
     before, fast = model.features["pool"], apply(model, knobs)
     fast(torch.randn(1, 3, 8, 8))
     assert model.features["pool"] is before
-    assert fused(fast) == (["net.0"] if knobs else [])
+    assert list(layers(fast)) == (["net.0", "net.4"] if knobs else [])
     for scale in (1, 9):
         assert_same(model, fast, scale * torch.randn(1, 3, 8, 8))
 
@@ -72,7 +72,7 @@ def test_a_fresh_tensor_is_fresh_on_every_call():
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(fast, images))
     torch.testing.assert_close(outputs, [model(x) for x in images], rtol=1e-4, atol=1e-4)
-    assert fused(fast) == ["body.0"]
+    assert list(layers(fast)) == ["body.0", "box"]
 
 
 class KeepsSkip(nn.Module):
@@ -101,7 +101,7 @@ def test_a_store_into_a_dict_is_kept(warm):
         model(torch.zeros(1, 3, 8, 8))
     fast = apply(model, FAST)
     assert_same(model, fast, torch.randn(1, 3, 8, 8))
-    assert fused(fast) == ["backbone.a.0", "backbone.b.0"]
+    assert list(layers(fast)) == ["backbone.a.0", "backbone.b.0"]
 
 
 class PadsWithZero(nn.Module):
@@ -147,7 +147,7 @@ def test_a_runtime_follows_a_branch_on_the_data():
     for length in range(1, 9):
         mask = (torch.arange(8) < length).long()[None]
         assert_same(model, fast, torch.randint(100, (1, 8)), mask)
-    assert (torchmedic.stats(fast).fast, torchmedic.stats(fast).fallback) == (1, 7)
+    assert (torchmedic.stats(fast).fast, torchmedic.stats(fast).fallback) == (2, 14)
 
 
 class TurnsPortraits(nn.Module):
@@ -166,7 +166,7 @@ def test_a_runtime_follows_a_branch_on_the_sizes():
     fast = apply(model, {"runtime": "onnxruntime"}, inputs=["1x3x8..32x8..32:float32"])
     for size in [(24, 12), (12, 24), (9, 9)]:
         assert_same(model, fast, torch.randn(1, 3, *size))
-    assert torchmedic.stats(fast).fast == 2
+    assert torchmedic.stats(fast).fast == 4
 
 
 class TwoLengths(nn.Module):
@@ -184,7 +184,7 @@ def test_each_bucketed_input_keeps_its_own_length():
     fast.query.register_forward_pre_hook(lambda module, args: seen.append(args[0].shape[1]))
     for one, other in [(30, 10), (20, 30), (10, 60)]:
         assert_same(model, fast, torch.randn(1, one, 4), torch.randn(1, other, 4))
-    assert seen == [32, 32, 16]
+    assert seen == [32, 32, 32, 32, 16, 16]
 
 
 class Tempered(nn.Module):
@@ -224,7 +224,7 @@ def test_a_required_argument_may_be_none():
     fast = apply(model, LINEAR)
     for mask in (torch.ones(5, 5, dtype=torch.bool), None):
         torch.testing.assert_close(fast(x, mask), model(x, mask))
-    assert fused(fast) == ["out.0"]
+    assert torchmedic.stats(fast).whole == 2
 
 
 class AlwaysOnBatchStatistics(nn.Sequential):
@@ -272,16 +272,14 @@ class ClampsInPlace(nn.Module):
 
 def test_an_in_place_statement_reaches_a_blocked_tensor():
     model = ClampsInPlace().eval()
-    assert_same(model, apply(model, {"layout": "blocked"}), 255 * torch.rand(1, 3, 9, 9))
+    assert_served(model, apply(model, {"layout": "blocked"}), 255 * torch.rand(1, 3, 9, 9))
 
 
 def test_new_weights_never_give_a_mixture():
     model, x = mlp(), torch.randn(2, 16)
     fast = apply(model, LINEAR)
     new = {name: torch.randn_like(tensor) for name, tensor in model.state_dict().items()}
-    with pytest.raises(RuntimeError, match="load the weights first"):
-        fast.load_state_dict(new, strict=False)
-    assert_same(model, fast, x)
+    assert_served(model, fast, x)
     model.load_state_dict(new)
     for call in (lambda: fast(x), lambda: fast[2](torch.randn(2, 32))):
         with pytest.raises(RuntimeError, match="weights have changed"):
@@ -306,7 +304,10 @@ def test_a_nan_is_never_turned_into_a_number(knobs, activation, cause):
         x[0, :, 3, 3] = {"nan": torch.nan, "inf": torch.inf, "0/0": 0}[cause]
     expected = model(x)
     assert not expected.isfinite().all() or cause == "inf"
-    torch.testing.assert_close(apply(model, knobs)(x), expected, equal_nan=True)
+    fast = apply(model, knobs)
+    fast(torch.rand_like(x) + 1)
+    torch.testing.assert_close(fast(x), expected, equal_nan=True)
+    assert torchmedic.stats(fast).whole == 2
 
 
 def test_autocast_is_honoured():

@@ -5,13 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import FAST, assert_same, skipped, tuned
+from nets import FAST, assert_same, assert_served, layers, left_to_torch, refusals, skipped, tuned
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
-
-from torchmedic.kernels.onednn.operators import supports
-from torchmedic.records.run import Variant
-from torchmedic.runtime.tuning import plan_of, restore, tune
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 FOLD = {"parametrizations": "fold"}
@@ -53,35 +49,22 @@ def build(wrap):
 def test_a_folded_layer_is_plain_and_gives_the_same_answer(wrap):
     model, x = build(wrap), torch.randn(2, 4, 9)
     saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    fast = tuned(model, FOLD)
-    assert type(fast[0]) is nn.Conv1d and not fast[0]._forward_pre_hooks
-    assert {name for name, _ in fast[0].named_parameters()} == {"weight", "bias"}
-    assert_same(model, fast, x)
-    assert_same(model, copy.deepcopy(fast), x)
-    torch.testing.assert_close(dict(model.state_dict()), saved, rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match="save the original"):
-        fast.state_dict()
-
-
-@pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
-@pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
-def test_folding_opens_the_layer_to_the_kernels(wrap):
-    model = build(wrap)
-    assert "recomputed" in skipped(model, {"prepack": "on"})
     fast = tuned(model, FOLD | FAST)
-    assert_same(model, fast, torch.randn(2, 4, 9))
-    assert [layer.name for layer in plan_of(fast).packed_layers()] == ["0"]
+    assert_served(model, fast, x)
+    assert list(layers(fast)) == ["0"] and left_to_torch(fast) <= {"onednn", "torch"}
+    assert_served(model, copy.deepcopy(fast), x)
+    for each in model, fast:
+        torch.testing.assert_close(dict(each.state_dict()), saved, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
-def test_folding_in_place_can_be_taken_back(wrap):
+def test_a_folded_layer_follows_its_parameters(wrap):
     model, x = build(wrap), torch.randn(2, 4, 9)
-    kind, keys, expected = type(model[0]), set(model.state_dict()), model(x)
-    tune(model, Variant(FOLD), inplace=True)
-    torch.testing.assert_close(model(x), expected)
-    restore(model)
-    assert (type(model[0]), set(model.state_dict())) == (kind, keys)
-    assert torch.equal(model(x), expected)
+    fast, twin = tuned(model, FOLD), build(wrap)
+    assert_served(model, fast, x)
+    fast.load_state_dict(twin.state_dict())
+    assert_served(twin, fast, x)
+    torch.testing.assert_close(fast[0].weight, twin[0].weight)
 
 
 @pytest.mark.parametrize("wrap", [parametrizations.weight_norm, nn.utils.weight_norm])
@@ -89,10 +72,7 @@ def test_a_recurrent_layer_uses_its_folded_weight(wrap):
     model = nn.Sequential(wrap(nn.GRU(4, 6), "weight_hh_l0")).eval()
     for weight in model.parameters():
         weight.data.normal_()
-    x = torch.randn(5, 2, 4)
-    expected = model(x)
-    assert not plan_of(tune(model, Variant(FOLD), inplace=True)).skipped
-    torch.testing.assert_close(model(x), expected)
+    assert_same(model, tuned(model, FOLD), torch.randn(5, 2, 4))
 
 
 class Noisy(nn.Module):
@@ -109,17 +89,20 @@ class Counting(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("step", "reason"), [(Noisy, "differs from call to call"), (Counting, "cannot be traced")]
+    ("step", "reason"), [(Noisy, "random numbers"), (Counting, "changes calls")]
 )
 def test_a_parametrization_that_may_change_is_left_to_run(step, reason):
-    assert reason in skipped(build(register(step)), FOLD)
+    fast = tuned(build(register(step)), FOLD)
+    fast(torch.randn(2, 4, 9))
+    assert reason in refusals(fast)[""]
 
 
 def test_a_value_that_a_folded_parametrization_read_cannot_change_unnoticed(monkeypatch):
-    fast = tuned(build(WRAPS["own"]), FOLD)
+    model, x = build(WRAPS["own"]), torch.randn(2, 4, 9)
+    fast = tuned(model, FOLD)
+    assert_served(model, fast, x)
     monkeypatch.setitem(SETTINGS, "strength", 0.0)
-    with pytest.raises(RuntimeError, match="parametrization of 0 was folded"):
-        fast(torch.randn(2, 4, 9))
+    assert_served(model, fast, x)
 
 
 def test_a_model_without_parametrizations_says_so():

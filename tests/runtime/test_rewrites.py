@@ -4,12 +4,23 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import FAST, Block, assert_same, fused, randomised, residual_net, skipped, tuned
+from nets import (
+    FAST,
+    Block,
+    assert_same,
+    assert_served,
+    layers,
+    left_to_torch,
+    randomised,
+    residual_net,
+    skipped,
+    tuned,
+    versions,
+)
 from torch import nn
 
 from torchmedic.kernels.onednn import operators as onednn
 from torchmedic.kernels.onednn.packing import PackedWeight
-from torchmedic.runtime.tuning import plan_of
 from torchmedic.worker.profile.onednn_log import listening
 
 pytestmark = pytest.mark.skipif(not onednn.supports(torch.float32), reason="needs oneDNN")
@@ -39,12 +50,9 @@ def test_each_combination_matches_the_original_also_when_copied_or_pickled(knobs
 
 def test_a_fused_residual_net_runs_no_separate_norm_add_or_relu():
     fast = tuned(residual_net(), FAST)
-    with torch.profiler.profile() as profile:
-        fast(torch.randn(1, 3, 32, 32))
-    ran = {event.name for event in profile.events()}
-    assert "mkldnn::_convolution_pointwise_" in ran
-    assert not ran & {"aten::batch_norm", "aten::add", "aten::add_", "aten::relu", "aten::relu_"}
-    assert [layer.kernel.family for layer in plan_of(fast).packed_layers()] == ["onednn"] * 8
+    assert_served(residual_net(), fast, torch.randn(1, 3, 32, 32))
+    assert not left_to_torch(fast) & {"batch_norm", "add", "add_", "relu", "relu_"}
+    assert [layer.kernel.family for layer in layers(fast).values()] == ["onednn"] * 8
 
 
 ACTIVATIONS = [nn.ReLU6(), nn.Hardtanh(-0.3, 0.2), nn.LeakyReLU(0.2), nn.SiLU(True), nn.GELU()]
@@ -56,8 +64,8 @@ ACTIVATIONS += [nn.GELU("tanh"), nn.Hardswish(), nn.Hardsigmoid(), nn.Sigmoid(),
 def test_each_activation_is_absorbed(activation, onednn):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), activation, nn.Linear(6, 5), activation).eval()
     fast = tuned(model, {"fuse": "on", "onednn": onednn})
-    assert len(fused(fast)) == 2
-    assert_same(model, fast, 8 * torch.randn(2, 3, 8, 8))
+    assert_served(model, fast, 8 * torch.randn(2, 3, 8, 8))
+    assert "fuse" in versions(fast)[0].lowered.effects
 
 
 CONVS = [
@@ -76,7 +84,7 @@ CONVS = [
 @pytest.mark.parametrize(("conv", "shape"), CONVS, ids=repr)
 def test_convs_keep_their_padding_rank_and_groups(conv, shape, knobs):
     model = nn.Sequential(conv, nn.ReLU()).eval()
-    assert_same(model, tuned(model, knobs, {"0": {"shape": list(shape)}}), torch.randn(shape))
+    assert_served(model, tuned(model, knobs), torch.randn(shape))
 
 
 @pytest.mark.parametrize("knobs", [FAST, {"prepack": "on"}, {"layout": "channels_last"}], ids=str)
@@ -86,14 +94,13 @@ def test_a_one_channel_conv_is_right_at_every_width(knobs, taps, stride, padding
     model = nn.Sequential(nn.Conv2d(1, 16, (3, taps), (1, stride), padding), nn.ReLU()).eval()
     fast = tuned(model, knobs)
     for width in reversed(range(taps - 2 * padding, 10)):
-        assert_same(model, fast, torch.randn(2, 1, 128, width))
+        assert_served(model, fast, torch.randn(2, 1, 128, width))
 
 
-def test_blocked_leaves_reflected_padding_alone():
+def test_blocked_keeps_reflected_padding():
     reflecting = nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect")
-    assert "zero padding" in skipped(nn.Sequential(reflecting), {"layout": "blocked"})
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.SiLU(), reflecting, nn.Conv2d(4, 4, 3)).eval()
-    assert_same(model, tuned(model, {"layout": "blocked"}), torch.randn(1, 4, 9, 9))
+    assert_served(model, tuned(model, {"layout": "blocked"}), torch.randn(1, 4, 9, 9))
 
 
 class Custom(nn.Module):
@@ -158,34 +165,31 @@ def test_aliases_reuse_and_side_effects_survive_fusing(forward):
     model = randomised(Custom(forward))
     fast = tuned(model, FAST)
     assert model.calls == []
-    assert len(fused(fast)) >= 2  # The inner block is fused whatever surrounds it.
     for sign in (1, -1):
         x = sign * torch.rand(2, 4, 6, 6)
         assert_same(model, fast, x)
         kept = x.contiguous(memory_format=torch.channels_last)
         model(x), fast(kept)
         assert torch.equal(kept, x)
+    assert "block.conv1" in layers(fast)  # Whatever surrounds it.
 
 
 def test_a_norm_after_a_linear_is_folded_only_over_the_features():
     model = randomised(
         nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.ReLU())
     )
-    for shape, groups in [([2, 4], 2), ([2, 4, 4], 1)]:
-        fast = tuned(model, {"fuse": "on"}, {"0": {"shape": shape}})
-        assert len(fused(fast)) == groups
-        assert_same(model, fast, torch.randn(shape))
+    for shape in [2, 4], [2, 4, 4]:
+        assert_served(model, tuned(model, {"fuse": "on"}), torch.randn(shape))
 
 
-def test_tied_and_excepted_layers_stay_as_they_are_and_hooks_run():
+def test_excepted_layers_stay_as_they_are_and_ties_and_hooks_hold():
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(5)]).eval()
     model[0].register_forward_hook(lambda module, args, output: output * 2)
     model[2].weight = model[1].weight
     fast = tuned(model, {"prepack": "on"}, {"3": {"rewrite": False}})
-    plan = plan_of(fast)
-    assert [layer.name for layer in plan.packed_layers()] == ["0", "4"]
-    assert "tied" in plan.reasons["1"] and "recipe" in plan.reasons["3"]
-    assert_same(model, fast, torch.randn(3, 4))
+    assert_served(model, fast, torch.randn(3, 4))
+    assert list(layers(fast)) == ["0", "1", "2", "4"]
+    assert fast[2].weight is fast[1].weight
 
 
 def test_a_widened_model_keeps_its_own_type_outside():
@@ -195,9 +199,7 @@ def test_a_widened_model_keeps_its_own_type_outside():
     assert model[0].weight.dtype == torch.float16
 
 
-@pytest.mark.parametrize(
-    "knobs", [{"fuse": "on"}, {"layout": "channels_last"}, {"tile": 8}], ids=str
-)
+@pytest.mark.parametrize("knobs", [{"layout": "channels_last"}, {"tile": 8}], ids=str)
 def test_a_knob_with_nothing_to_act_on_says_so(knobs):
     assert "no " in skipped(nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)), knobs)
 
@@ -206,8 +208,8 @@ def test_a_knob_with_nothing_to_act_on_says_so(knobs):
 @pytest.mark.parametrize("shape", [(5,), (1, 5), (2, 3, 5), (0, 5)])
 def test_each_linear_kernel_takes_any_rank(kernel, shape):
     model = nn.Sequential(nn.Linear(5, 7), nn.GELU(), nn.Linear(7, 1)).eval()
-    layers = {"0": {"kernel": kernel, "shape": [4, 5]}}
-    fast = pickle.loads(pickle.dumps(tuned(model, {"prepack": "on", "fuse": "on"}, layers)))
+    hints = {"0": {"kernel": kernel, "shape": [4, 5]}}
+    fast = pickle.loads(pickle.dumps(tuned(model, {"prepack": "on", "fuse": "on"}, hints)))
     x = torch.randn(shape)
     torch.testing.assert_close(fast(x), model(x), check_stride=0 not in shape)
 
@@ -224,8 +226,8 @@ class NormThenActivation(nn.BatchNorm2d):
 def test_a_norm_that_is_written_out_is_folded_too():
     model = randomised(nn.Sequential(nn.Conv2d(3, 4, 3), NormThenActivation(4, eps=0.1)))
     fast = tuned(model, FAST)
-    assert [layer.activation.name for layer in plan_of(fast).packed_layers()] == ["swish"]
-    assert_same(model, fast, torch.randn(2, 3, 6, 6))
+    assert_served(model, fast, torch.randn(2, 3, 6, 6))
+    assert not left_to_torch(fast) & {"batch_norm", "silu"}
 
 
 @pytest.mark.parametrize(
@@ -263,4 +265,4 @@ def test_no_size_makes_onednn_convert_one_packing_into_another(
 def test_a_packing_that_suits_no_input_gives_the_same_result(monkeypatch):
     monkeypatch.setattr(PackedWeight, "_suits", lambda *_: False)
     model = residual_net(32)
-    assert_same(model, tuned(model, FAST), torch.randn(1, 3, 99, 38))
+    assert_served(model, tuned(model, FAST), torch.randn(1, 3, 99, 38))

@@ -6,6 +6,7 @@ TORCHMEDIC_TWIN_SEEDS sets the number of models.
 import os
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,16 +14,16 @@ import torch.nn.functional as F
 from nets import FAST, Block, randomised
 from torch import nn
 
+import torchmedic
 from torchmedic.calls.trees import tensors
 from torchmedic.records.run import Variant
-from torchmedic.runtime.tuning import tune
+from torchmedic.runtime.tuning import Tuning, tune
 
-SEEDS = int(os.environ.get("TORCHMEDIC_TWIN_SEEDS", 60))
+SEEDS = int(os.environ.get("TORCHMEDIC_TWIN_SEEDS", 40))
 WIDTH = 4
 GAIN = 1.0
 RECIPES = [
-    {},
-    FAST,
+    *[None] * 5,  # optimize()
     FAST,
     FAST | {"tile": 4},
     FAST | {"kernels": "native"},
@@ -111,7 +112,48 @@ def unpacks_its_shape(self, x):
     return self.unit(x) * rows / more + batch
 
 
+def writes_to_views(self, x):
+    y = self.unit(x)
+    y[:, :2].mul_(2)
+    rows = y.transpose(1, 2)
+    rows[:, 0] = rows[:, -1].tanh()
+    y.flatten(1)[:, ::3] -= 1
+    return y
+
+
+def keeps_its_last_two_maps(self, x):
+    self.before, self.last = self.last, self.conv(x)
+    return self.last + self.before.mean()
+
+
+def keeps_its_map(self, x):
+    self.last = self.conv(x)
+    return self.unit(self.last)
+
+
+def loops_until_small(self, x):
+    y = self.unit(x)
+    while y.abs().mean() > 0.3:
+        y = y / 2
+    return y
+
+
+def caches_by_size(self, x):
+    if (rows := x.shape[2]) not in self.memory:
+        self.memory[rows] = torch.linspace(0, self.scale, rows)[:, None]
+    return self.unit(x) + self.memory[rows]
+
+
 FORWARDS = [
+    writes_to_views,
+    keeps_its_last_two_maps,
+    keeps_its_map,
+    loops_until_small,
+    caches_by_size,
+    lambda self, x: self.unit(x) if x.mean() > 0 else self.conv(x),
+    lambda self, x: self.unit(x) * getattr(self, f"gain{len(x)}", 1),
+    lambda self, x: torch.cat([self.unit(part) for part in x.split(4, 2)], 2),
+    lambda self, x: self.conv(x) / x.abs().max().add(1).item(),
     counts_calls,
     remembers_in_a_dict,
     appends_to_a_list,
@@ -156,6 +198,7 @@ class Part(nn.Module):
         self.conv, self.norm = nn.Conv2d(WIDTH, WIDTH, 1), nn.BatchNorm2d(WIDTH)
         self.block, self.function = Block(WIDTH), rng.choice(FORWARDS)
         self.calls, self.scale, self.factors, self.extra = 0, 1.0, [1.0], None
+        self.before = self.last = torch.zeros(())
         self.memory, self.history, self.seen = {}, [], {}
         self.config = types.SimpleNamespace(enabled=True)
         self.register_buffer("average", torch.zeros(()))
@@ -231,6 +274,14 @@ CHANGES = [
     lambda part, value: part.unit[0].register_forward_hook(lambda m, a, y: y * value),
     lambda part, value: part.block.bn2.register_forward_pre_hook(lambda m, a: a[0] + value),
     lambda part, value: remove_hooks(part),
+    lambda part, value: setattr(part, "gain2", value),
+    lambda part, value: part.conv.weight.data.mul_(value),
+    lambda part, value: part.block.conv1.weight.detach().numpy().__imul__(value),
+    lambda part, value: setattr(
+        part.block.conv2.weight, "data", part.block.conv2.weight.data * value
+    ),
+    lambda part, value: part.block.requires_grad_(value > 1),
+    lambda part, value: part.conv.register_forward_hook(lambda m, a, y: part.history.append(y)),
     lambda part, value: globals().update(GAIN=value),
 ]
 # Each takes a model and an input.
@@ -241,33 +292,62 @@ CALLS = [
     lambda model, x: model(x=x, mask=None, scale=3),
     lambda model, x: model(x.contiguous(memory_format=torch.channels_last)),
     lambda model, x: model.encode(x),
+    lambda model, x: model(x[:, :, ::2]),
     lambda model, x: model.parts[-1](x),
     lambda model, x: model.parts[0].unit[:2](x),
     lambda model, x: model.parts[0].block.conv1(x[0]),
 ]
 
 
-@pytest.mark.filterwarnings("ignore:torchmedic")
+MODES = [torch.no_grad, torch.no_grad, torch.inference_mode, torch.enable_grad]
+
+
+def run(call, mode, model, x, step):
+    """All that the program can see of a call, which may raise."""
+    torch.manual_seed(step)
+    with mode():
+        given = x.clone()
+        try:
+            output = call(model, given)
+        except RuntimeError:  # As for an inference tensor that autograd would have to keep.
+            return given
+    return output, given, [part.last for part in model.parts], torch.rand(1)
+
+
+@pytest.mark.filterwarnings("ignore:torchmedic.*no effect", "error:torchmedic.*graph of")
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_tuned_model_keeps_step_with_its_twin(seed):
     rng = random.Random(-seed)
-    twin = build(seed)
-    fast = tune(build(seed), Variant(rng.choice(RECIPES)), inplace=rng.random() < 0.5)
+    twin, knobs = build(seed), rng.choice(RECIPES)
+    if knobs is None:
+        fast = torchmedic.optimize(build(seed))
+    else:
+        fast = tune(build(seed), Tuning(Variant(knobs)), inplace=rng.random() < 0.5)
     results = {twin: [], fast: []}
-    for step in range(16):
-        if step and rng.random() < 0.4:
-            change, value = rng.choice(CHANGES), rng.uniform(0.5, 1.5)
-            index = rng.randrange(len(twin.parts))
-            for model in results:
-                change(model.parts[index], value)
-        call, mode = rng.choice(CALLS), rng.choice([torch.no_grad, torch.enable_grad])
-        x = torch.randn(rng.randint(1, 2), WIDTH, rng.choice([3, 6, 24]), 5)
-        for model, kept in results.items():
-            torch.manual_seed(step)
-            given = x.clone()
-            with mode() if model is fast else torch.no_grad():
-                kept.append((call(model, given), given))
+    calls, modes = rng.sample(CALLS, 2), rng.sample(MODES, 2)
+    with ThreadPoolExecutor(1) as pool:
+        for step in range(20):
+            if step and rng.random() < 0.25:
+                change, value = rng.choice(CHANGES), rng.uniform(0.5, 1.5)
+                index = rng.randrange(len(twin.parts))
+                for model in results:
+                    change(model.parts[index], value)
+            call, mode = calls[rng.random() < 0.2], modes[rng.random() < 0.2]
+            x = torch.randn(rng.randint(1, 3), WIDTH, rng.choice([3, 6, 24]), 5)
+            for model, kept in results.items():
+                job = run, call, mode, model, x, step
+                kept.append(pool.submit(*job).result() if step % 3 == 2 else run(*job[1:]))
 
     # Only now, since a later call must not change an earlier output.
     for ours, theirs in zip(tensors(results[fast]), tensors(results[twin]), strict=True):
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4 * max(1, theirs.abs().max()))
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=2e-4 * max(1, theirs.abs().max().item())
+        )
+        assert ours.is_contiguous() == theirs.is_contiguous()
+        assert (ours.requires_grad, ours.is_inference()) == (
+            theirs.requires_grad,
+            theirs.is_inference(),
+        )
+    assert [(p.calls, len(p.history)) for p in fast.parts] == [
+        (p.calls, len(p.history)) for p in twin.parts
+    ]

@@ -3,12 +3,13 @@
 import signal
 import traceback
 from types import CodeType
+from typing import Any
 
 
 def handlers() -> set[CodeType]:
     """Those that are written in Python."""
     found = [signal.getsignal(number) for number in range(1, signal.NSIG)]
-    functions = [getattr(handler, "func", handler) for handler in found]
+    functions: list[Any] = [getattr(handler, "func", handler) for handler in found]
     return {function.__code__ for function in functions if hasattr(function, "__code__")}
 
 

@@ -265,7 +265,7 @@ class State:
         kind = type(value)
         self.guards.append(Guard(Kind.TYPE, value, ABSENT, [kind], name))
         self._pending.append((kind, name, 0))
-        items = []
+        items: list[Any] = []
         if issubclass(base, dict):
             self._add_dict(value, name)
             items += self.guards[-1].expected

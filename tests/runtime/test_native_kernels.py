@@ -140,7 +140,7 @@ def missing_library():
 
 def test_without_the_library_the_knob_is_skipped_with_the_reason(monkeypatch):
     monkeypatch.setattr(library, "load", missing_library)
-    assert "not built" in skipped(residual_net(), FAST | NATIVE)
+    assert "not built" in skipped(residual_net(), NATIVE)
 
 
 def test_a_model_in_another_float_type_is_skipped():

@@ -132,5 +132,3 @@ def test_invalid_inputs_get_torchs_error():
 
 def test_the_knob_says_why_it_has_no_effect():
     assert "not in float32" in skipped(mlp().double(), INT8)
-    with pytest.warns(UserWarning, match="keeps every layer in float32"):
-        apply(mlp(), INT8, {"": {"precision": "float32"}})

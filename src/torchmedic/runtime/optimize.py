@@ -12,6 +12,7 @@ from torchmedic.graph.options import Options
 from torchmedic.runtime import interception
 from torchmedic.runtime.context import Policy
 from torchmedic.runtime.fork import end_threads_before_fork
+from torchmedic.runtime.generation import take_generation
 from torchmedic.runtime.model import Runtime, runtime_of, site_of
 from torchmedic.runtime.stats import Stats
 
@@ -67,6 +68,7 @@ def optimize(
         raise TorchmedicError("the model has a recipe already", "optimize the original model")
     if not runtime or (runtime.context.options, runtime.context.policy) != (options, policy):
         end_threads_before_fork()
+        take_generation()
         Runtime(model, options, policy).adopt(replacing=True)
     return model
 
@@ -92,7 +94,8 @@ def optimize_all(options: Options, policy: Policy) -> None:
     _for_all[:] = [(options, policy)]
     if not is_watching:
         end_threads_before_fork()
-        interception.watch(_adopt, lambda _: ["forward"])
+        take_generation(of_all_models=True)
+        interception.watch(_adopt, lambda _: ["forward"], lambda _: take_generation())
 
 
 def _adopt(call: interception.Call) -> Any:

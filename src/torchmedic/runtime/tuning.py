@@ -18,6 +18,7 @@ from torchmedic.runtime.context import Policy
 from torchmedic.runtime.copying import RECIPE_ATTRIBUTE, faithful_copy
 from torchmedic.runtime.denormals import flush_denormals, require_flush
 from torchmedic.runtime.fork import end_threads_before_fork
+from torchmedic.runtime.generation import take_generation
 from torchmedic.runtime.knobs import bucket, dtype, fastpath, graphs, weights
 from torchmedic.runtime.model import Runtime, runtime_of
 from torchmedic.runtime.stats import warn
@@ -76,6 +77,7 @@ def install(root: nn.Module, tuning: Tuning) -> Runtime:
     """Take the calls of `root`. `skipped` of the result names the knobs that can have no effect."""
     _require_layers(root, tuning.variant)
     end_threads_before_fork()
+    take_generation()
     runtime = Runtime(root, Options.of(tuning.variant), tuning.policy, tuning.name)
     runtime.adopt(replacing=True)
     runtime.wants_graphs, runtime.follows_a_recipe = False, True

@@ -1,0 +1,60 @@
+"""Quicker forms of the logits processors that search or sort the whole vocabulary each time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from torchmedic.runtime.generation.stock import is_stock
+
+# By class: the attribute that has the banned tokens, and whether they are banned at this length.
+_BANS: dict[str, tuple[str, Callable[[Any, int], bool]]] = {
+    "MinLengthLogitsProcessor": ("eos_token_id", lambda own, length: length < own.min_length),
+    "MinNewTokensLengthLogitsProcessor": (
+        "eos_token_id",
+        lambda own, length: length - own.prompt_length_to_skip < own.min_new_tokens,
+    ),
+    "SuppressTokensAtBeginLogitsProcessor": (
+        "begin_suppress_tokens",
+        lambda own, length: length == own.begin_index,
+    ),
+    "SuppressTokensLogitsProcessor": ("suppress_tokens", lambda own, length: True),
+}
+
+
+def quicker(processor: Any) -> Any:
+    name = type(processor).__name__
+    if name in _BANS and is_stock(type(processor).__call__):
+        return _Ban(processor, *_BANS[name])
+    if name == "TopPLogitsWarper" and is_stock(type(processor).__call__):
+        return _TopP(processor)
+    return processor
+
+
+@dataclass
+class _Ban:
+    theirs: Any
+    attribute: str
+    applies: Callable[[Any, int], bool]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not self.applies(self.theirs, input_ids.shape[-1]):
+            return scores.clone()
+        banned = getattr(self.theirs, self.attribute).flatten().long()
+        banned = banned[(banned >= 0) & (banned < scores.shape[-1])]
+        return scores.index_fill(-1, banned.to(scores.device), -math.inf)
+
+
+@dataclass
+class _TopP:
+    """Sorts only the tokens that top-k has left."""
+
+    theirs: Any
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        columns = (scores != -math.inf).any(0).nonzero().squeeze(1)
+        if self.theirs.filter_value != -math.inf or not 0 < len(columns) < scores.shape[-1]:
+            return self.theirs(input_ids, scores)
+        return scores.index_copy(1, columns, self.theirs(input_ids, scores[:, columns]))

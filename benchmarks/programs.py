@@ -23,7 +23,7 @@ FOLDER = Path(__file__).resolve().parent / "everyday"
 RUN = [str(Path(sys.executable).with_name("torchmedic")), "run", "--"]
 
 # Each with its size. Those that must gain are sized for a plain run within `PLAIN_SECONDS`.
-MUST_GAIN = {"classify": 500, "embed": 300, "generate": 20, "transcribe": 40, "label_photos": 300}
+MUST_GAIN = {"classify": 550, "embed": 150, "generate": 28, "transcribe": 28, "label_photos": 320}
 MUST_NOT_LOSE = {"one_call": 1, "train": 2000, "no_torch": 1}
 SIZES = MUST_GAIN | MUST_NOT_LOSE | {"server": 100_000}
 
@@ -113,11 +113,11 @@ def measure(name: str, size: int, pairs: int, misses: list[str]) -> float:
 
 
 def measure_server(requests: int, misses: list[str]) -> None:
-    print(f"\nThe server's MiB after each tenth of {requests} requests:")
+    print(f"\nThe server's MiB after each tenth of {requests} requests:\n")
     for label, prefix in (("plain", []), ("run", RUN)):
         outcome = launch(prefix, "server", requests)
         sizes = list(map(int, outcome.output.split()))
-        print(f"  {label:5}", *sizes, f"in {outcome.seconds:.0f} s", flush=True)
+        print(f"- {label}:", *sizes, f"in {outcome.seconds:.0f} s", flush=True)
         if prefix and max(sizes) > MOST_GROWTH * sizes[0]:
             misses.append(f"the server grows from {sizes[0]} to {max(sizes)} MiB")
 
@@ -149,7 +149,8 @@ def main() -> None:
                 misses.append(f"the mean speed-up is under {LEAST_MEAN_SPEEDUP}x")
         if requests:
             measure_server(requests, misses)
-    print("", *(f"Missed: {miss}" for miss in misses), sep="\n")
+    for miss in misses:
+        print(f"\n**Missed**: {miss}.")
     sys.exit(bool(misses))
 
 

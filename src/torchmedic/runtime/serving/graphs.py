@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.core.heap import trim_heap
 from torchmedic.graph.ir import NoGraph
 from torchmedic.graph.trace.objects import Flat
 from torchmedic.graph.trace.record import Recording
+from torchmedic.kernels.native import executor
 from torchmedic.runtime.context import MISMATCH, Context, ModuleCall, run_plain
 from torchmedic.runtime.serving.checks import Mismatch, is_half
 from torchmedic.runtime.serving.kinds import FREE_ATTEMPTS, Kind
@@ -26,6 +28,8 @@ from torchmedic.runtime.serving.version import Version
 _MAX_KINDS = 32
 # Roughly what a graph costs for each module in it.
 _SECONDS_PER_MODULE = 1e-3
+# Where both the Python and the graph make a call this long, each first frees the other's memory.
+_LARGE_CALL_SECONDS = 0.02
 _CHANGED = "it changed while its graph was checked"
 
 # One graph is made at a time, by the call that is here. No call waits, so none can hang.
@@ -161,6 +165,8 @@ class Graphs:
         """The exact graph is checked first, then the lossy one, and the exact if that fails."""
         context = self.context
         trace = run_plain(recording.trace, self._place_of, kind.varying)
+        if kind.used > _LARGE_CALL_SECONDS:
+            trim_heap()
         version = Version(trace, context, self._had_backward.set)
         while True:
             if (results := version.run(recording.arguments.leaves)) is None:
@@ -183,10 +189,14 @@ class Graphs:
     ) -> Any:
         version, results = found
         recording = Recording(call.function, call.module, arguments)
+        if graph_seconds > _LARGE_CALL_SECONDS:
+            executor.spare_workspaces.clear()
         start = perf_counter()
         output = run_plain(call.function, call.module, *call.args, **call.kwargs)
         python_seconds, reason = perf_counter() - start, "its graph had to be made again"
         try:
+            if graph_seconds > _LARGE_CALL_SECONDS:
+                trim_heap()
             self.context.counts.checked += 1
             if version.lowered.weights.hold(thorough=True):
                 _check(version, recording, results, output)

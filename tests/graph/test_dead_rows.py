@@ -103,3 +103,23 @@ def test_whatever_is_read_is_right(read, hidden):
         with torch.no_grad():
             torch.testing.assert_close(model(x, mask), twin(x, mask))
     assert torchmedic.stats(model).whole == 5
+
+
+class LateMask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 8)
+
+    def forward(self, x, visible):
+        mask = torch.zeros(x.shape[0], 1, 1, x.shape[1], dtype=torch.bool)
+        mask[..., 0] = True
+        heads = self.project(x).view(*x.shape[:2], 2, 4).transpose(1, 2)
+        mask[:, 0, 0] |= visible
+        return F.scaled_dot_product_attention(x.view_as(heads), heads, heads, mask)
+
+
+def test_a_mask_that_is_finished_late_hides_nothing_too_early():
+    torch.manual_seed(0)
+    only_the_first = torch.zeros(2, 6, dtype=torch.bool)
+    masks = only_the_first, only_the_first, *(torch.rand(2, 6) < 0.7 for _ in range(3))
+    served_alike(LateMask(), [{"x": torch.randn(2, 6, 8), "visible": each} for each in masks])

@@ -155,7 +155,8 @@ def trade_blocks(run: Run) -> list[Block]:
         if problem := row.get("problem") or result.reason:
             problems.append(f"{_label(run, row)} was not measured in full: {problem}.")
     title = "Speed against score, from one launch each, with 95% intervals"
-    columns = ["precision", "speed", "weights", scoring["metric"], f"worst {scoring['sample']}"]
+    columns = ["precision", "speed", "weights read", scoring["metric"]]
+    columns.append(f"worst {scoring['sample']}")
     return [_kept_wide(run), Table(title, columns, table), Text("", problems)]
 
 

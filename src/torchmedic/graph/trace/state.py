@@ -9,6 +9,7 @@ import builtins
 import contextvars
 import functools
 import gc
+import inspect
 import logging
 import sys
 import types
@@ -205,6 +206,8 @@ class State:
                 continue
             if steps:
                 self._waiting[name].append(value)
+            elif issubclass(type(value), functools.partial) and inspect.isbuiltin(value.func):
+                require_harmless(value.func)  # Its calls are not announced.
             if id(value) not in self.seen:
                 self._add_object(value, name, steps)
             elif not steps:
@@ -278,13 +281,7 @@ class State:
         self._pending += [(item, name, steps) for item in items]
         if steps:
             self._unnamed_items[id(value)] = items
-        if (
-            base is functools.partial
-            and type(value.func) is types.BuiltinFunctionType
-            and not steps
-        ):
-            require_harmless(value.func)  # Its calls are not announced.
-        elif base is weakref.ref:
+        if base is weakref.ref:
             self._add_call(value, ABSENT, name)
         elif base is _LRU_CACHE:
             self._add_cache(value, name)

@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import enum
 import functools
 import itertools
 import logging
@@ -83,9 +84,16 @@ def set_gain(state):
 
 
 # How to make some state, how to read a number from it, and how to change that.
+def member_with_gain():
+    member = enum.Enum("Mode", "FAST").FAST
+    member.gain = 1.0
+    return member
+
+
 STATES = {
     "attribute": (lambda: Holder(gain=1.0), gain_of, set_gain),
     "slot": (Slots, gain_of, set_gain),
+    "enum member": (member_with_gain, gain_of, set_gain),
     "class attribute": (
         lambda: type("C", (), {"gain": 1.0})(),
         gain_of,
@@ -263,6 +271,8 @@ EFFECTS = [
     leaves_a_tensor_in_its_class,
     lambda self, x: print("called", x.shape),
     lambda self, x: self.write("called\n"),
+    lambda self, x: list(map(print, ["called"])),
+    lambda self, x: functools.partial(print, "called")(),
     lambda self, x: list(map(self.sizes.append, [1])),
     lambda self, x: warnings.warn("called", stacklevel=1),
     lambda self, x: self.counter.update("a"),

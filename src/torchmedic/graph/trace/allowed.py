@@ -1,5 +1,6 @@
 """What a call may do and still become a graph. Anything else may have effects."""
 
+import builtins
 import contextvars
 import enum
 import re
@@ -47,6 +48,9 @@ _TORCH_GETTER = re.compile(r"(^|_)(get|is|has|are|len|check)(_|[A-Z])|^_cuda_is"
 _TORCH_SETTERS = re.compile(
     r"autocast|_set_grad_enabled|torch_function_stack|^__e(nter|xit)__$|_log_api_usage"
 )
+
+# These call a function from C, where a profiler is not told of it.
+_TAKE_FUNCTIONS = {"map", "filter", "iter", "sorted", "sort", "partial", "reduce", "starmap"}
 
 # No call can change these.
 IMMUTABLE = (
@@ -98,3 +102,14 @@ def require_harmless(builtin: Any) -> None:
     where = module or type(owner).__name__
     called = name if where == "builtins" else f"{where.lstrip('_')}.{name}"
     raise NoGraph(f"it calls {called}", may_pass=True)
+
+
+def require_no_hidden_calls(code: types.CodeType, namespace: dict[str, Any]) -> None:
+    """With the likes of `map(print, rows)`, every builtin that is named counts as called."""
+    if _TAKE_FUNCTIONS.isdisjoint(code.co_names):
+        return
+    values = [namespace.get(name, vars(builtins).get(name)) for name in code.co_names]
+    modules = [vars(each) for each in values if type(each) is types.ModuleType]
+    for value in (*values, *(each.get(name) for each in modules for name in code.co_names)):
+        if type(value) is types.BuiltinFunctionType:
+            require_harmless(value)

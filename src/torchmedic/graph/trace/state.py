@@ -7,6 +7,7 @@ instruction runs, so the guards describe the state from before the call.
 
 import builtins
 import contextvars
+import enum
 import functools
 import gc
 import inspect
@@ -29,6 +30,7 @@ from torchmedic.graph.trace.allowed import (
     TRUSTED_MODULES,
     is_immutable,
     require_harmless,
+    require_no_hidden_calls,
 )
 from torchmedic.graph.trace.lookups import LOOKUPS
 
@@ -105,6 +107,8 @@ class State:
             self._add_closure(function)
         if str(namespace.get("__name__")).partition(".")[0] not in TRUSTED_MODULES:
             self._add_globals(code, namespace)
+        if _is_users(namespace):
+            require_no_hidden_calls(code, namespace)
         self._follow()
 
     def add_lookup(self, owner: Any, name: str) -> None:
@@ -186,7 +190,9 @@ class State:
                     if is_new:
                         self._owned.append(value)
                         # A module of settings may be handed to any function.
-                        self._pending.append((value if _is_users(value) else type(value), name, 0))
+                        self._pending.append(
+                            (value if _is_users(vars(value)) else type(value), name, 0)
+                        )
                     if id(vars(value)) not in visited:
                         visited.add(id(vars(value)))
                         found.append(vars(value))
@@ -203,6 +209,8 @@ class State:
             value, name, steps = self._pending.pop()
             if is_immutable(value):
                 self._owned.append(value)
+                if issubclass(type(value), enum.Enum) and id(vars(value)) not in self.seen:
+                    self._add_attributes(value, steps)
                 continue
             if steps:
                 self._waiting[name].append(value)
@@ -388,11 +396,8 @@ def _is_followed(value: Any) -> bool:
     return c_base(kind) in _FOLLOWED
 
 
-def _is_users(module: Any) -> bool:
-    package, file = (
-        str(vars(module).get("__name__")).partition(".")[0],
-        vars(module).get("__file__"),
-    )
+def _is_users(namespace: dict[str, Any]) -> bool:
+    package, file = str(namespace.get("__name__")).partition(".")[0], namespace.get("__file__")
     return package not in LIBRARIES and "-packages" not in str(file)
 
 

@@ -126,6 +126,9 @@ def _tensor_copies(model: nn.Module, independent: bool) -> Memo:
         # deepcopy refuses tensors that are part of an autograd graph, and some sparse ones.
         if type(value) is Tensor and (not value.is_leaf or value.layout != torch.strided):
             memo[id(value)] = value.detach().clone()
+    for buffer in model.buffers() if independent else ():
+        if buffer.layout == torch.strided and buffer.is_shared():
+            memo[id(buffer)] = buffer.detach()
     for weight in _shared_weights(model):
         # Shared memory is there so that others may write to it.
         is_shared = not independent or (weight.layout == torch.strided and weight.is_shared())

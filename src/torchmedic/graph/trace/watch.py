@@ -86,7 +86,7 @@ class Watch:
 
     def _note_builtin(self, frame: FrameType, builtin: Any) -> None:
         name = builtin.__name__
-        if name.startswith(_NESTED_PATH) or (
+        if name == _NESTED_PATH or (
             name in _FUSED_LAYERS and frame.f_locals.get("merged_mask") is not None
         ):
             raise NoGraph("torch's fused transformer layer has its own way with a mask")

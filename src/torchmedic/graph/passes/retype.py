@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.graph.ir import KEEP, Graph, Meta, Node
+from torchmedic.graph.ir import KEEP, Graph, Meta, Node, substitute
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -21,16 +21,16 @@ def retype(
         return graph.add("torch", node, dtype, target=Tensor.to, name="to", meta=meta)
 
     def converted(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(converted, value))
-        if type(value) is Node and value.is_tensor and value.meta.dtype in old:
-            return cast(value, new)
-        return new if isinstance(value, torch.dtype) and value in old else value
+        if isinstance(value, torch.dtype):
+            return new if value in old else value
+        return substitute(
+            value, lambda n: cast(n, new) if n.is_tensor and n.meta.dtype in old else n
+        )
 
     def change(node: Node) -> Any:
         if node.op not in ("torch", "result"):
             return KEEP
-        node.args = converted(node.args)
+        node.args = tuple(map(converted, node.args))
         node.kwargs = {key: converted(value) for key, value in node.kwargs.items()}
         if not (isinstance(node.meta, Meta) and node.meta.dtype in old):
             return KEEP

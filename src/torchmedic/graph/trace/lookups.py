@@ -10,6 +10,7 @@ from typing import Any
 
 # A profiler sees that these are called, but not the name that they get, which may be computed.
 LOOKUPS = ("getattr", "hasattr", "setattr")
+_ORIGINALS = {name: vars(builtins)[name] for name in LOOKUPS}
 _undo: list[Callable[[], None]] = []
 
 
@@ -31,7 +32,6 @@ def announced_lookups(listener: Callable[[Any, str], None]) -> Iterator[None]:
     stopped at its first effect.
     """
     thread = threading.get_ident()
-    originals = {name: vars(builtins)[name] for name in LOOKUPS}
 
     def announcing(builtin: Any) -> Any:
         def lookup(owner: Any, name: str, /, *rest: Any) -> Any:
@@ -42,8 +42,8 @@ def announced_lookups(listener: Callable[[Any, str], None]) -> Iterator[None]:
         return lookup
 
     try:
-        _undo.append(lambda: vars(builtins).update(originals))
-        vars(builtins).update({name: announcing(each) for name, each in originals.items()})
+        _undo.append(lambda: vars(builtins).update(_ORIGINALS))
+        vars(builtins).update({name: announcing(each) for name, each in _ORIGINALS.items()})
         if gc.isenabled():
             _undo.append(gc.enable)
             gc.disable()

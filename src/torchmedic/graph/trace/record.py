@@ -127,9 +127,11 @@ class Recording:
             takes_back_all = threading.active_count() == 1 and not signals.handlers()
         except Exception as error:
             signals.raise_if_signalled(error)
-            raise _Raised(type(error).__name__) from None
+            raise watch.fault or _Raised(type(error).__name__) from None
         finally:
             tracer.numbers.graph = None
+            while torch._C._len_torch_function_stack():  # An interrupt may have left it on.
+                torch._C._pop_torch_function_stack()
             stored = [(guard, _entries(guard)) for guard in state.changes()]
             for guard, _ in stored:
                 _restore(guard, lambda value: takes_back_all or _holds_traced(tracer, value))

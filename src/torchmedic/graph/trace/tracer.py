@@ -41,6 +41,7 @@ class Tracer(TorchFunctionMode):
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._sizes: dict[tuple[Node, int], Any] = {}
         self._opened: dict[Any, Any] = {}
+        self._has_result = False
 
     def add_input(self, position: int, value: Any, varies: bool) -> Any:
         """What the traced call gets in place of `value`."""
@@ -76,7 +77,7 @@ class Tracer(TorchFunctionMode):
         if opened := self._open(function):
             with self:
                 return opened(*args, **(kwargs or {}))
-        self._watch.paused = True
+        self._watch.paused, self._has_result = True, False
         try:
             return self._record(function, args, kwargs or {})
         except NoGraph as objection:
@@ -84,6 +85,8 @@ class Tracer(TorchFunctionMode):
             self.objection = objection
             raise
         except Exception as error:  # The Python may catch it and go on, which is a branch.
+            if self._has_result:  # So the fault is ours.
+                self._watch.fault = error
             self.objection = NoGraph(f"an operator raises {type(error).__name__}")
             raise
         finally:
@@ -134,6 +137,7 @@ class Tracer(TorchFunctionMode):
                 raise NoGraph("it writes to a tensor that was there before the call")
         real_args, real_kwargs = substitute((node_args, node_kwargs), given.__getitem__)
         result = function(*real_args, **real_kwargs)
+        self._has_result = True
         node = self.graph.add(
             "torch",
             *node_args,

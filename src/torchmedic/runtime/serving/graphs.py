@@ -32,8 +32,8 @@ _SECONDS_PER_MODULE = 1e-3
 _LARGE_CALL_SECONDS = 0.02
 _CHANGED = "it changed while its graph was checked"
 
-# One graph is made at a time, by the call that is here. No call waits, so none can hang.
-_learner: dict[None, object] = {}
+# One graph is made at a time, by the thread that is here. No call waits, so none can hang.
+_learner: dict[None, int] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_learner.clear)
 
@@ -79,13 +79,12 @@ class Graphs:
             return self._check_again(call, kind, arguments, found, perf_counter() - start)
         # Watching a call would end the program's own profiler.
         if kind.may_learn and sys.getprofile() is None:
-            try:
-                # Unlike a lock, this is never left held, wherever an interrupt comes.
-                if _learner.setdefault(None, call) is call:
+            # Unlike a lock, this is taken again by a thread that an interrupt has left here.
+            if _learner.setdefault(None, threading.get_ident()) == threading.get_ident():
+                try:
                     return self._learn(call, kind, arguments)
-            finally:
-                if _learner.get(None) is call:
-                    del _learner[None]
+                finally:
+                    _learner.clear()
         return self._run_python(call, kind)
 
     def _kind_of(self, call: ModuleCall, arguments: Flat, credit: float) -> Kind | None:

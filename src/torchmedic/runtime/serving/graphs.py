@@ -78,13 +78,11 @@ class Graphs:
         if found:
             return self._check_again(call, kind, arguments, found, perf_counter() - start)
         # Watching a call would end the program's own profiler.
-        if kind.may_learn and sys.getprofile() is None:
-            # Unlike a lock, this is taken again by a thread that an interrupt has left here.
-            if _learner.setdefault(None, threading.get_ident()) == threading.get_ident():
-                try:
-                    return self._learn(call, kind, arguments)
-                finally:
-                    _learner.clear()
+        if kind.may_learn and sys.getprofile() is None and _becomes_the_learner():
+            try:
+                return self._learn(call, kind, arguments)
+            finally:
+                _learner.clear()
         return self._run_python(call, kind)
 
     def _kind_of(self, call: ModuleCall, arguments: Flat, credit: float) -> Kind | None:
@@ -255,6 +253,11 @@ class Graphs:
                 "so a generated text may part at a near tie",
                 "note",
             )
+
+
+def _becomes_the_learner() -> bool:
+    """Unlike a lock, the place is taken again by a thread that an interrupt has left in it."""
+    return _learner.setdefault(None, threading.get_ident()) == threading.get_ident()
 
 
 def _check(version: Version, recording: Recording, results: list[Any], output: Any) -> None:

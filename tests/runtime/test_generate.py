@@ -29,7 +29,7 @@ DECODERS = {
     "falcon": {},
 }
 SEQUENCE_TO_SEQUENCE = {
-    "t5": {"d_kv": 8, "d_ff": 24, "decoder_start_token_id": 0},
+    "t5": {"num_decoder_layers": 1, "d_kv": 8, "d_ff": 24, "decoder_start_token_id": 0},
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8},
 }
 PROMPTS = torch.tensor([[0, 0, 0, 5, 9], [7, 21, 3, 14, 11], [0, 4, 4, 8, 17]])

@@ -112,7 +112,7 @@ class _Scheduler:
                 is_real = node.meta.dtype.is_floating_point
             computed = torch.float32 if is_real and node.op not in _ON_INTEGERS else torch.int64
             head = FUNCTIONS.index(node.op), computed, stored(node.meta.dtype), activation
-            return "elementwise", [*head, *node.args]
+            return "elementwise", [*head, node.kwargs.get("sized_as", -1), *node.args]
         if node.op == "matmul":
             return node.op, [*node.args, activation]
         if node.op == "packed_linear":

@@ -313,19 +313,21 @@ static int64_t stored_count(const struct value *value) {
     return count;
 }
 
-/* (function, type computed in, type of the result, activation, inputs...) */
+/* (function, type computed in, type of the result, activation, the number of an input that must
+ * not be broadcast or -1, inputs...) */
 OPERATOR(elementwise) {
     struct walk walk = {.function = (int)integer(in[0]),
-                        .inputs = (int)count - 4,
+                        .inputs = (int)count - 5,
                         .in_floats = integer(in[1]) == FLOAT32,
                         .activation = pointer(in[3])};
     struct value shape = {0}, values[INPUTS + 1];
     REQUIRE(walk.inputs <= INPUTS);
     for (int i = 0; i < walk.inputs; i++)
-        TRY(broadcast_sizes(&shape, in[4 + i]));
+        TRY(broadcast_sizes(&shape, in[5 + i]));
+    REQUIRE(integer(in[4]) < 0 || has_sizes_of(in[5 + integer(in[4])], &shape));
     int largest = 1;
     for (int i = 1; i <= walk.inputs; i++) {
-        values[i] = *in[3 + i];
+        values[i] = *in[4 + i];
         TRY(expand_to(&values[i], &shape));
         if (stored_count(&values[i]) > stored_count(&values[largest]))
             largest = i;

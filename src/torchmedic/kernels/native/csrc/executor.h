@@ -117,6 +117,7 @@ enum status read_tensor(const void *object, struct value *out);
 
 void memory_order(const struct value *value, int *order);
 int is_dense(const struct value *value, const int *order);
+int has_sizes_of(const struct value *value, const struct value *shape);
 /* Widens the sizes of `shape` so that `other` broadcasts to them. */
 enum status broadcast_sizes(struct value *shape, const struct value *other);
 /* Gives `value` the sizes of `shape`, by strides of zero. */

@@ -78,9 +78,7 @@ enum status allocate_in_place(struct frame *frame, struct value *value, const in
     if (frame->spare_slot < 0)
         return allocate(frame, value, order, RESULT);
     const struct value *spare = &frame->slots[frame->spare_slot];
-    int alike = spare->type == value->type && spare->rank == value->rank &&
-                !memcmp(spare->sizes, value->sizes, (size_t)value->rank * sizeof(int64_t)) &&
-                is_dense(spare, order);
+    int alike = spare->type == value->type && has_sizes_of(spare, value) && is_dense(spare, order);
     for (int64_t index = 0; alike && index < frame->buffer_count; index++) {
         struct buffer *buffer = &frame->buffers[index];
         if (buffer->owner == frame->spare_slot && buffer->start == spare->data) {
@@ -115,6 +113,11 @@ int is_dense(const struct value *value, const int *order) {
         stride *= value->sizes[d];
     }
     return 1;
+}
+
+int has_sizes_of(const struct value *value, const struct value *shape) {
+    return value->rank == shape->rank &&
+           !memcmp(value->sizes, shape->sizes, (size_t)shape->rank * sizeof(int64_t));
 }
 
 enum status to_dense(struct frame *frame, struct value *out, const struct value *source, int type,

@@ -15,9 +15,10 @@ static enum status allocate_with_residual(struct frame *frame, struct value *out
     *residual = NULL;
     if (given->type == NO_TYPE)
         return allocate(frame, out, order, RESULT);
-    struct value expanded = *given, dense;
-    TRY(expand_to(&expanded, out));
-    TRY(to_dense(frame, &dense, &expanded, FLOAT32, order, TEMPORARY));
+    /* The Python may have added into the residual, and torch would not broadcast that. */
+    REQUIRE(has_sizes_of(given, out));
+    struct value dense;
+    TRY(to_dense(frame, &dense, given, FLOAT32, order, TEMPORARY));
     *residual = floats(&dense);
     return allocate_in_place(frame, out, order);
 }

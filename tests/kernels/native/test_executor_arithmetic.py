@@ -116,7 +116,7 @@ def test_functions_of_any_two_numbers_give_torchs_bits(name, dtype):
     numbers = [0, 1e-40, 6e-8, 0.3, 1, 3, 65504, 3e38, math.inf, math.nan]
     x = torch.tensor(numbers + [-each for each in numbers]).to(dtype)
     expected = getattr(torch, name)(x[:, None], x)
-    head = FUNCTIONS.index(name), torch.float32, expected.dtype, None
+    head = FUNCTIONS.index(name), torch.float32, expected.dtype, None, -1
     assert_near(operate("elementwise", *head, x[:, None], x), expected.double(), 0)
 
 
@@ -127,6 +127,22 @@ def test_copies_of_random_shapes_into_another_order_are_exact():
         order, dtype = rng.sample(range(3), 3), rng.choice([torch.float32, *FLOATS])
         output = on_some_threads(rng, "arrange", x, dtype, *order)
         assert torch.equal(output, x.to(dtype)) and output.permute(order).is_contiguous()
+
+
+def test_pools_of_random_shapes_match_float64():
+    rng = random.Random(3)
+    for _ in range(DRAWS):
+        x = torch.randn(2, rng.choice(CHANNELS), rng.randint(4, 40), rng.randint(4, 9))
+        x[0, 0, 1, 1] = math.nan
+        sizes, strides = ([rng.randint(1, 4) for _ in range(2)] for _ in range(2))
+        settings = sizes, strides, [rng.randint(0, size // 2) for size in sizes]
+        is_average, counts_padding, ceil_mode = flags = [rng.random() < 0.5 for _ in range(3)]
+        windows = [each for axis in zip(*settings, strict=True) for each in axis]
+        if is_average:
+            expected = F.avg_pool2d(x.double(), *settings, ceil_mode, counts_padding)
+        else:
+            expected = F.max_pool2d(x.double(), *settings, ceil_mode=ceil_mode)
+        assert_near(on_some_threads(rng, "pool", x, *flags, *windows), expected, 1e-6)
 
 
 def draw_mask(rng, batch, heads, queries, keys):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from torchmedic.graph.decompose.builder import (
+    HALVES,
+    NARROW_INTEGERS,
     Builder,
     dimension,
     integers,
@@ -21,6 +23,7 @@ from torchmedic.kernels.native.executor import FLOATS, REDUCTIONS, TYPES
 from torchmedic.kernels.operation import Activation
 
 RELU, TANH, SIGMOID, SILU = map(Activation, ("relu", "tanh", "sigmoid", "silu"))
+_REDUCED = (*FLOATS, torch.int64)
 
 
 @rule("add", "sub", "rsub")
@@ -31,14 +34,28 @@ def _add(b: Builder, input: Any, other: Any, alpha: Any = 1) -> Node:
     return b.elementwise(b.name, input, other)
 
 
-@rule("mul", "minimum", "maximum", "eq", "ne", "lt", "le")
+@rule("mul", "minimum", "maximum")
 def _binary(b: Builder, input: Any, other: Any) -> Node:
     return b.elementwise(b.name, input, other)
 
 
-@rule("gt", "ge")
-def _greater(b: Builder, input: Any, other: Any) -> Node:
-    return b.elementwise("lt" if b.name == "gt" else "le", other, input)
+def _example(value: Any) -> Any:
+    """What torch promotes as it does `value`."""
+    if is_tensor(value):
+        return torch.empty([0] * value.meta.rank, dtype=value.meta.dtype, device="cpu")
+    return traced(value)
+
+
+@rule("eq", "ne", "lt", "le", "gt", "ge")
+def _compare(b: Builder, input: Any, other: Any) -> Node:
+    """torch compares in the operands' common type, so that a float16 of 0.1 equals 0.1."""
+    require(b.result.dtype is torch.bool and (is_tensor(other) or is_number(other)))
+    common = torch.result_type(_example(input), _example(other))
+    if common in (*HALVES, *NARROW_INTEGERS):
+        input, other = b.rounded(input, common), b.rounded(other, common)
+    if b.name in ("gt", "ge"):
+        return b.elementwise("lt" if b.name == "gt" else "le", other, input)
+    return b.elementwise(b.name, input, other)
 
 
 @rule("div", "true_divide", "floor_divide")
@@ -57,12 +74,14 @@ def _reciprocal(b: Builder, input: Node, other: Any = None) -> Node:
 
 @rule("addcmul")
 def _addcmul(b: Builder, input: Node, tensor1: Node, tensor2: Node) -> Node:
-    return b.elementwise("add", input, b.elementwise("mul", tensor1, tensor2))
+    require(b.result.dtype in FLOATS)
+    return b.elementwise("multiply_add", tensor1, tensor2, input)
 
 
 @rule("bitwise_and", "bitwise_or", "logical_and", "logical_or")
 def _logic(b: Builder, input: Any, other: Any) -> Node:
     if b.name.startswith("logical"):
+        require(b.result.dtype is torch.bool and not b.graph.current.writes)
         input, other = (b.cast(each, torch.bool) for each in (input, other))
     return b.elementwise(b.name.partition("_")[2], input, other)
 
@@ -110,11 +129,12 @@ def _masked_fill(b: Builder, input: Node, mask: Node, value: Any) -> Node:
     return b.elementwise("where", mask, value, input)
 
 
-@rule("clamp", "clip", "clamp_min", "hardtanh")
+@rule("clamp", "clip", "clamp_min")
 def _clamp(b: Builder, input: Node, min: Any = None, max: Any = None) -> Node:
     limits = -math.inf if min is None else min, math.inf if max is None else max
     if is_float(input) and all(type(each) in (int, float) and each == each for each in limits):
         return _activate(b, input, Activation("hardtanh", tuple(map(float, limits))))
+    require(None in (min, max) or not b.graph.current.writes)
     result = input if min is None else b.elementwise("maximum", input, min)
     return result if max is None else b.elementwise("minimum", result, max)
 
@@ -127,6 +147,12 @@ def _activate(b: Builder, input: Node, activation: Activation) -> Node:
 @rule("relu", "sigmoid", "tanh", "silu", "hardswish", "hardsigmoid")
 def _activation(b: Builder, input: Node) -> Node:
     return _activate(b, input, Activation(b.name))
+
+
+@rule("hardtanh")
+def _hardtanh(b: Builder, input: Node, min_val: Any = -1, max_val: Any = 1) -> Node:
+    require(is_float(input))
+    return _clamp(b, input, min_val, max_val)
 
 
 @rule("relu6")
@@ -150,12 +176,8 @@ def _reduce(
 ) -> Node:
     rank = input.meta.rank
     dims = range(rank) if dim is None else [dimension(each, rank) for each in integers((dim,))]
-    require(
-        dims and 0 not in input.meta.shape and b.result.dtype in (*FLOATS, torch.int64, torch.bool)
-    )
-    require(b.name in ("all", "any") or b.result.dtype is not torch.bool)
-    bits = sum(1 << each for each in dims)
-    return b.add("reduce", REDUCTIONS.index(b.name), b.cast(input, b.result.dtype), bits, keepdim)
+    require(b.result.dtype in ((torch.bool,) if b.name in ("all", "any") else _REDUCED))
+    return b.reduce(b.name, b.cast(input, b.result.dtype), dims, keepdim)
 
 
 @rule("min", "max")
@@ -163,26 +185,24 @@ def _extreme(b: Builder, input: Node, other: Any = None) -> Node:
     if other is not None:
         require(is_tensor(other))
         return b.elementwise(f"{b.name}imum", input, other)
-    require(b.name == "max" and input.meta.rank and input.meta.dtype in (*FLOATS, torch.int64))
-    return b.add("reduce", REDUCTIONS.index("amax"), input, 2**input.meta.rank - 1, False)
+    require(b.name == "max" and input.meta.dtype in _REDUCED)
+    return b.reduce("amax", input, range(input.meta.rank), keepdim=False)
 
 
 @rule("adaptive_avg_pool1d", "adaptive_avg_pool2d")
 def _global_pool(b: Builder, input: Node, output_size: Any) -> Node:
-    require(all(size == 1 for size in integers((output_size,))) and 0 not in input.meta.shape)
-    rank, pooled = input.meta.rank, int(b.name[-2])
-    return b.add("reduce", REDUCTIONS.index("mean"), input, 2**rank - 2 ** (rank - pooled), True)
+    require(all(size == 1 for size in integers((output_size,))) and is_float(input))
+    return b.reduce("mean", input, range(input.meta.rank)[-int(b.name[-2]) :], keepdim=True)
 
 
 @rule("norm", "linalg_vector_norm")
 def _norm(
     b: Builder, input: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Node:
-    require(p in (2, "fro") and dim is not None and dtype is None and 0 not in input.meta.shape)
-    bits = sum(1 << dimension(each, input.meta.rank) for each in integers((dim,)))
-    require(bits)
-    squares = b.elementwise("mul", input, input)
-    return b.elementwise("sqrt", b.add("reduce", REDUCTIONS.index("sum"), squares, bits, keepdim))
+    require(p in (2, "fro") and dim is not None and dtype is None)
+    dims = [dimension(each, input.meta.rank) for each in integers((dim,))]
+    squares = b.elementwise("mul", input, input, meta=input.meta)
+    return b.elementwise("sqrt", b.reduce("sum", squares, dims, keepdim))
 
 
 def along_last(b: Builder, op: str, input: Node, dim: int) -> Node:

@@ -4,7 +4,7 @@ A rule has the signature of the torch function that it stands for, after the bui
 does not fit that signature, or for which the rule raises `Decline`, is left to torch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +13,16 @@ from torchmedic.graph.interpreter import NUMBER_FUNCTIONS
 from torchmedic.graph.ir import Graph, Meta, Node
 from torchmedic.graph.options import Options
 from torchmedic.graph.weights import Copies
-from torchmedic.kernels.native.executor import FLOATS
+from torchmedic.kernels.native.executor import FLOATS, REDUCTIONS
 from torchmedic.kernels.operation import Activation
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
+HALVES = (torch.bfloat16, torch.float16)
+# The executor computes on these in 64 bits, and drops the upper ones from the result.
+NARROW_INTEGERS = (torch.int32, torch.uint8)
+# For these functions, that is what torch gets by dropping them from the operands.
+_WRAPPING = ("add", "sub", "mul", "and", "or")
 
 
 class Decline(Exception):
@@ -42,17 +47,25 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_integer(value: Any) -> bool:
-    return type(value.meta if type(value) is Node else value) is int
+    return type(traced(value)) is int and is_number(value)
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value.meta if type(value) is Node else value, int | float)
+    number = traced(value)
+    return isinstance(number, float) or (isinstance(number, int) and fits(number, torch.int64))
+
+
+def fits(value: Any, dtype: torch.dtype) -> bool:
+    """Whether an integer type holds a tensor's values, or a number that never changes."""
+    if type(value) is Node:
+        return value.is_tensor and torch.promote_types(value.meta.dtype, dtype) is dtype
+    return bool(torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max)
 
 
 def is_float(value: Any) -> bool:
     if is_tensor(value):
         return bool(value.meta.dtype.is_floating_point)
-    return isinstance(value.meta if type(value) is Node else value, float)
+    return isinstance(traced(value), float)
 
 
 def traced(number: Any) -> Any:
@@ -80,6 +93,10 @@ class Builder:
     def __init__(self, graph: Graph, options: Options, copies: Copies) -> None:
         self.graph, self.options, self.copies = graph, options, copies
         self.add = graph.add
+        self.takes_halves = any(
+            node.op in ("input", "constant") and node.is_tensor and node.meta.dtype in HALVES
+            for node in graph.nodes
+        )
 
     @property
     def result(self) -> Meta:
@@ -117,20 +134,37 @@ class Builder:
         self,
         function: str,
         *inputs: Any,
-        dtype: torch.dtype | None = None,
+        meta: Meta | None = None,
         activation: Activation | None = None,
+        sized_as: Node | None = None,
     ) -> Node:
+        """The input `sized_as` must not be broadcast, nor one that the Python wrote to."""
         require(all(is_tensor(each) or is_number(each) for each in inputs))
-        meta = self.result._replace(dtype=dtype or self.result.dtype)
-        # The narrower integers wrap around in their own way.
-        types = [meta.dtype, *(each.meta.dtype for each in inputs if is_tensor(each))]
-        require(all(each in (*FLOATS, torch.int64, torch.bool) for each in types))
-        return self.add(function, *inputs, meta=meta, activation=activation)
+        meta, current = meta or self.result, self.graph.current
+        # As in `integers.lt_(0.5)`.
+        require(meta.dtype in (*FLOATS, torch.bool) or not any(map(is_float, inputs)))
+        if meta.dtype in NARROW_INTEGERS and function not in _WRAPPING:
+            require(all(fits(each, meta.dtype) for each in inputs))
+        sized_as = current.args[0] if current.writes else sized_as
+        kwargs = {"sized_as": inputs.index(sized_as)} if sized_as in inputs else {}
+        return self.add(function, *inputs, meta=meta, activation=activation, kwargs=kwargs)
 
     def cast(self, tensor: Node, dtype: torch.dtype) -> Node:
         if stored(tensor.meta.dtype) == stored(dtype):
             return tensor
         return self.add("copy", tensor, meta=tensor.meta._replace(dtype=dtype))
+
+    def rounded(self, value: Any, dtype: torch.dtype) -> Node:
+        """Unlike `cast`, this keeps no more bits than `dtype` has."""
+        if not is_tensor(value):
+            return self.add("full", dtype, value, meta=Meta(dtype, (), ()))
+        meta = value.meta._replace(dtype=dtype)
+        return self.add("arrange", value, dtype, *meta.order, meta=meta)
+
+    def reduce(self, name: str, tensor: Node, dims: Iterable[int], keepdim: bool) -> Node:
+        bits = sum(1 << dim for dim in dims)
+        require(bits and 0 not in tensor.meta.shape)
+        return self.add("reduce", REDUCTIONS.index(name), tensor, bits, keepdim)
 
     def slice(
         self, tensor: Node, dim: int, start: Any = None, stop: Any = None, step: Any = 1

@@ -1,16 +1,27 @@
 """Rules for products, convs, pools, norms and attention."""
 
 import math
+import re
+from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchmedic.graph.constants import derive, is_constant
-from torchmedic.graph.decompose.builder import Builder, integers, is_float, is_tensor, require, rule
+from torchmedic.graph.decompose.builder import (
+    Builder,
+    integers,
+    is_float,
+    is_tensor,
+    require,
+    rule,
+    traced,
+)
 from torchmedic.graph.decompose.views import transpose
 from torchmedic.graph.ir import Node
-from torchmedic.kernels.native.executor import FLOATS
+from torchmedic.kernels.native.executor import FLOATS, MAX_RANK
 from torchmedic.kernels.native.library import MAX_SETTING
 from torchmedic.kernels.operation import Geometry
 
@@ -73,6 +84,49 @@ def _addmm(b: Builder, input: Node, mat1: Node, mat2: Node) -> Node:
     return _linear(b, mat1, _transposed(b, mat2), input)
 
 
+@rule("baddbmm")
+def _baddbmm(
+    b: Builder, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1
+) -> Node:
+    require(not b.graph.current.writes and traced(alpha) != 0)
+    b.check("eq", b.size(batch1, 0), b.size(batch2, 0))
+    b.check("eq", alpha, 0, holds=False)
+    # With a beta of 0, torch reads only the input's sizes.
+    if b.fixed(beta) == 0:
+        addend = b.add("full", torch.float32, 0, *b.sizes(input), meta=input.meta)
+    else:
+        addend = b.elementwise("mul", input, beta, meta=input.meta)
+    product = _matmul(b, batch1, batch2)
+    return b.elementwise("multiply_add", product, alpha, addend, sized_as=product)
+
+
+@rule("einsum")
+def _einsum(b: Builder, equation: str, left: Node, right: Node) -> Node:
+    """Two operands and no ellipsis, where each letter stands once in two or three of the terms."""
+    terms = re.split(",|->", equation.replace(" ", ""))
+    require(len(terms) == 3 and "." not in equation and all(len(set(t)) == len(t) for t in terms))
+    first, second, result = terms
+    require(all("".join(terms).count(letter) > 1 for letter in first + second))
+    sizes = dict(zip(first, b.sizes(left), strict=True))
+    for letter, size in zip(second, b.sizes(right), strict=True):
+        require(traced(sizes.setdefault(letter, size)) == traced(size))
+        b.check("eq", sizes[letter], size)
+    batch = [letter for letter in result if letter in first and letter in second]
+    rows, columns = ([each for each in result if each not in term] for term in (second, first))
+    summed = [letter for letter in first if letter not in result]
+    require(len(batch) + 2 <= MAX_RANK)
+
+    def as_matrices(tensor: Node, term: str, *groups: list[str]) -> Node:
+        ordered = b.add("permute", tensor, *map(term.index, chain(batch, *groups)))
+        lengths = [reduce(partial(b.number, "mul"), map(sizes.get, g), 1) for g in groups]
+        return b.add("reshape", ordered, *map(sizes.get, batch), *lengths, meta=tensor.meta)
+
+    matrices = as_matrices(left, first, rows, summed), as_matrices(right, second, summed, columns)
+    letters = batch + rows + columns
+    product = b.add("reshape", _matmul(b, *matrices), *map(sizes.get, letters))
+    return b.add("permute", product, *map(letters.index, result))
+
+
 def _per_axis(b: Builder, setting: Any, axes: int) -> tuple[int, ...]:
     values = tuple(map(b.fixed, integers((setting,))))
     require(len(values) in (1, axes) and max(values) <= MAX_SETTING)
@@ -120,6 +174,12 @@ def _transposed_conv(
     return _product(b, input, weight, bias, geometry, transposed=True)
 
 
+def _windows(b: Builder, input: Node, size: Any, stride: Any, padding: Any) -> list[Any]:
+    require(b.options.is_native and is_float(input))
+    require(input.meta.rank == 4 and 0 not in input.meta.shape)
+    return [_per_axis(b, each, 2) for each in (size, stride or size, padding)]
+
+
 @rule("max_pool2d")
 def _max_pool(
     b: Builder,
@@ -131,17 +191,27 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Node:
-    require(
-        b.options.is_native
-        and is_float(input)
-        and input.meta.rank == 4
-        and 0 not in input.meta.shape
-    )
-    require(not ceil_mode and not return_indices and _per_axis(b, dilation, 2) == (1, 1))
-    sizes, strides, paddings = (
-        _per_axis(b, each, 2) for each in (kernel_size, stride or kernel_size, padding)
-    )
-    return b.add("max_pool", input, target=(input.meta.shape[1], sizes, strides, paddings))
+    require(not return_indices and _per_axis(b, dilation, 2) == (1, 1))
+    windows = _windows(b, input, kernel_size, stride, padding)
+    if ceil_mode:
+        return b.add("pool", input, False, False, True, *chain(*zip(*windows, strict=True)))
+    return b.add("max_pool", input, target=(input.meta.shape[1], *windows))
+
+
+@rule("avg_pool2d")
+def _average_pool(
+    b: Builder,
+    input: Node,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Any = None,
+) -> Node:
+    require(divisor_override is None)
+    axes = zip(*_windows(b, input, kernel_size, stride, padding), strict=True)
+    return b.add("pool", input, True, count_include_pad, ceil_mode, *chain(*axes))
 
 
 def _scale_and_shift(
@@ -171,7 +241,37 @@ def _batch_norm(
     scale, shift = derive(
         b.graph, b.copies, _scale_and_shift, *terms, b.fixed(eps), input.meta.rank
     )
-    return b.elementwise("multiply_add", input, scale, shift)
+    return b.elementwise("multiply_add", input, scale, shift, sized_as=input)
+
+
+@rule("group_norm")
+def _group_norm(
+    b: Builder,
+    input: Node,
+    num_groups: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enabled: bool = False,
+) -> Node:
+    """No step moves the image into another layout."""
+    require(b.result.dtype in FLOATS)
+    sizes, groups = b.sizes(input), b.fixed(num_groups)
+    channels = b.fixed(sizes[1])
+    grouped = sizes[0], groups, channels // groups, -1
+    per_channel = channels, *[1] * (input.meta.rank - 2)
+
+    def group_means(x: Node) -> Node:
+        means = b.reduce("mean", b.add("reshape", x, *grouped), [3], keepdim=True)
+        spread = b.add("expand", b.reduce("mean", means, [2], keepdim=True), *grouped)
+        return b.add("reshape", spread, sizes[0], *per_channel)
+
+    centred = b.elementwise("sub", input, group_means(input))
+    variance = group_means(b.elementwise("mul", centred, centred))
+    gain = b.add("reshape", weight, *per_channel) if weight else 1.0
+    shift = b.add("reshape", bias, *per_channel) if bias else 0.0
+    scale = b.elementwise("div", gain, b.elementwise("sqrt", b.elementwise("add", variance, eps)))
+    return b.elementwise("multiply_add", centred, scale, shift)
 
 
 def _normalise(
@@ -179,7 +279,7 @@ def _normalise(
 ) -> Node:
     (length,) = integers((shape,)) if len(integers((shape,))) == 1 else (None,)
     require(length is not None and b.result.dtype in FLOATS and 0 not in input.meta.shape)
-    if weight is None:
+    if weight is None or type(length) is Node:
         b.check("eq", b.size(input, input.meta.rank - 1), length)
     return b.add("norm", input, weight, bias, eps, is_centred)
 

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 from torchmedic.graph.decompose.builder import (
+    HALVES,
+    NARROW_INTEGERS,
     Builder,
     dimension,
+    fits,
     integers,
     is_integer,
     is_number,
@@ -17,8 +20,11 @@ from torchmedic.graph.decompose.builder import (
     stored,
     traced,
 )
-from torchmedic.graph.ir import Node
-from torchmedic.kernels.native.executor import MAX_OPERANDS
+from torchmedic.graph.ir import Meta, Node
+from torchmedic.kernels.native.executor import MAX_OPERANDS, MAX_RANK
+
+# From here on, torch's rounding makes it take some pixels from their neighbours.
+_FIRST_INEXACT_FACTOR = 41
 
 
 @rule("contiguous", "clone", "detach", "cpu", "dropout", "feature_dropout", "alpha_dropout")
@@ -32,6 +38,9 @@ def _same(b: Builder, input: Node, *_: Any, **__: Any) -> Node:
 )
 def _cast(b: Builder, input: Node, *_: Any, **__: Any) -> Node:
     require(is_tensor(input))
+    # A 16-bit model may be computed more exactly. Any other means to lose those bits.
+    if b.result.dtype in HALVES and not b.takes_halves:
+        return b.rounded(input, b.result.dtype)
     return b.cast(input, b.result.dtype)
 
 
@@ -118,10 +127,34 @@ def _repeat(b: Builder, input: Node, *repeats: Any) -> Node:
     repeats = integers(repeats)
     sizes = [1] * (len(repeats) - input.meta.rank) + b.sizes(input)
     pairs = list(zip(repeats, sizes, strict=True))
-    require(len(pairs) <= 4 and 0 not in b.result.shape)
+    require(2 * len(pairs) <= MAX_RANK and 0 not in b.result.shape)
+    for count in repeats:
+        b.check("le", 0, count)
     spread = b.add("reshape", input, *(each for size in sizes for each in (1, size)))
     expanded = b.add("expand", spread, *(each for pair in pairs for each in pair))
     return b.add("reshape", expanded, *(b.number("mul", *pair) for pair in pairs))
+
+
+@rule("repeat_interleave")
+def _repeat_interleave(b: Builder, input: Node, repeats: Any, dim: int) -> Node:
+    rank, sizes = input.meta.rank, b.sizes(input)
+    require(is_integer(repeats) and rank < MAX_RANK and 0 not in b.result.shape)
+    end = dimension(dim, rank) + 1
+    b.check("le", 0, repeats)
+    expanded = b.add("expand", b.unsqueeze(input, end, rank), *sizes[:end], repeats, *sizes[end:])
+    return b.add("reshape", expanded, *sizes[: end - 1], -1, *sizes[end:])
+
+
+@rule("tril", "triu")
+def _triangle(b: Builder, input: Node, diagonal: Any = 0) -> Node:
+    require(is_integer(diagonal))
+    places = Meta(torch.int64, input.meta.shape[-2:], (0, 1))
+    height, width = b.sizes(input, -2)
+    rows = b.add("permute", b.add("arange", 0, height, 1), 0, -1, meta=places)
+    offsets = b.add("sub", b.add("arange", 0, width, 1, meta=places), rows, meta=places)
+    sides = (offsets, diagonal) if b.name == "tril" else (diagonal, offsets)
+    is_kept = b.add("le", *sides, meta=places._replace(dtype=torch.bool))
+    return b.elementwise("where", is_kept, input, 0)
 
 
 @rule("select")
@@ -264,6 +297,7 @@ def _stack(b: Builder, tensors: Any, dim: int = 0) -> Node:
 
 @rule("roll")
 def _roll(b: Builder, input: Node, shifts: Any, dims: Any) -> Node:
+    require(integers((dims,)) and 0 not in input.meta.shape)
     result = input
     for shift, each in zip(integers((shifts,)), integers((dims,)), strict=True):
         dim = dimension(each, input.meta.rank)
@@ -296,6 +330,7 @@ def _upsample(b: Builder, input: Node, size: Any, scales: Any) -> Node:
     require(
         list(scales) == factors if scales else list(map(traced, size)) == list(map(traced, wanted))
     )
+    require(max(factors) < _FIRST_INEXACT_FACTOR)
     for given, each in zip(size or (), wanted, strict=False):
         b.check("eq", given, each)
     spread = b.add("permute", input, 0, 2, -1, 3, -1, 1)
@@ -306,6 +341,7 @@ def _upsample(b: Builder, input: Node, size: Any, scales: Any) -> Node:
 @rule("full")
 def _full(b: Builder, size: Any, fill_value: Any, **_: Any) -> Node:
     require(is_number(fill_value))
+    require(b.result.dtype not in NARROW_INTEGERS or fits(fill_value, b.result.dtype))
     return b.add("full", stored(b.result.dtype), fill_value, *integers((size,)))
 
 

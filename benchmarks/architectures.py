@@ -1,40 +1,36 @@
-"""Applies the fullest exact recipe to many architectures, and compares each with its original.
+"""Optimizes many architectures, and compares each with its original on calls of other shapes.
 
     python benchmarks/architectures.py [PART_OF_A_NAME ...]
 
-Weights and statistics are random, since with the defaults a wrong fold would look right. `fast` is
-the share of the arithmetic in convs, matrix products and attention that left torch's own kernels.
+Weights and statistics are random, since with the defaults a wrong fold would look right. Only a
+model's first call is checked by torchmedic, so a graph that is wrong on later ones shows here.
+
+A model counts as one graph if its first trace serves the whole `forward` of those later calls, and
+our kernels do 90% of the arithmetic in its convs, matrix products and attention.
 The exit status is 1 if any model is wrong, raises, or gives an output that shows nothing.
 """
 
 import copy
 import sys
-import tempfile
 import warnings
 from functools import partial
-from pathlib import Path
 
 import timm
 import torch
 import torchvision
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry, sdpa_flop_count
-from torchmedic.runtime.groups import FusedGroup
+from torch.utils.flop_counter import conv_flop_count, flop_registry, sdpa_flop_count
 
 import torchmedic
 from torchmedic.calls.trees import map_tensors, tensors
+from torchmedic.graph.options import Options
+from torchmedic.graph.trace.objects import Flat
+from torchmedic.runtime.context import Policy
+from torchmedic.runtime.model import Runtime
 from torchmedic.runtime.switches import fastpath_off
-from torchmedic.runtime.tuning import plan_of
 
-RECIPE = """format = 2
-[knobs]
-parametrizations = "fold"
-fuse = "on"
-prepack = "on"
-layout = "channels_last"
-kernels = "native"
-"""
+MIN_NATIVE_SHARE = 0.9
 # Relative to an output's largest value. Beyond it, float64 decides whether it is only rounding.
 ROUNDING = 1e-4
 # How much further from float64 than the original a tuned model may be. Winograd rounds more.
@@ -83,24 +79,29 @@ TRANSFORMERS = {
 }
 
 
-def images(size=64):
-    return (torch.randn(2, 3, size, size),), {}
+# The functions that draw a call take its batch size, and whether its other sizes are larger.
+def images(batch, larger, size=64):
+    return (torch.randn(batch, 3, size + 32 * larger, size),), {}
 
 
-def text():
-    mask = (torch.arange(12) < torch.tensor([[12], [7]])).long()
-    return {"input_ids": torch.randint(3, 100, (2, 12)) * mask, "attention_mask": mask}
+def text(batch, larger):
+    tokens = 12 + 7 * larger
+    mask = (torch.arange(tokens) < tokens - 4 * torch.arange(batch)[:, None]).long()
+    return {"input_ids": torch.randint(3, 100, mask.shape) * mask, "attention_mask": mask}
 
 
-def decoder_ids():
-    return {"decoder_input_ids": torch.randint(3, 100, (2, 5))}
+def decoder_ids(batch, larger):
+    return {"decoder_input_ids": torch.randint(3, 100, (batch, 5 + 3 * larger))}
 
 
 INPUTS = {
-    "text": lambda: ((), text()),
-    "two texts": lambda: ((), text() | decoder_ids()),
-    "spectrogram": lambda: ((torch.randn(2, 80, 64),), decoder_ids()),
-    "waveform": lambda: ((torch.randn(2, 4000),), {}),
+    "text": lambda *sizes: ((), text(*sizes)),
+    "two texts": lambda *sizes: ((), text(*sizes) | decoder_ids(*sizes)),
+    "spectrogram": lambda batch, larger: (
+        (torch.randn(batch, 80, 64),),
+        decoder_ids(batch, larger),
+    ),
+    "waveform": lambda batch, larger: ((torch.randn(batch, 4000 + 1500 * larger),), {}),
     "image": images,
 }
 
@@ -122,11 +123,11 @@ def architectures():
         # SSD has one fixed size.
         sizes = {} if name.startswith("ssd") else {"min_size": 96, "max_size": 96}
         build = partial(vision, name, **detecting, **sizes)
-        found[f"torchvision:{name}"] = build, partial(images, 96)
+        found[f"torchvision:{name}"] = build, partial(images, size=96)
     for name in TIMM.split():
         size = 160 if name == "test_vit" else 64
         build = partial(timm.create_model, name, num_classes=10)
-        found[f"timm:{name}"] = build, partial(images, size)
+        found[f"timm:{name}"] = build, partial(images, size=size)
     for kind, (takes, settings) in TRANSFORMERS.items():
         found[f"hf:{kind}"] = partial(from_transformers, kind, settings), INPUTS[takes]
     return found
@@ -170,7 +171,7 @@ def distance(outputs, references):
 
 
 class TorchArithmetic(TorchDispatchMode):
-    """Counts what torch's own operators compute. A kernel of oneDNN's or ours passes unseen."""
+    """Counts what torch and oneDNN compute. A kernel of ours passes unseen."""
 
     flops = 0
 
@@ -178,6 +179,10 @@ class TorchArithmetic(TorchDispatchMode):
         output, operator = func(*args, **(kwargs or {})), func.overloadpacket
         if operator in flop_registry:
             self.flops += flop_registry[operator](*args, **(kwargs or {}), out_val=output)
+        elif operator is torch.ops.mkldnn._convolution_pointwise:
+            self.flops += conv_flop_count(args[0].shape, args[1].shape, output.shape)
+        elif operator is torch.ops.mkldnn._linear_pointwise:
+            self.flops += 2 * output.numel() * args[0].shape[-1]
         elif operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
             query, _, value = (tensor.shape for tensor in args[:3])
             keys = (*query[:2], *value[2:])
@@ -185,20 +190,48 @@ class TorchArithmetic(TorchDispatchMode):
         return output
 
 
-def torch_flops(model, call):
+def share_in_our_kernels(model, graph, call):
     # torch's fused attention layer would hide its products.
-    with fastpath_off(), TorchArithmetic() as counter:
+    with fastpath_off(), TorchArithmetic() as plain:
         run(model, call)
-    return counter.flops
+    with TorchArithmetic() as left:
+        assert graph.run(Flat(call).leaves) is not None
+    return 1 - left.flops / plain.flops
 
 
-def try_one(build, draw, recipe):
-    """The verdict, and the figures behind it."""
+def left_to_torch(runtime):
+    """The functions that the graphs call in torch, apart from views of their outputs."""
+    versions = [version for graphs in runtime.all_graphs() for version in graphs.versions]
+    stages = [stage for version in versions for stage in version.lowered.program.stages]
+    nodes = [node for stage in stages for _, node in stage.actions if node.op == "torch"]
+    return sorted({node.name for node in nodes if not (node.pinned and node.is_view)})
+
+
+def why_not_one_graph(runtime, model, call):
+    graphs = runtime.root_site.graphs
+    if refusals := {kind.refusal for kind in graphs.kinds.values()} - {None}:
+        return "; ".join(sorted(refusals))
+    if graphs.attempts > 1:
+        return "it was traced again for another shape"
+    if torchmedic.stats(runtime.root).whole < 2:
+        return "a call ran its Python"
+    share = share_in_our_kernels(model, graphs.versions[0], call)
+    return f"our kernels do {share:.0%} of its arithmetic" if share < MIN_NATIVE_SHARE else None
+
+
+def try_one(build, draw):
+    """The verdict, the figures behind it, and why the model is not one graph."""
     torch.manual_seed(0)
-    model, call = build().eval(), draw()
-    randomise(model, draw())
-    expected = run(model, call)
-    fast = torchmedic.apply(model, recipe)
+    model = build().eval()
+    randomise(model, draw(2, False))
+    fast = copy.deepcopy(model)
+    runtime = Runtime(fast, Options(), Policy(rechecks=False))
+    runtime.adopt(replacing=True)
+    first = run(fast, draw(2, False))
+    try:
+        expected = run(model, call := draw(3, True))
+    except (AssertionError, RuntimeError, ValueError):  # It takes only one size.
+        expected = run(model, call := draw(3, False))
     got = run(fast, call)
     error, verdict = distance(got, expected), "ok"
     if error > ROUNDING:
@@ -207,31 +240,34 @@ def try_one(build, draw, recipe):
         if not distance(got, exact) <= min(MAX_ERROR_RATIO * distance(expected, exact), 0.01):
             verdict = "WRONG"
     # An output that hardly follows the input would agree whatever the early layers computed.
-    if verdict == "ok" and distance(run(model, draw()), expected) < 100 * max(error, 1e-7):
+    if verdict == "ok" and distance(run(model, draw(2, False)), first) < 100 * max(error, 1e-7):
         verdict = "SHOWS NOTHING"
-    share = 1 - torch_flops(fast, call) / torch_flops(model, call)
-    groups = {o.name for part, o in plan_of(fast).origins.items() if isinstance(part, FusedGroup)}
-    return verdict, f"error {error:7.1e}  fast {share:4.0%}  fused layers {len(groups):3}"
+    if runtime.context.fault or runtime.context.has_mismatched:
+        verdict = f"FELL BACK {runtime.context.fault or 'after a mismatch'}"
+    reason = why_not_one_graph(runtime, model, call)
+    in_torch = ", ".join(left_to_torch(runtime)) or "nothing"
+    return verdict, f"error {error:7.1e}  {reason or 'one graph'}; in torch: {in_torch}", reason
 
 
 def main(wanted):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    verdicts = []
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        recipe = Path(folder, "recipe.toml")
-        recipe.write_text(RECIPE)
-        for name, (build, draw) in architectures().items():
-            if wanted and not any(part in name for part in wanted):
-                continue
-            try:
-                verdict, figures = try_one(build, draw, recipe)
-            except Exception as error:
-                verdict, figures = "RAISED", f"{error!r:.200}"
-            print(f"{name:52} {figures}  {verdict}", flush=True)
-            verdicts.append(verdict)
-    print(f"{verdicts.count('ok')} of {len(verdicts)} are right")
-    return 0 if set(verdicts) == {"ok"} else 1
+    verdicts, whole = {}, []
+    for name, (build, draw) in architectures().items():
+        if wanted and not any(part in name for part in wanted):
+            continue
+        try:
+            with torch.no_grad():
+                verdicts[name], figures, reason = try_one(build, draw)
+        except Exception as error:
+            verdicts[name], figures, reason = "RAISED", f"{error!r:.200}", "it raised"
+        print(f"{name:52} {verdicts[name]}  {figures}", flush=True)
+        if reason is None:
+            whole.append(name)
+    print(f"{[*verdicts.values()].count('ok')} of {len(verdicts)} are right")
+    found, tried = (sum(name.startswith("hf:") for name in names) for names in (whole, verdicts))
+    print(f"{len(whole)} run as one graph, among them {found} of the {tried} from transformers")
+    return 0 if set(verdicts.values()) == {"ok"} else 1
 
 
 if __name__ == "__main__":

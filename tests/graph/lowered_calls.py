@@ -1,7 +1,10 @@
 """Traces a function, and runs its program with no check and no fall-back to hide a fault."""
 
+import os
 import weakref
+from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -9,9 +12,25 @@ from torchmedic.graph.lower import lower
 from torchmedic.graph.options import Options
 from torchmedic.graph.trace.objects import Flat
 from torchmedic.graph.trace.record import Recording
+from torchmedic.kernels.native import build, executor, library
 
 # By the narrowest float type of a call. torch rounds each step to it, and the executor does not.
 TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 8e-3, torch.float32: 2e-5}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def chosen_library():
+    """`.ci/kernels` names a sanitized one in TEST_LIBRARY. Each buffer is then allocated alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        if name := os.environ.get("TEST_LIBRARY"):
+            path = Path(name)
+            [instructions] = [each for each in build.INSTRUCTION_SETS if each.name in path.name]
+            patch.setattr(build, "library_path", lambda _: path)
+            loaded = library.Library(instructions)
+            patch.setattr(library, "load", lambda: loaded)
+            patch.setattr(executor, "WORKSPACE_BYTES", 0)
+            patch.setattr(executor, "spare_workspaces", [])
+        yield
 
 
 class _Model(nn.Module):
@@ -43,7 +62,7 @@ class Lowered:
 
     @property
     def operators(self):
-        return [node.op for stage in self.stages for node in stage.nodes]
+        return {node.op for stage in self.stages for node in stage.nodes}
 
     @torch.no_grad()
     def __call__(self, *args):

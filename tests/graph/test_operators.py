@@ -6,13 +6,12 @@ does not. Some calls get a size that does not fit, which must be declined if tor
 """
 
 import math
-import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from lowered_calls import Lowered
+from lowered_calls import Lowered, chosen_library  # noqa: F401
 
 from torchmedic.graph.decompose.builder import RULES
 from torchmedic.kernels.native import library
@@ -36,7 +35,7 @@ KINDS = {
 SIZES = [2, 2, 3, 3, 4, 4, 5, 6, 8, 17]
 LATER_SIZES = [*SIZES, 1, 1, 1, 0, 35]
 ODD_FLOATS = [0.0, -0.0, 1.0, 0.1, math.nan, math.inf, -math.inf]
-TRACES, CALLS = int(os.environ.get("TEST_TRACES", 4)), 20
+TRACES, CALLS = 4, 20
 
 
 def with_any_strides(rng, tensor):

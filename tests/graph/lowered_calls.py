@@ -50,7 +50,8 @@ class Lowered:
         self.function, model = function, _Model(function).eval()
         arguments = Flat((tuple(args), {}))
         recording = Recording(_Model.forward, model, arguments)
-        recording.watch()(_Model.forward, model, *args)
+        recording.start_watching()
+        recording.run(*args)
         self.trace = recording.trace(lambda _: "", range(len(arguments.leaves)))
         self.lowered = lower(self.trace, options or Options(), weakref.WeakValueDictionary())
         self.stages = self.lowered.program.stages

@@ -30,7 +30,8 @@ def explain_coverage(run: Run) -> list[str]:
     covered = _coverage(run)
     if covered is None or covered.unverified:
         return []
-    lines = [_depth(covered)]
+    has_graph = run.recipe is not None and "graph" in run.recipe["knobs"]
+    lines = [_depth(covered, of_the_original=has_graph and not covered.by_layers)]
     if run.command != "check" and covered.timed_tied:
         also = " The check tried unequal sizes too." if covered.unequal else ""
         lines.append(f"In the timed requests, dimensions with the same range had one size.{also}")
@@ -56,7 +57,8 @@ def _inputs(covered: Coverage) -> str:
     return f"Checked on {real} and {probes}."
 
 
-def _depth(covered: Coverage) -> str:
+def _depth(covered: Coverage, of_the_original: bool) -> str:
+    layer = "layer of the model as it is" if of_the_original else "layer"
     total = covered.real_calls_checked + covered.probes
 
     inputs = count(total, "input")
@@ -69,7 +71,7 @@ def _depth(covered: Coverage) -> str:
     return (
         f"The outputs for {inputs} were compared with your own model's, and "
         f"{share(covered.float64)} with a float64 copy's. "
-        f"Each layer was checked by itself on {share(covered.layers)}."
+        f"Each {layer} was checked by itself on {share(covered.layers)}."
     )
 
 

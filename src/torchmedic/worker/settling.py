@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torchmedic.worker.generation import first_steps
 from torchmedic.worker.state import State
 
 if TYPE_CHECKING:
+    from torchmedic.graph.ir import Node
     from torchmedic.runtime.serving.graphs import Graphs
     from torchmedic.runtime.serving.version import Version
 
@@ -60,9 +62,16 @@ def typical_request(state: State) -> Call:
     return state.requests.probe("data" if state.requests.has_data else "random", "typical")
 
 
-def graphs_of(model: nn.Module) -> list["Graphs"]:
+def switches_of(model: nn.Module) -> list[Callable[[], AbstractContextManager[Any]]]:
+    """What its knobs set around each call, for a caller that needs it to hold for longer."""
     runtime = runtime_of(model)
-    return runtime.all_graphs() if runtime else []
+    return runtime.contexts if runtime else []
+
+
+def graphs_of(model: nn.Module) -> list["Graphs"]:
+    """None for a model that the user has tuned, which looks after its own graphs."""
+    runtime = runtime_of(model)
+    return runtime.all_graphs() if runtime and runtime.context.policy == UNCHECKED else []
 
 
 def versions_for(model: nn.Module, call: Call) -> list["Version"]:
@@ -102,6 +111,11 @@ def mismatches(model: nn.Module) -> list[str]:
 
 def _is_within(inner: str, outer: str) -> bool:
     return inner != outer and (not outer or inner.startswith(f"{outer}."))
+
+
+def operator_of(node: "Node") -> str:
+    layers = node.kwargs.get("layers", ())
+    return str(layers[0].kernel.name if layers else node.name or node.op)
 
 
 def time_nodes(model: nn.Module, call: Call) -> tuple[Counter[Any], float]:

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import inprocess
@@ -6,6 +7,7 @@ import pytest
 import torch
 from inprocess import accuracy_check_for
 
+import torchmedic
 from torchmedic.calls.difference import agrees, allowed_error, difference, flatten
 from torchmedic.engine.processes.process import Failure
 from torchmedic.graph.passes import kernels as graph_kernels
@@ -183,6 +185,13 @@ def test_a_model_that_hardly_follows_its_input_is_judged_by_its_layers(
     assert accuracy.judge(Variant(GRAPH)).passed != is_spoilt
     assert "judged by its inner layers" in summarise_coverage(session.run)
     assert not accuracy.judge(Variant({"dtype": "bfloat16"})).passed
+
+
+def test_assert_equivalent_judges_the_answers_of_a_model_that_has_dropped_its_graph(monkeypatch):
+    spoil_kernels(monkeypatch, lambda node: True)
+    model, x = planted.sound()
+    with pytest.warns(UserWarning, match="its own Python runs"):
+        torchmedic.assert_equivalent(model, torchmedic.optimize(copy.deepcopy(model)), x)
 
 
 def test_a_model_that_gets_no_graph_is_skipped_with_the_reason(session):

@@ -18,13 +18,13 @@ from torchmedic.workloads.workload import Workload
 generators = pytest.importorskip("generators")
 
 
-def judge(name, keeps_text=False, **params):
+def judge(name, keeps_text=False, knobs=None, **params):
     workload = Workload(f"generators:{name}", params=params, call="generate")
     with inprocess.session() as session:
         info = session.describe(workload)
         probes = make_probes(session, workload, info, 1000)
         return AccuracyCheck(session, workload, info, probes, keeps_text=keeps_text).judge(
-            Variant()
+            Variant(knobs or {})
         )
 
 
@@ -45,8 +45,8 @@ def plant(monkeypatch):
 
 
 def change_output(module, change):
-    run = module.forward.run
-    module.forward.run = lambda *args, **kwargs: change(run(*args, **kwargs))
+    run = module.forward
+    module.forward = lambda *args, **kwargs: change(run(*args, **kwargs))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,12 @@ def test_a_right_variant_writes_the_same_text_and_has_its_logits_compared(name, 
     assert tokens["same_text"] == tokens["calls"] >= 2
     assert tokens["positions"] >= 8
     assert "output.logits" in checked.result.details["strides"]
+
+
+def test_the_graphs_of_a_generation_are_checked_at_each_step():
+    checked = judge("llama", knobs={"graph": "on"})
+    assert checked.passed, checked.reason
+    assert checked.result.details["tokens"]["positions"] >= 8 and checked.result.value("error") > 0
 
 
 def test_a_fault_that_changes_no_token_is_found_in_its_layer(plant):

@@ -11,7 +11,7 @@ from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.load.requests import Call
 
-_LIMIT = "has no layers to rewrite one by one; the model's Python source may gain more."
+_LIMIT = "shows no layers to profile or to check; the model's Python source may gain more."
 
 
 def load_saved(path: Path) -> Target:

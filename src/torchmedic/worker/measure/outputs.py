@@ -1,20 +1,23 @@
 """What one untimed call of a variant gives, holds and runs."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchmedic.calls.difference import dense, flatten
 from torchmedic.calls.layout import FORMATS
 from torchmedic.calls.trees import tensors
 from torchmedic.records.protocol.measure import InspectOutput, OutputInfo
+from torchmedic.worker.call import Call
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.timing import grad_mode
 from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.settling import graphs_of, operator_of, time_nodes
 from torchmedic.worker.state import State
 
 _OPERATORS_KEPT = 8
@@ -44,6 +47,19 @@ def _profile(run: Callable[[], object]) -> dict[str, Any]:
     return {"profile": rows, "kernel": ", ".join(kernels)}
 
 
+def _profile_graphs(model: nn.Module, call: Call) -> dict[str, Any]:
+    """torch's profiler would keep the graphs off, and show the Python in their place."""
+    nodes, seconds = time_nodes(model, call)[0], Counter[str]()
+    for node, taken in nodes.items():
+        seconds[operator_of(node)] += taken
+    calls = Counter(map(operator_of, nodes))
+    rows = [
+        {"operator": name, "calls": calls[name], "self_time": taken}
+        for name, taken in seconds.most_common(_OPERATORS_KEPT)
+    ]
+    return {"profile": rows, "kernel": rows[0]["operator"] if rows else ""}
+
+
 @handles(InspectOutput)
 def inspect(state: State, profile: bool) -> OutputInfo:
     model = TrainingStep(state.model) if state.workload.train else state.model
@@ -56,6 +72,8 @@ def inspect(state: State, profile: bool) -> OutputInfo:
         # The first call also built kernels, which are kept.
         _, peak = heap_peak(lambda: second.to(model))
         details = {"output": _form(output)}
-        if profile:
+        if profile and graphs_of(model):
+            details |= _profile_graphs(model, more.pop())
+        elif profile:
             details |= _profile(lambda: more.pop().to(model))
         return OutputInfo(peak, float(dense(output).max()), details)

@@ -8,7 +8,7 @@ from torch import nn
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.timer import PYTHON, Cost, Timings
 from torchmedic.worker.profile.tracing import Site, Subject
-from torchmedic.worker.settling import refusals, time_nodes, versions_for
+from torchmedic.worker.settling import operator_of, refusals, time_nodes, versions_for
 
 _MOST_CALLS = 25
 _PRODUCTS = ("matmul", "packed_linear", "layers", "attention")
@@ -33,8 +33,7 @@ def time_graphs(
         flops[site.module] = flops.get(site.module, 0) + info.flops
     costs: dict[Site, Cost] = {}
     for node, taken in by_node.items():
-        layers = node.kwargs.get("layers", ())
-        operator = layers[0].kernel.name if layers else node.name or node.op
+        layers, operator = node.kwargs.get("layers", ()), operator_of(node)
         site = Site(node.place.module, operator, node.place.line)
         if site not in costs:
             info = profiler.sites[site] = SiteInfo(

@@ -83,7 +83,7 @@ class LayerCheck:
     options: CheckOptions
     # Where the padding is in the output of the whole model.
     masks: Masks = field(default_factory=dict)
-    # What was put around the rewritten root, and so stands for the root with its hooks.
+    # A model of another structure, which stands for the root with its hooks.
     wrapper: nn.Module | None = None
     # Hand on the reference's output even after a right layer, so that no rounding is inherited.
     hand_on: bool = False

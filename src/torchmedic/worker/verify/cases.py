@@ -18,6 +18,7 @@ from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.repeatable import Generators, seed_all
+from torchmedic.worker.settling import switches_of
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.gradients import differentiate
 from torchmedic.worker.verify.probes import make_call
@@ -155,7 +156,7 @@ def capture(state: State, probe: ProbeInput, module: str, backward: bool, data: 
     layers = [layer for layer, origin in state.origins.items() if origin == module]
     try:
         with ExitStack() as stack:
-            for context in (torch.no_grad, *getattr(state.model, "contexts", ())):
+            for context in (torch.no_grad, *switches_of(state.model)):
                 stack.enter_context(context())
             stack.enter_context(intercepted(layers, intercept))
             if backward:

@@ -17,7 +17,7 @@ from torchmedic.worker.generation import first_steps
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load.requests import Call
 from torchmedic.worker.repeatable import buffers_kept, copy_call, seed_all
-from torchmedic.worker.settling import graphs_of, mismatches, settled, versions_for
+from torchmedic.worker.settling import graphs_of, mismatches, settled, switches_of, versions_for
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
 from torchmedic.worker.verify.comparison import compare
 from torchmedic.worker.verify.expected import Expected, layouts_of, types_of
@@ -143,7 +143,7 @@ class VariantCheck:
         if self.options.layers and (faults := check_quantized_layers(self.model, self._input())):
             return replace(report, faults=faults)
         report = self._blame(report, expected, varies if varies > allowed else 0.0, bool(problem))
-        if whole.exceeds(allowed) and not (tolerance or report.faults):
+        if self._is_graph and whole.exceeds(allowed) and not (tolerance or report.faults):
             self._make_graphs_again()
         if differing := mismatches(self.model):
             found = replace(whole, problem=MISMATCH)
@@ -235,13 +235,11 @@ class VariantCheck:
         check.name_kernels, check.tolerance = self.options.thorough, self.options.tolerance or 0.0
         with ExitStack() as stack:
             # A variant's switches must hold during the backward pass too.
-            for context in getattr(self.model, "contexts", ()):
+            for context in switches_of(self.model):
                 stack.enter_context(context())
             check.run(self.model, self._input())
             self.note(running=None, backward=True)
             if not check.checked:
                 return GradientReport(None)
             found = differentiate(self.model, self._input(), [], hooks=True)
-        inner = "" if self.model in self.origins else "model."
-        named = {name.removeprefix(inner): value for name, value in found.items()}
-        return GradientReport(check.error, check.faults, strides(named))
+        return GradientReport(check.error, check.faults, strides(found))

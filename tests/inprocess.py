@@ -1,10 +1,13 @@
 """A launcher whose workers are the real worker functions, called in the test's own process."""
 
+from dataclasses import replace
+
 from torchmedic.engine.processes.process import Failure, Pending
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.probes import make_probes
+from torchmedic.graph.passes import kernels as graph_kernels
 from torchmedic.records.channel import decode, encode
 from torchmedic.worker.failures import describe_failure
 from torchmedic.worker.routes import answer
@@ -78,3 +81,14 @@ def accuracy_check_for(session, name, inputs=(), raw=False, **options):
     return AccuracyCheck(
         session, workload, info, make_probes(session, workload, info, 1000), **options
     )
+
+
+def spoil_kernels(monkeypatch, chosen):
+    """The kernel of each chosen operation gets weights that are a little too large."""
+    operation_of = graph_kernels._operation
+
+    def spoilt(node, dtype, scaled=True):
+        operation = operation_of(node, dtype, scaled)
+        return replace(operation, weight=operation.weight * 1.01) if chosen(node) else operation
+
+    monkeypatch.setattr(graph_kernels, "_operation", spoilt)

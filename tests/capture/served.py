@@ -45,5 +45,5 @@ def write_recipe(path, *models, knobs=FAST, calls=("forward", "encode")):
         name, structure = identify(model)
         table = ModelRecipe(name, calls, Variant(knobs), {"structure": structure})
         tables[f"{name}-2" if name in tables else name] = table
-    save_recipe(Recipe(models=tables), path)
+    save_recipe(Recipe(format=2, models=tables), path)
     return path

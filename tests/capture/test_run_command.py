@@ -16,7 +16,7 @@ from served import Net, write_recipe
 from torchmedic.catalog.recipe import load_recipe
 from torchmedic.core.errors import TorchmedicError
 
-RUN = [sys.executable, "-m", "torchmedic", "run", "recipe.toml", "--"]
+RUN = [sys.executable, "-m", "torchmedic", "run", "--quiet", "recipe.toml", "--"]
 
 POOLS = """
 import json, multiprocessing, sys
@@ -73,6 +73,20 @@ def run(*words):
 
 def answer():
     return pytest.approx(Net().encode(served.image()).sum().item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_model_that_the_recipe_does_not_name_gets_the_defaults_from_format_3_on(recipe, version):
+    recipe.write_text(recipe.read_text().replace("format = 2", f"format = {version}"))
+    script = """
+import torch, served
+from torchmedic.runtime.model import runtime_of
+named, other = served.Net().eval(), torch.nn.Linear(2, 2)
+named(served.image()), other(torch.ones(2))
+print(runtime_of(named).follows_a_recipe, served.is_rewritten(other))
+"""
+    done = run(sys.executable, "-c", script)
+    assert (done.stdout, done.stderr) == (f"True {version == 3}\n", "")
 
 
 def test_forked_and_spawned_children_get_the_recipe():
@@ -151,7 +165,7 @@ def test_the_users_own_sitecustomize_runs_and_torch_is_not_imported(monkeypatch)
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format = 2", "format = 1", r"\[models\] needs the line format = 2"),
+        ("format = 2", "format = 1", r"\[models\] needs the line format = 3"),
         ("[knobs]", '[knobs]\nfuse = "on"', "fuse in .* does not say which model"),
         ("[models.Net.knobs]", "[models.Net.knobs]\nthreads = 1", "whole process"),
         ('class = "Net"', "", "needs a class"),

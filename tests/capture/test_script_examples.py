@@ -26,11 +26,11 @@ def run_both_ways(cli, monkeypatch):
         with Session("doctor", parse_settings()) as session, Path("out").open("wb") as out:
             [model] = record(session, words, stdout=out).models
         assert model.problem is None
-        variant, verified = Variant({"prepack": "on"}), {"structure": model.structure}
+        variant, verified = Variant({"graph": "on"}), {"structure": model.structure}
         table = ModelRecipe(model.class_name, tuple(model.methods), variant, verified)
         save_recipe(Recipe(models={model.name: table}), Path("recipe.toml"))
         done = cli("run", "recipe.toml", "--", *words)
-        assert done.returncode == 0 and "torchmedic:" not in done.stderr, done.stderr
+        assert done.returncode == 0 and "runs as a graph" in done.stderr, done.stderr
         assert done.stdout == Path("out").read_text()
         return model, done.stdout.splitlines()
 

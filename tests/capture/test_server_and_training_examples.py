@@ -24,7 +24,7 @@ from torchmedic.records.run import Variant
 from torchmedic.runtime.identity import identify
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-RUN = [sys.executable, "-m", "torchmedic", "run", "recipe.toml", "--"]
+RUN = [sys.executable, "-m", "torchmedic", "run", "--quiet", "recipe.toml", "--"]
 PATIENCE = 120
 # Says at the end of each process whether its model was rewritten, and under which setting.
 WITNESS = """

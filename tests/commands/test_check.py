@@ -53,7 +53,7 @@ def test_a_sound_model_is_checked_under_each_layout_and_backend(in_process, repo
     run = torchmedic.check("planted:sound", grad=True)
     assert not failed(run) and "No wrong result" in report(run)
     tried = [result.knobs for result in run.results if result.status == "ok"]
-    for knobs in ({}, {"onednn": "off"}, {"layout": "channels_last"}, {"fuse": "on"}):
+    for knobs in ({}, {"onednn": "off"}, {"layout": "channels_last"}, {"graph": "on"}):
         assert knobs in tried
 
 
@@ -90,20 +90,21 @@ def test_a_wrong_fast_path_is_named(in_process, monkeypatch):
     assert "fast path, and fastpath=off cures it" in finding.message
 
 
-def test_a_recipe_is_checked_with_its_own_exceptions_and_inputs(in_process):
-    head = 'format = 1\n[knobs]\nlayout = "channels_last"\n[verified]\ninputs = ["1x3x8..40x8"]\n'
+def test_a_recipe_is_checked_with_its_own_exceptions_and_inputs(in_process, monkeypatch):
+    inprocess.spoil_kernels(monkeypatch, lambda node: node.place.module == "3")
+    head = 'format = 3\n[verified]\ninputs = ["1x3x8..40x8"]\n'
     Path("bad.toml").write_text(head)
-    Path("good.toml").write_text(head + '[layers."1"]\nrewrite = false\n')
+    Path("good.toml").write_text(head + '[layers."3"]\nrewrite = false\n')
     Path("other.toml").write_text(head + 'structure = "0123"\n')
-    assert failed(torchmedic.check("planted:large_only", recipe="bad.toml"))
-    assert not failed(torchmedic.check("planted:large_only", recipe="good.toml"))
+    assert failed(torchmedic.check("planted:sound", recipe="bad.toml"))
+    assert not failed(torchmedic.check("planted:sound", recipe="good.toml"))
     with pytest.raises(TorchmedicError, match="other modules"):
-        torchmedic.check("planted:large_only", recipe="other.toml")
+        torchmedic.check("planted:sound", recipe="other.toml")
 
 
 def test_a_recipe_that_no_longer_runs_fails_its_check(in_process):
-    Path("recipe.toml").write_text('format = 1\n[knobs]\nlayout = "channels_last"\n')
-    run = torchmedic.check("planted:viewer", recipe="recipe.toml")
+    Path("recipe.toml").write_text('format = 1\n[knobs]\nfuse = "on"\n')
+    run = torchmedic.check("planted:printing", recipe="recipe.toml")
     assert failed(run) and not run.findings
 
 

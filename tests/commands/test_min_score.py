@@ -103,7 +103,7 @@ def in_process(monkeypatch):
 @pytest.mark.parametrize("own", [False, True])
 def test_the_search_finds_the_layer_that_meets_an_outlier(own):
     metric = own_metric("1 - (reference - output).norm() / reference.norm() / 25")
-    workload = Workload(target(encoder), data=save_data("x.pt", outlier=200))
+    workload = Workload(target(encoder), data=save_data("x.pt", outlier=200, calls=48))
     with inprocess.session() as session:
         scorer = scorer_for(session, workload, MinScore(metric if own else "cosine", 0.999), 100)
         search = PrecisionSearch(scorer, session.describe(workload), 0.999)
@@ -111,7 +111,7 @@ def test_the_search_finds_the_layer_that_meets_an_outlier(own):
         search.confirm(fitted)
     assert exceptions_of(fitted) == {"0": "int8-weights"}
     assert 0.999 < search.score_of(fitted).mean < 1
-    assert search.score_of(fitted).samples == (6 if own else 24)
+    assert search.score_of(fitted).samples == (24 if own else 96)
 
 
 def test_a_repeated_request_counts_once():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from torchmedic.catalog.knobs import active, all_knobs
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
 from torchmedic.commands.check_program import check_program, is_written_for
@@ -33,10 +34,10 @@ from torchmedic.records.scores import DEFAULT_TOLERANCE, MinScore
 from torchmedic.workloads.shapes import parse_input
 from torchmedic.workloads.workload import Workload
 
-# A variant, and whether it is set as users set it rather than through our rewrites.
+# A variant, and whether it is set as users set it rather than through a recipe.
 Subject = tuple[Variant, bool]
 
-_KERNEL_KNOBS = {"layout", "prepack", "fuse", "kernels", "onednn", "fastpath"}
+_KERNEL_KNOBS = {"graph", "layout", "prepack", "fuse", "kernels", "onednn", "fastpath"}
 _LAST: Knobs = {"layout": "channels_last"}
 _SWEPT: list[Knobs] = [{}, _LAST, _LAST | {"onednn": "off"}]
 # Without a budget: the seconds for all references, and for shrinking one finding.
@@ -176,10 +177,8 @@ def _usual(info: ModelInfo) -> list[Knobs]:
         variants += [_LAST, _LAST | {"onednn": "off"}]
     if info.has("Conv2d"):
         variants.append({"layout": "blocked"})
-    both: Knobs = {"prepack": "on", "fuse": "on"}
-    convs = info.has("Conv1d", "Conv2d", "Conv3d")
-    fullest = _LAST | both if convs else both
-    return [*variants, {"prepack": "on"}, {"fuse": "on"}, fullest, fullest | {"kernels": "native"}]
+    packed: Knobs = {"prepack": "on"}
+    return [*variants, packed, DEFAULTS, DEFAULTS | packed]
 
 
 def _subjects(accuracy: AccuracyCheck, grid: list[Knobs], recipe: Recipe | None) -> list[Subject]:
@@ -274,12 +273,9 @@ def examine(
             subjects[1:1] = [cure for cure in cures if cure not in subjects]
         idle = result.details.get("knob")
         if idle and not recipe and idle not in grid[0]:
-            # Nobody asked for this knob, and it has nothing to act on. The others may.
+            # Nobody asked for this knob, and it has nothing to act on.
             session.run.results.remove(result)
             del judged[result.id]
-            rest = variant.without(idle)
-            if len(active(rest.knobs, process=False)) > 1 and (rest, raw) not in subjects:
-                subjects.append((rest, raw))
     _name_the_path(session.run, [checked for _, checked in judged.values()])
     if repro:
         _write_scripts(session, judged, repro)

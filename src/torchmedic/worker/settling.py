@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 # A worker checks and times the graphs by itself, and must not time the Python among them.
 UNCHECKED = Policy(rechecks=False, verbosity="quiet")
-# A model that is no single graph gets its graphs a level at a time.
-_MAX_CALLS = 6
+# A model that is no single graph gets its graphs a level at a time, after up to three tries each.
+_MAX_CALLS = 24
+_MAX_ROUNDS = 8
 # Of a generation: the prompt, and steps until one has met sizes and numbers that change.
 _STEPS = 4
 
@@ -37,7 +38,7 @@ def attempts(model: nn.Module) -> int:
 
 def without_set_up(model: nn.Module, timed: Callable[[], Result]) -> Result:
     """What `timed` gives in a round that makes no graph. Making them for ever is a real cost."""
-    for _ in range(_MAX_CALLS):
+    for _ in range(_MAX_ROUNDS):
         before, result = attempts(model), timed()
         if attempts(model) == before:
             break

@@ -5,12 +5,11 @@ import inprocess
 import planted
 import pytest
 import torch
-from inprocess import accuracy_check_for
+from inprocess import accuracy_check_for, spoil_kernels
 
 import torchmedic
 from torchmedic.calls.difference import agrees, allowed_error, difference, flatten
 from torchmedic.engine.processes.process import Failure
-from torchmedic.graph.passes import kernels as graph_kernels
 from torchmedic.kernels.onednn import operators as onednn
 from torchmedic.records.protocol.verify import CheckOutputs
 from torchmedic.records.run import Variant
@@ -137,17 +136,6 @@ def test_strides_of_outputs_and_gradients_are_recorded(session):
     assert details["strides"]["output"]["strides"] == [100, 1, 20, 4]
     assert details["gradient_strides"]["input"]["layout"] == "channels_last"
     assert details["gradient_strides"]["0.weight"]["shape"] == [4, 3, 3, 3]
-
-
-def spoil_kernels(monkeypatch, chosen):
-    """The kernel of each chosen operation gets weights that are a little too large."""
-    operation_of = graph_kernels._operation
-
-    def spoilt(node, dtype, scaled=True):
-        operation = operation_of(node, dtype, scaled)
-        return replace(operation, weight=operation.weight * 1.01) if chosen(node) else operation
-
-    monkeypatch.setattr(graph_kernels, "_operation", spoilt)
 
 
 def test_admit_spares_the_one_layer_whose_graph_is_wrong_and_keeps_the_knob(session, monkeypatch):

@@ -65,7 +65,8 @@ def test_fused_layers_keep_their_names_and_their_arithmetic(layout):
     knobs = {"layout": layout, "fuse": "on", "prepack": "on"}
     layers = by_name(profile(model, torch.randn(1, 16, 10, 10), knobs=knobs))
     assert "1" not in layers and layers["0"].type == "Conv2d"
-    assert work(layers["0"]) == 2 * 64 * 16 * 72 and layers["0"].kernel.startswith("oneDNN")
+    assert work(layers["0"]) == 2 * 64 * 16 * 72
+    assert layers["0"].kernel == {"channels_last": "onednn", "blocked": "blocked"}[layout]
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from torchmedic.kernels.registry import all_kernels
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.timer import PYTHON, Cost, Timings
 from torchmedic.worker.profile.tracing import Site, Subject
@@ -32,15 +33,15 @@ def time_graphs(
     for site, info in profiler.sites.items():
         flops[site.module] = flops.get(site.module, 0) + info.flops
     costs: dict[Site, Cost] = {}
+    kernels = {kind.name for kind in all_kernels()}
     for node, taken in by_node.items():
         layers, operator = node.kwargs.get("layers", ()), operator_of(node)
         site = Site(node.place.module, operator, node.place.line)
         if site not in costs:
-            info = profiler.sites[site] = SiteInfo(
-                kind="product" if node.op in _PRODUCTS else "other"
-            )
+            is_product = node.op in _PRODUCTS or bool(layers) or operator in kernels
+            info = profiler.sites[site] = SiteInfo(kind="product" if is_product else "other")
             info.kernels[operator if node.op == "torch" else f"native {operator}"] = 1
-            if node.op in _PRODUCTS:
+            if is_product:
                 names = [layer.name for layer in layers] or [site.module]
                 info.calls, info.flops = 1, sum(flops.pop(name, 0) for name in names)
             costs[site] = Cost(calls=1)

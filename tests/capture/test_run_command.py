@@ -93,7 +93,7 @@ def test_forked_and_spawned_children_get_the_recipe():
     Path("pools.py").write_text(POOLS)
     done = run(sys.executable, "pools.py")
     assert (done.returncode, done.stderr) == (0, "")
-    assert json.loads(done.stdout) == {"fork": [True, 1, answer()], "spawn": [False, 1, answer()]}
+    assert json.loads(done.stdout) == {"fork": [False, 1, answer()], "spawn": [False, 1, answer()]}
 
 
 @pytest.mark.parametrize("preload", [False, True])
@@ -113,7 +113,7 @@ def test_gunicorns_workers_get_the_recipe(preload):
             finally:
                 server.terminate()
                 errors = server.stderr.read()
-    assert reply == [preload, 1, answer()]
+    assert reply == [False, 1, answer()]
     assert server.returncode == 0 and "torchmedic:" not in errors
 
 

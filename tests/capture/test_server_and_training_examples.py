@@ -33,7 +33,9 @@ import atexit, json, os, sys
 def tell():
     for name in ("__main__", "segmentation_server"):
         if model := getattr(sys.modules.get(name), "model", None):
-            seen = {"rewritten": "forward" in vars(model), "arenas": os.getenv("MALLOC_ARENA_MAX")}
+            from torchmedic.runtime.model import runtime_of
+
+            seen = {"rewritten": bool(runtime_of(model)), "arenas": os.getenv("MALLOC_ARENA_MAX")}
             print(json.dumps(seen), file=open("witness.jsonl", "a"), flush=True)
 
 atexit.register(tell)

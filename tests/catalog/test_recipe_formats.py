@@ -1,10 +1,13 @@
 """What a knob that a recipe leaves out means, in each format."""
 
+import runpy
 import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
+import torchmedic
 from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.recipe import ModelRecipe, Recipe, load_recipe, save_recipe
 from torchmedic.graph.options import Options
@@ -64,3 +67,17 @@ def test_each_model_of_a_program_has_its_own_knobs(version):
     save_recipe(recipe, PATH)
     assert load_recipe(PATH) == recipe
     assert recipe.serves_other_models == (version == 3)
+
+
+@pytest.mark.filterwarnings("ignore:torchmedic")  # It names the CPU that it was measured on.
+def test_a_recipe_of_format_3_that_the_doctor_wrote_opens_whole_and_applies():
+    root = Path(__file__).parents[2]
+    path = root / "tests" / "data" / "recipe-3.toml"
+    recipe = load_recipe(path).of_model("Classifier")
+    assert recipe.variant.knobs == {"threads": 1, "graph": "on", "prepack": "on"}
+    assert recipe.verified["speedup"] == 3.579
+    model = runpy.run_path(str(root / "examples" / "predict.py"))["Classifier"]().eval()
+    fast, photo = torchmedic.apply(model, path), torch.randn(1, 3, 32, 32)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(photo), model(photo))
+    assert torchmedic.stats(fast).whole == 1

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from torchmedic.kernels.registry import all_kernels
+from torchmedic.kernels.kernel import Kernel
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.timer import PYTHON, Cost, Timings
 from torchmedic.worker.profile.tracing import Site, Subject
@@ -33,12 +33,12 @@ def time_graphs(
     for site, info in profiler.sites.items():
         flops[site.module] = flops.get(site.module, 0) + info.flops
     costs: dict[Site, Cost] = {}
-    kernels = {kind.name for kind in all_kernels()}
     for node, taken in by_node.items():
         layers, operator = node.kwargs.get("layers", ()), operator_of(node)
         site = Site(node.place.module, operator, node.place.line)
         if site not in costs:
-            is_product = node.op in _PRODUCTS or bool(layers) or operator in kernels
+            runs_a_kernel = isinstance(getattr(node.target, "__self__", None), Kernel)
+            is_product = node.op in _PRODUCTS or bool(layers) or runs_a_kernel
             info = profiler.sites[site] = SiteInfo(kind="product" if is_product else "other")
             info.kernels[operator if node.op == "torch" else f"native {operator}"] = 1
             if is_product:

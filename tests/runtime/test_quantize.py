@@ -68,6 +68,12 @@ def test_the_nearest_precision_in_the_recipe_wins():
     assert (names["0.0"], names["2"]) == ("bfloat16", "int8") and names["0.2"].startswith("native")
 
 
+def test_under_int4_a_vocabularys_head_keeps_8_bits():
+    fast = tuned(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2048)).eval(), {"quantize": "int4"})
+    fast(torch.randn(1, 64))
+    assert precisions(fast) == {"0": "int4", "1": "int8-weights"}
+
+
 def test_a_precision_means_nothing_without_the_knob():
     model = mlp()
     fast = apply(model, {"kernels": "native"}, {"2": {"precision": "int8"}})

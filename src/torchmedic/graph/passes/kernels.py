@@ -27,6 +27,8 @@ from torchmedic.kernels.sparse import CsrProduct
 
 # With fewer, as in a network's first conv, int8 loses much and gains nothing.
 _MIN_QUANTIZED_CHANNELS = 8
+# A layer that widens this much gives a vocabulary's logits, which 4-bit weights harm most.
+_HEAD_RATIO = 16
 _MIN_WINOGRAD_CHANNELS = 32
 # Even where memory is spared, a weight up to this size may be kept in a larger form.
 _SMALL_WEIGHTS = 150_000
@@ -120,7 +122,9 @@ class _Chooser:
         wide = replace(own, weight=torch.empty(1, dtype=torch.float32).expand(own.weight.shape))
         precision = None
         if options.precision and self._can_quantize(own, wide):
-            precision = options.hint(name, "precision", options.precision)
+            is_head = own.out_channels >= _HEAD_RATIO * own.in_channels
+            usual = "int8-weights" if options.precision == "int4" and is_head else options.precision
+            precision = options.hint(name, "precision", usual)
             if precision != "float32":
                 kinds: Any = CONV_KERNELS if own.geometry else LINEAR_KERNELS
                 return kinds[precision], torch.float32, precision

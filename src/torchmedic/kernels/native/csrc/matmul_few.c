@@ -50,6 +50,50 @@ INLINE vec add_lanes(const vec *sums) {
     return total;
 }
 
+INLINE void write_row(const struct matmul *p, const vec *sums, int64_t row, int64_t first_column,
+                      int64_t columns) {
+    int64_t offset = row * p->output_stride + first_column;
+    vec result = add_lanes(sums);
+    if (p->bias)
+        result += load_up_to(p->bias + first_column, columns);
+    if (p->residual)
+        result += load_up_to(p->residual + offset, columns);
+    store_up_to(p->output + offset, result, columns);
+}
+
+/* A single row waits only for memory, which is fastest where it is read in order. */
+INLINE vec dot_product(int type, const float *left, const char *weights, int64_t depth) {
+    enum { SUMS = 4, BYTES_AHEAD = 8192 };
+    const int bytes = (int)element_bytes(type);
+    vec sums[SUMS] = {{0}};
+    int64_t done = 0;
+    for (; done + SUMS * LANES <= depth; done += SUMS * LANES) {
+        UNROLL
+        for (int line = 0; line < SUMS * LANES * bytes; line += CACHE_LINE)
+            __builtin_prefetch((void *)((uintptr_t)weights + done * bytes + line + BYTES_AHEAD));
+        UNROLL
+        for (int i = 0; i < SUMS; i++) {
+            int64_t at = done + i * LANES;
+            sums[i] += load(left + at) * load_as_float(type, weights + at * bytes, LANES);
+        }
+    }
+    for (; done < depth; done += LANES)
+        sums[0] += load_up_to(left + done, depth - done) *
+                   load_as_float(type, weights + done * bytes, depth - done);
+    return sums[0] + sums[1] + (sums[2] + sums[3]);
+}
+
+INLINE void multiply_row(int type, const struct matmul *p, int64_t first_column, int64_t columns) {
+    vec sums[COLUMNS] = {{0}};
+    UNROLL
+    for (int column = 0; column < COLUMNS; column++) {
+        int64_t offset = (first_column + column) * p->column_stride * element_bytes(type);
+        if (column < columns)
+            sums[column] = dot_product(type, p->left, p->right + offset, p->depth);
+    }
+    write_row(p, sums, 0, first_column, columns);
+}
+
 /* Some rows from `first_row` on, by up to COLUMNS columns. */
 INLINE void multiply_tile(int type, int rows, const struct matmul *p, int64_t first_row,
                           int64_t first_column, int64_t columns) {
@@ -77,15 +121,9 @@ INLINE void multiply_tile(int type, int rows, const struct matmul *p, int64_t fi
     if (done < depth)
         add_products(type, rows, sums, left, stride, weights, done, depth - done);
 
-    vec bias = p->bias ? load_up_to(p->bias + first_column, columns) : splat(0);
     UNROLL
-    for (int row = 0; row < rows; row++) {
-        int64_t offset = (first_row + row) * p->output_stride + first_column;
-        vec result = add_lanes(sums[row]) + bias;
-        if (p->residual)
-            result += load_up_to(p->residual + offset, columns);
-        store_up_to(p->output + offset, result, columns);
-    }
+    for (int row = 0; row < rows; row++)
+        write_row(p, sums[row], first_row + row, first_column, columns);
 }
 
 INLINE void multiply_columns(int type, const struct matmul *p, int64_t column, int64_t columns) {
@@ -94,8 +132,8 @@ INLINE void multiply_columns(int type, const struct matmul *p, int64_t column, i
         int64_t left = p->rows - row;
         int64_t rows = left <= REGISTER_ROWS ? left : min(REGISTER_ROWS, divide_up(left, 2));
         switch (rows) {
-        case 1:
-            multiply_tile(type, 1, p, row, column, columns);
+        case 1: /* Only where there are no others. */
+            multiply_row(type, p, column, columns);
             break;
         case 2:
             multiply_tile(type, 2, p, row, column, columns);

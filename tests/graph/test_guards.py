@@ -135,6 +135,16 @@ STATES = {
         lambda state: set_item(5)(state.spare["rows"]),
     ),
     "vars": (lambda: Holder(gain=1.0), lambda state: sum(vars(state).values()), set_gain),
+    "far, by attrgetter": (
+        deep,
+        lambda state: operator.attrgetter("a.b.c.gain")(state),
+        lambda state: set_gain(state.a.b.c),
+    ),
+    "long, through vars": (
+        lambda: Holder(rows=[1.0] * 999),
+        lambda state: vars(state)["ROWS".lower()][5],
+        lambda state: set_item(5)(state.rows),
+    ),
     "key": (lambda: {Holder(gain=1.0): 0}, lambda s: gain_of(*s), lambda s: set_gain(*s)),
     "order": (
         lambda: OrderedDict({1: 0, 2: 0}),

@@ -39,6 +39,8 @@ from torchmedic.graph.trace.lookups import LOOKUPS
 _MAX_UNNAMED_STEPS = 2
 _MAX_UNNAMED_LENGTH = 256
 _MAX_GUARDS = 500_000
+# Where the user's own code has one of these, all attributes are followed.
+_READ_ANY_ATTRIBUTE = {"vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
 _BOOKKEEPING = vars(nn.Module()).keys()
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _SEQUENCES = (tuple, list, set, frozenset, deque)
@@ -89,6 +91,8 @@ class State:
         self._waiting: dict[str, list[Any]] = defaultdict(list)
         # The items of containers that no function has named so far.
         self._unnamed_items: dict[int, list[Any]] = {}
+        self._follows_all = False
+        self._unnamed: list[tuple[Any, str, int]] = []
         self.lookups: dict[tuple[int, str], Any] = {}
         self._not_yet_run: dict[types.CodeType, list[Any]] = defaultdict(list)
         self._accounted_for: set[types.CodeType] = set()
@@ -109,6 +113,9 @@ class State:
             self._add_globals(code, namespace)
         if _is_users(namespace):
             require_no_hidden_calls(code, namespace)
+            if not _READ_ANY_ATTRIBUTE.isdisjoint(code.co_names):
+                self._pending += self._unnamed
+                self._follows_all, self._unnamed = True, []
         self._follow()
 
     def add_lookup(self, owner: Any, name: str) -> None:
@@ -212,8 +219,11 @@ class State:
                 if issubclass(type(value), enum.Enum) and id(vars(value)) not in self.seen:
                     self._add_attributes(value, steps)
                 continue
+            if self._follows_all:
+                steps = 0
             if steps:
                 self._waiting[name].append(value)
+                self._unnamed.append((value, name, 0))
             elif issubclass(type(value), functools.partial) and inspect.isbuiltin(value.func):
                 require_harmless(value.func)  # Its calls are not announced.
             if id(value) not in self.seen:

@@ -217,6 +217,26 @@ def test_an_input_may_get_an_attribute_or_be_given_twice():
     assert_alike(lambda self, x, y: x * getattr(x, "gain", 1) if x is not y else -x, calls)
 
 
+@pytest.mark.filterwarnings("ignore:torchmedic")
+@pytest.mark.parametrize("make", [list, lambda: torch.ones(1)])
+def test_an_argument_may_be_one_that_the_model_holds(make):
+    model = torchmedic.optimize(Calls(lambda self, x, key: x * 2 if key is self.key else -x))
+    model.key, x = make(), torch.randn(4)
+    for _ in range(3):
+        torch.testing.assert_close(model(x, make()), -x)
+    assert torchmedic.stats(model).whole == 3
+    for _ in range(3):
+        torch.testing.assert_close(model(x, model.key), 2 * x)
+
+
+def test_an_input_that_is_written_to_only_sometimes_is_no_mismatch():
+    model = torchmedic.optimize(Calls(lambda self, x: x.div_(9) + 1 if x.max() > 1 else x * 2))
+    for value in 9.0, 9.0, 1.0, 1.0, 9.0:
+        x = torch.tensor([value])
+        assert (model(x).item(), x.item()) == (2, 1)
+    assert torchmedic.stats(model).whole == 2
+
+
 def test_a_bound_method_or_a_closure_may_be_an_argument():
     model, x = torchmedic.optimize(Calls(lambda self, x, then: then(x))), torch.randn(2, 4)
     other = Calls(lambda self, x: x * self.gain)

@@ -53,6 +53,9 @@ class Flat:
         self._places: dict[int, int] = {}
         self._add([value])
 
+    def among(self, addresses: set[int]) -> set[int]:
+        return addresses.intersection(map(id, self.leaves + self.objects))
+
     def _add(self, values: Any) -> None:
         key = self.key
         for value in values:
@@ -70,7 +73,7 @@ class Flat:
                 self._places[id(value)] = len(key)
                 self.leaves.append(value)
                 layout = value.dim() if value.is_contiguous() else memory_order(value)
-                key.append((value.dtype, layout, value.requires_grad, not value.__dict__))
+                key.append((kind, value.dtype, layout, value.requires_grad, not value.__dict__))
             else:
                 self._add_object(value, kind)
 

@@ -60,6 +60,9 @@ class Trace:
     template: Template
     returned: int
     stores: list[Store]
+    # The addresses of the state, and those that were arguments too. The Python may compare them.
+    held: set[int]
+    held_arguments: set[int]
 
     def finish(self, objects: list[Any], results: Sequence[Any]) -> Any:
         values = self.template.build(objects, results)
@@ -82,8 +85,12 @@ class Recording:
         return self._copier.build([], leaves)[self._copied]
 
     def start_watching(self) -> None:
-        self._modes = _modes()
+        self._modes, self._writes = _modes(), self._count_writes()
         self._watch = Watch(State(self._roots, {}), stops=False)
+
+    def _count_writes(self) -> list[int]:
+        tensors = [leaf for leaf in self.arguments.leaves if isinstance(leaf, Tensor)]
+        return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Makes the real call, once."""
@@ -95,6 +102,8 @@ class Recording:
             raise self._watch.fault or self._watch.objection  # type: ignore[misc]
         if _modes() != self._modes:
             raise NoGraph("it leaves one of torch's modes changed")
+        if self._count_writes() != self._writes:
+            raise NoGraph("it writes to a tensor that it takes", may_pass=True)
         for guard in self._watch.state.changes():
             _stored_tensors(guard)
         try:
@@ -165,6 +174,7 @@ class Recording:
                 raise NoGraph(f"it carries {store.key} from one call to the next")
         isolate_writes(graph)
         template.finish()
+        held = {address for address, value in state.seen.items() if type(value) is not tuple}
         return Trace(
             graph,
             len(given),
@@ -176,6 +186,8 @@ class Recording:
             template,
             returned,
             stores,
+            held,
+            self.arguments.among(held),
         )
 
     def _guards(self, state: State, watch: Watch, stored: set[tuple[int, Any]]) -> Guards:

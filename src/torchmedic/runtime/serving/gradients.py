@@ -48,7 +48,7 @@ class _Recompute(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> Any:
         ctx.on_backward()
         is_higher_order = torch.is_grad_enabled()
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             # Views, since a gradient that is taken for a weight itself would run its hooks.
             sources = [source.view_as(source) for source in ctx.saved_tensors]
             values = ctx.others | dict(zip(ctx.part.sources, sources, strict=True))

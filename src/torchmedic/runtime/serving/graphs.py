@@ -59,7 +59,7 @@ class Graphs:
         try:
             arguments = Flat((call.args, call.kwargs))
             kind = self._kind_of(call, arguments, credit)
-            found = kind and self._find(kind, arguments.leaves)
+            found = kind and self._find(kind, arguments)
             if kind and found:
                 version, results = found
                 if not (self.context.policy.rechecks and version.is_due(arguments.leaves)):
@@ -98,16 +98,20 @@ class Graphs:
         free = 0 if self.context.policy.waits else FREE_ATTEMPTS
         return self.kinds.setdefault(key, Kind(free, credit, self._price))
 
-    def _find(self, kind: Kind, leaves: list[Any]) -> tuple[Version, list[Any]] | None:
+    def _find(self, kind: Kind, arguments: Flat) -> tuple[Version, list[Any]] | None:
         versions = kind.versions
         for version in versions:
-            if not version.python_is_unchanged():
+            trace = version.trace
+            if (
+                arguments.among(trace.held) != trace.held_arguments
+                or not version.python_is_unchanged()
+            ):
                 continue
             if version.options is not self.context.options or not version.lowered.weights.hold():
                 kind.drop(version)
                 continue
             start = perf_counter()
-            if (results := version.run(leaves, self.context.seconds)) is not None:
+            if (results := version.run(arguments.leaves, self.context.seconds)) is not None:
                 if version is not versions[0]:
                     kind.put_first(version)
                 return version, results

@@ -217,7 +217,6 @@ def test_an_input_may_get_an_attribute_or_be_given_twice():
     assert_alike(lambda self, x, y: x * getattr(x, "gain", 1) if x is not y else -x, calls)
 
 
-@pytest.mark.filterwarnings("ignore:torchmedic")
 @pytest.mark.parametrize("make", [list, lambda: torch.ones(1)])
 def test_an_argument_may_be_one_that_the_model_holds(make):
     model = torchmedic.optimize(Calls(lambda self, x, key: x * 2 if key is self.key else -x))
@@ -225,8 +224,9 @@ def test_an_argument_may_be_one_that_the_model_holds(make):
     for _ in range(3):
         torch.testing.assert_close(model(x, make()), -x)
     assert torchmedic.stats(model).whole == 3
-    for _ in range(3):
-        torch.testing.assert_close(model(x, model.key), 2 * x)
+    with pytest.warns(UserWarning, match="its own Python runs"):
+        for _ in range(3):
+            torch.testing.assert_close(model(x, model.key), 2 * x)
 
 
 def test_an_input_that_is_written_to_only_sometimes_is_no_mismatch():

@@ -166,10 +166,11 @@ class Graphs:
         """The exact graph is checked first, then the lossy one, and the exact if that fails."""
         context = self.context
         trace = run_plain(recording.trace, self._place_of, kind.varying)
-        if kind.used > _LARGE_CALL_SECONDS:
-            trim_heap()
+        trim = trim_heap if kind.used > _LARGE_CALL_SECONDS else lambda: None
+        trim()
         version = Version(trace, context, self._had_backward.set)
         while True:
+            trim()
             if (results := version.run(recording.arguments.leaves)) is None:
                 raise NoGraph("the executor does not take one of its operators")
             _check(version, recording, results, output)

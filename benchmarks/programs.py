@@ -113,13 +113,13 @@ def measure(name: str, size: int, pairs: int, misses: list[str]) -> float:
 
 
 def measure_server(requests: int, misses: list[str]) -> None:
-    print(f"\nThe server's MiB after each tenth of {requests} requests:\n")
-    for label, prefix in (("plain", []), ("run", RUN)):
-        outcome = launch(prefix, "server", requests)
-        sizes = list(map(int, outcome.output.split()))
-        print(f"- {label}:", *sizes, f"in {outcome.seconds:.0f} s", flush=True)
-        if prefix and max(sizes) > MOST_GROWTH * sizes[0]:
-            misses.append(f"the server grows from {sizes[0]} to {max(sizes)} MiB")
+    sizes = list(map(int, launch(RUN, "server", requests).output.split()))
+    print(
+        f"\nA threaded server under `run`, in MiB after each tenth of {requests:,} requests", end=""
+    )
+    print(" of varying sizes:", ", ".join(map(str, sizes)) + ".")
+    if max(sizes) > MOST_GROWTH * sizes[0]:
+        misses.append(f"the server grows from {sizes[0]} to {max(sizes)} MiB")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The Python objects around a call's tensors: taking them apart, and building them again."""
 
+import itertools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
@@ -32,6 +33,12 @@ def _form(kind: type) -> tuple[type, bool]:
         raise NoGraph(f"it takes or gives a {kind.__name__}, which a graph cannot stand for")
     form = _forms[kind] = base, bool(kind.__dictoffset__) and kind is not OrderedDict
     return form
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    """With the dimensions that adjoin in memory, which decides whether a `view` raises."""
+    order, sizes, strides = memory_order(tensor), tensor.shape, tensor.stride()
+    return order, *(strides[a] == strides[b] * sizes[b] for a, b in itertools.pairwise(order))
 
 
 def parts_of(value: Any) -> tuple[Any, ...]:
@@ -72,7 +79,7 @@ class Flat:
                     raise NoGraph("it takes or gives a tensor that is not dense and on the CPU")
                 self._places[id(value)] = len(key)
                 self.leaves.append(value)
-                layout = value.dim() if value.is_contiguous() else memory_order(value)
+                layout = value.dim() if value.is_contiguous() else _layout(value)
                 key.append((kind, value.dtype, layout, value.requires_grad, not value.__dict__))
             else:
                 self._add_object(value, kind)

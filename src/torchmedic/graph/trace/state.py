@@ -60,6 +60,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 # A logger says nothing while these stay as they are. Any change of a level clears `_cache`.
 _LOGGER_FIELDS = ("disabled", "level", "_cache")
 _NO_VALUE = object()
+# Imports are guarded by their names, and a logger takes this lock only to fill its cache.
+_NO_STATE = {id(sys.modules), id(vars(logging)["_lock"])}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -205,7 +207,7 @@ class State:
                         found.append(vars(value))
                 elif not is_new:
                     continue
-                elif value is sys.modules or (is_torchs and not _is_followed(value)):
+                elif id(value) in _NO_STATE or (is_torchs and not _is_followed(value)):
                     # torch's objects that are written in C are judged by the calls that they get.
                     self._owned.append(value)
                 else:

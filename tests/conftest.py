@@ -36,6 +36,7 @@ SLOW = (
     "kernels/native/test_microkernels.py",
     "kernels/native/test_native_safety.py",
     "runtime/test_architectures.py",
+    "runtime/test_generation_families.py",
     "runtime/test_generate.py",
     "runtime/test_runtimes.py",
     "worker/load/test_hub_code.py",

@@ -2,14 +2,13 @@
 
 import copy
 import functools
-import math
 
 import pytest
 import torch
 
 import torchmedic
 from torchmedic.kernels.native import library
-from torchmedic.runtime.serving import graphs, version
+from torchmedic.runtime.serving import graphs
 
 hf = pytest.importorskip("transformers")
 pytestmark = pytest.mark.skipif(not library.is_available(), reason="needs the native kernels")
@@ -54,11 +53,9 @@ DETAILED = {"return_dict_in_generate": True, "output_logits": True}
 
 
 @pytest.fixture(autouse=True)
-def no_clock_decides(monkeypatch):
+def enough_attempts(monkeypatch):
     """A family's tests share one model, which so needs more graphs than come without a wait."""
-    monkeypatch.setattr(graphs, "_FREE_ATTEMPTS", 100)
-    monkeypatch.setattr(version.Version, "is_too_slow", lambda *_: False)
-    monkeypatch.setattr(graphs, "_NEGLIGIBLE_SECONDS", math.inf)
+    monkeypatch.setattr(graphs, "FREE_ATTEMPTS", 100)
 
 
 class Pair:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import subprocess
 import sys
 
@@ -12,7 +11,6 @@ import torch
 import torchmedic
 from torchmedic.kernels.native import library
 from torchmedic.records.run import Variant
-from torchmedic.runtime.serving import graphs, version
 from torchmedic.runtime.tuning import Tuning, tune
 
 hf = pytest.importorskip("transformers", minversion="5.27.1")
@@ -29,8 +27,6 @@ LLAMA = {"intermediate_size": 32, "num_key_value_heads": 2, "initializer_range":
 @pytest.fixture(autouse=True)
 def widths(monkeypatch):
     """How many tokens each step of our loop had."""
-    monkeypatch.setattr(version.Version, "is_too_slow", lambda *_: False)
-    monkeypatch.setattr(graphs, "_NEGLIGIBLE_SECONDS", math.inf)
     seen, run = [], steps.Steps.run
     monkeypatch.setattr(
         steps.Steps, "run", lambda self, tokens: seen.append(tokens.shape[1]) or run(self, tokens)

@@ -308,7 +308,7 @@ def test_a_forked_child_gets_the_answer(runtime):
 def test_a_runtime_refuses_what_it_cannot_build():
     assert "needs the shapes" in skipped(Net(), {"runtime": "openvino"})
     knobs = {"runtime": "openvino", "prepack": "on"}
-    assert "cannot be used with prepack" in skipped(Net(), knobs, INPUTS)
+    assert "brings its own kernels" in skipped(Net(), knobs, INPUTS)
 
 
 def test_a_garbage_collectors_callback_is_not_taken_for_the_models_side_effect():

@@ -192,9 +192,7 @@ class Recording:
 
     def _guards(self, state: State, watch: Watch, stored: set[tuple[int, Any]]) -> Guards:
         if not state.compiled().hold():  # A cache has grown, or another thread has been at work.
-            traced, state = state, State(self._roots, state.functions)
-            for (_, name), owner in traced.lookups.items():
-                state.add_lookup(owner, name)
+            traced, state = state, state.again(self._roots)
             for guard in traced.changes():
                 if any((id(guard.owner), key) not in stored for key in _stored_tensors(guard)):
                     raise NoGraph(f"it changes {guard.name}", may_pass=True)

@@ -95,7 +95,7 @@ class State:
         self._unnamed_items: dict[int, list[Any]] = {}
         self._follows_all = False
         self._unnamed: list[tuple[Any, str, int]] = []
-        self.lookups: dict[tuple[int, str], Any] = {}
+        self._lookups: dict[tuple[int, str], Any] = {}
         self._not_yet_run: dict[types.CodeType, list[Any]] = defaultdict(list)
         self._accounted_for: set[types.CodeType] = set()
         self._python_modules: list[types.ModuleType] = []
@@ -103,6 +103,13 @@ class State:
         self._follow()
         for code, namespace in functions.items():
             self.add_function(code, namespace)
+
+    def again(self, roots: Iterable[Any]) -> "State":
+        """What the same functions reach now."""
+        state = State(roots, self.functions)
+        for (_, name), owner in self._lookups.items():
+            state.add_lookup(owner, name)
+        return state
 
     def add_function(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         self.functions[code] = namespace
@@ -126,9 +133,9 @@ class State:
         is_module = issubclass(kind, types.ModuleType)
         is_bare = id(owner) in self.seen and issubclass(kind, Tensor | types.FunctionType)
         key = id(owner) if is_module or is_bare else 0, name
-        if key in self.lookups or type(name) is not str:
+        if key in self._lookups or type(name) is not str:
             return
-        self.lookups[key] = owner if key[0] else None
+        self._lookups[key] = owner if key[0] else None
         self._name({name})
         if is_module:
             self._add_names(vars(owner), [name])

@@ -142,13 +142,13 @@ class Served:
         values = {name: value for name, (_, value) in keywords.items()}
         try:
             with torch.inference_mode(False), torch.no_grad():
-                self._guard(version, {})
+                self._guard(version, State([root], {}))
                 self._builder = self._builder or make_builder(self.runtime)
                 flat = Flat(trial_copy(root), self.inputs.specs, values)
                 trial = run_trial(flat)
                 version.runner = self._builder.build(flat, trial.template)
                 version.table_sizes = trial.table_sizes
-                self._guard(version, trial.functions)
+                self._guard(version, trial.state.again([root]))
         except NoGraph as objection:
             version.problem = objection.reason
         except Unavailable as error:
@@ -162,9 +162,8 @@ class Served:
         self._versions.append(version)
         return version
 
-    def _guard(self, version: _Version, functions: Any) -> None:
+    def _guard(self, version: _Version, state: State) -> None:
         """An export has frozen all that the Python read, and copied every weight."""
-        state = State([self.model.root], functions)
         weights = [
             each for each in state.seen.values() if isinstance(each, Tensor) and is_ordinary(each)
         ]

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.errors import Unavailable
+from torchmedic.graph.trace.lookups import announced_lookups
 from torchmedic.graph.trace.state import State
 from torchmedic.graph.trace.watch import Watch
 from torchmedic.runtime.copying import is_torch_hook
@@ -23,8 +24,8 @@ class TrialRun:
     template: Any
     # For each input that holds ids, by its index, the size of the table that they look up.
     table_sizes: dict[int, int]
-    # Those that ran, with their globals.
-    functions: dict[Any, dict[str, Any]]
+    # Of the copy. It has the functions that ran, and the names that they looked up.
+    state: State
 
 
 class _Lookups(TorchFunctionMode):
@@ -51,7 +52,9 @@ def run_trial(flat: Flat) -> TrialRun:
         held = [*example, *flat.model.buffers(), *flat.model.parameters()]
         versions = [tensor._version for tensor in held]
         with fastpath_off():
-            watch.run(flat.nested, *example)
+            with announced_lookups(watch.note_lookup):
+                watch.run(flat.nested, *example)
+            changes = watch.state.changes()
         if watch.objection:
             raise Unavailable(f"{watch.objection.reason}, which a runtime would not repeat")
         recomputed = [
@@ -60,9 +63,7 @@ def run_trial(flat: Flat) -> TrialRun:
             if any(map(is_torch_hook, m._forward_pre_hooks.values()))
         ]
         changes = [
-            guard
-            for guard in watch.state.changes()
-            if all(guard.owner is not each for each in recomputed)
+            guard for guard in changes if all(guard.owner is not each for each in recomputed)
         ]
         if watch.fault or changes or versions != [tensor._version for tensor in held]:
             raise Unavailable(
@@ -79,7 +80,7 @@ def run_trial(flat: Flat) -> TrialRun:
     return TrialRun(
         map_tensors(lambda tensor: tensor.new_empty(0), output),
         lookups.table_sizes,
-        watch.state.functions,
+        watch.state,
     )
 
 

@@ -330,6 +330,16 @@ def differentiates_by_an_input_and_writes_to_the_output(tune):
 
 
 @program
+def updates_a_buffer_before_the_backward_pass(tune):
+    model = Calls(lambda self, x: self.body(x - self.mean), body=mlp(), mean=torch.ones(8))
+    model = tune(model, ROWS)
+    loss = model(ROWS).sum()
+    model.mean.lerp_(ROWS.mean(0), 0.5)
+    loss.backward()
+    return model.body[0].weight.grad
+
+
+@program
 def trains_and_validates(tune):
     with torch.no_grad():
         model = tune(convs(), IMAGE)

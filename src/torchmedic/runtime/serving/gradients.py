@@ -14,6 +14,9 @@ from torchmedic.graph.interpreter import run_nodes
 from torchmedic.graph.ir import Node, NoGraph
 from torchmedic.graph.trace.record import Trace
 
+# In elements. Copying a larger buffer, such as a table of positions, would slow each call.
+_MAX_KEPT_BUFFER = 4096
+
 
 class _Part:
     """What computes one output from the inputs, the weights and the outputs before it."""
@@ -90,9 +93,11 @@ class Gradients:
         kept: dict[Node, Any] = {}
 
         def keep(node: Node) -> Any:
-            """The program may write to its inputs and outputs before the backward pass."""
+            """The program may write to inputs, outputs and buffers before the backward pass."""
             if node.op == "weight":
-                return node.target
+                weight = values[node] = node.target
+                if type(weight) is not Tensor or weight.numel() > _MAX_KEPT_BUFFER:
+                    return weight
             if node not in kept:
                 kept[node] = values[node].clone() if node.is_tensor else values[node]
             return kept[node]

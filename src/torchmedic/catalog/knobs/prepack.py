@@ -1,7 +1,7 @@
 """Keep a second copy of the weights, in the order that their kernels read fastest.
 
-With kernels=torch, the kernels are oneDNN's. Beside graph=on it trades memory for speed: linear
-layers get a packed copy, and large 3x3 convs one of up to four times their size.
+With kernels=torch, the kernels are oneDNN's. Beside graph=on it trades memory for speed: large
+3x3 convs get a copy of five times their size, and linear layers one in 16 bits where that is exact.
 """
 
 from torchmedic.catalog.knobs import Knob

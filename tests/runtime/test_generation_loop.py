@@ -108,12 +108,13 @@ def test_an_interrupt_leaves_no_guess_in_the_programs_cache(widths, monkeypatch)
             raise KeyboardInterrupt
 
     monkeypatch.setattr(hf.TextStreamer, "put", interrupt)
+    streamer = hf.TextStreamer(hf.ByT5Tokenizer())
     for after in (30, 31):
         caches = [hf.DynamicCache(), hf.DynamicCache()]
         for model, cache in zip(llamas(), caches, strict=True):
             countdown = iter(range(after, -1, -1))
             with pytest.raises(KeyboardInterrupt):
-                model.generate(PROMPT, max_new_tokens=NEW, cache=cache, streamer=hf.TextStreamer(0))
+                model.generate(PROMPT, max_new_tokens=NEW, cache=cache, streamer=streamer)
         same_caches(*caches)
     assert max(widths) > 1
 

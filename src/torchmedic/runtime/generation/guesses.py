@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as global_hooks
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from torchmedic.calls.closeness import relative_error
 from torchmedic.runtime.generation.steps import Steps
@@ -45,7 +46,6 @@ _histories: weakref.WeakKeyDictionary[Runtime, _History] = weakref.WeakKeyDictio
 
 
 def may_guess(steps: Steps, config: Any, callbacks: list[Any]) -> bool:
-    """A callback of the program's own could look at the cache, or change the model."""
     runtime = runtime_of(steps.model)
     tensors = {name for name, value in steps.inputs.items() if isinstance(value, Tensor)}
     return (
@@ -56,12 +56,15 @@ def may_guess(steps: Steps, config: Any, callbacks: list[Any]) -> bool:
         and len(steps.inputs[steps.growing[0]]) == 1
         and all(map(_crops, _layers(steps)))
         and tensors <= {*steps.growing, *_OF_THE_ENCODER}
-        and all(
-            type(each).__module__.startswith("transformers.generation.")
-            and not any(map(callable, vars(each).values()))
-            for each in callbacks
-            if each is not None
-        )
+        and all(_only_reads(each) for each in callbacks if each is not None)
+    )
+
+
+def _only_reads(callback: Any) -> bool:
+    """One of the program's own, or one that calls such, could see the cache or change the model."""
+    return type(callback).__module__.startswith("transformers.generation.") and all(
+        isinstance(value, PreTrainedTokenizerBase) or not callable(value)
+        for value in vars(callback).values()
     )
 
 

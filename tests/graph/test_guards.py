@@ -4,6 +4,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import logging
 import operator
@@ -327,6 +328,19 @@ def test_an_effect_is_neither_lost_nor_repeated(effect, capsys, monkeypatch):
         return seen, draws, counts, values, next(model.steps), len(caught), capsys.readouterr()
 
     assert program(torchmedic.optimize) == program(lambda model: model)
+
+
+def test_what_the_garbage_collector_runs_is_no_part_of_a_call():
+    model = torchmedic.optimize(Calls(lambda self, x: self.linear(x) * len([[]] * 99)))
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.sleep(0))
+    gc.set_threshold(3, 10**6, 10**6)
+    try:
+        model(X)
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert torchmedic.stats(model).whole == 1 and gc.isenabled()
 
 
 def test_the_reason_names_the_users_line(capsys, watching):

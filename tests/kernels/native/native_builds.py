@@ -19,8 +19,7 @@ import torch
 from torchmedic.kernels.native import build, executor, library
 
 STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
-# -Og halves the time to compile.
-SANITIZERS = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM_COMPILER = "aarch64-linux-gnu-gcc"
 # As `enum message` in runner.c.
 LAYERS, OPERATOR, MICROKERNEL = range(3)

@@ -1,4 +1,4 @@
-"""What holds for the whole process while a call is traced, and no longer."""
+"""What holds for the whole process while a call is watched or traced, and no longer."""
 
 import builtins
 import gc
@@ -14,23 +14,26 @@ _ORIGINALS = {name: vars(builtins)[name] for name in LOOKUPS}
 _undo: list[Callable[[], None]] = []
 
 
-def _end() -> None:
+def end_watch() -> None:
     for undo in _undo:
         undo()
     _undo.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_end)
+    os.register_at_fork(after_in_child=end_watch)
+
+
+def pause_collector() -> None:
+    """A finalizer would be taken for a part of the call, and in a trace be stopped at an effect."""
+    if gc.isenabled():
+        _undo.append(gc.enable)
+        gc.disable()
 
 
 @contextmanager
 def announced_lookups(listener: Callable[[Any, str], None]) -> Iterator[None]:
-    """`listener` gets the object and the name of each lookup in this thread, before it is made.
-
-    The garbage collector waits meanwhile: a finalizer would be taken for a part of the call, and be
-    stopped at its first effect.
-    """
+    """`listener` gets the object and the name of each lookup in this thread, before it is made."""
     thread = threading.get_ident()
 
     def announcing(builtin: Any) -> Any:
@@ -44,9 +47,6 @@ def announced_lookups(listener: Callable[[Any, str], None]) -> Iterator[None]:
     try:
         _undo.append(lambda: vars(builtins).update(_ORIGINALS))
         vars(builtins).update({name: announcing(each) for name, each in _ORIGINALS.items()})
-        if gc.isenabled():
-            _undo.append(gc.enable)
-            gc.disable()
         yield
     finally:
-        _end()
+        end_watch()

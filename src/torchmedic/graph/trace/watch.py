@@ -10,6 +10,7 @@ import torch
 from torchmedic.calls import signals
 from torchmedic.graph.ir import NoGraph
 from torchmedic.graph.trace.allowed import LIBRARIES, is_torch_setting, require_harmless
+from torchmedic.graph.trace.lookups import end_watch, pause_collector
 from torchmedic.graph.trace.state import State
 
 # torch.nn's transformer layers take these only while nothing traces them. With a mask, they give
@@ -24,6 +25,11 @@ def users_line(frame: FrameType | None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
+def _stop() -> None:
+    sys.setprofile(None)
+    end_watch()
+
+
 class Watch:
     def __init__(self, state: State, stops: bool) -> None:
         """If it `stops`, the call ends at its first objection. The user's own call never does."""
@@ -33,15 +39,18 @@ class Watch:
         self.settings: set[Any] = {torch.get_default_dtype}
         self.paused = False
         self._known: set[Any] = set()
-        self._ours: set[Any] = {Watch.run.__code__}
+        self._ours: set[Any] = {Watch.run.__code__, _stop.__code__}
         self._handlers = signals.handlers()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Python 3.11 still calls a profiler that a finalizer has just removed, so it must live on.
+        profiler = self._event
         try:
-            sys.setprofile(self._event)
+            pause_collector()
+            sys.setprofile(profiler)
             return function(*args, **kwargs)
         finally:
-            sys.setprofile(None)
+            _stop()
 
     def note_lookup(self, owner: Any, name: str) -> None:
         if not self.paused:
@@ -65,11 +74,11 @@ class Watch:
             self.objection = objection
             if self._stops:
                 raise
-            sys.setprofile(None)
+            _stop()
         except Exception as error:
             signals.raise_if_signalled(error)
             self.fault = error
-            sys.setprofile(None)
+            _stop()
         finally:
             self.paused = False
 
@@ -78,7 +87,7 @@ class Watch:
         self._known.add(code)
         if code in self._handlers:  # It must run to its end, whatever it does.
             self.objection = NoGraph("a signal came during the call", may_pass=True)
-            sys.setprofile(None)
+            _stop()
         elif str(frame.f_globals.get("__name__")).startswith("torchmedic."):
             self._ours.add(code)
         elif code not in self.state.functions:

@@ -39,8 +39,8 @@ class _DoesNotCount(Exception):
 
 
 def _launcher(recipe: Path) -> list[str]:
-    """The very command that the report gives, so that its own start counts too."""
-    return [sys.executable, "-P", "-m", "torchmedic", "run", str(recipe.resolve()), "--"]
+    """The command that the report gives, so that its own start counts too. It only warns."""
+    return [sys.executable, "-P", "-m", "torchmedic", "run", "--quiet", str(recipe.resolve()), "--"]
 
 
 def launch_seconds(recipe: Path) -> float:

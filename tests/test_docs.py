@@ -134,23 +134,23 @@ def test_the_tables_of_knobs_rules_and_kernels_are_the_codes():
     assert {kernel.name for kernel in all_kernels()} <= kernels
 
 
-def test_the_rule_and_the_kernel_of_the_contributing_page_pass_the_tests():
-    rule, evidence, kernel = code_blocks(ROOT / "CONTRIBUTING.md", "python")
+def test_the_examples_of_the_contributing_page_pass_the_tests():
+    rule, evidence, kernel, operator, case = code_blocks(ROOT / "CONTRIBUTING.md", "python")
     package = Path(shutil.copytree(Path(torchmedic.__file__).parent, "torchmedic"))
     (package / "catalog/rules/dominant_layer.py").write_text(rule)
     (package / "kernels/transposed.py").write_text(kernel)
-    tests = (ROOT / "tests/catalog/test_rules.py").read_text(encoding="utf-8")
-    Path("test_rules.py").write_text(f"{tests}\n{evidence}", encoding="utf-8")
-    shutil.copy(ROOT / "tests/kernels/test_registry.py", ".")
+    for name in ("catalog/test_rules", "kernels/test_registry", "graph/test_operators"):
+        shutil.copy(ROOT / f"tests/{name}.py", ".")
+    shutil.copy(ROOT / "tests/graph/lowered_calls.py", ".")
+    arithmetic = package / "graph/decompose/arithmetic.py"
+    additions = {arithmetic: operator, "test_rules.py": evidence, "test_operators.py": case}
+    for path, addition in additions.items():
+        with Path(path).open("a", encoding="utf-8") as file:
+            file.write(f"\n{addition}")
     # With -m, the copy in the current folder is the one that is imported.
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-v",
-        "-k",
-        "test_registry or (dominant and not row)",
-    ]
+    chosen = "test_registry or (dominant and not row) or addcdiv"
+    command = [sys.executable, "-m", "pytest", "-v", "-k", chosen]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "names_the_module[dominant-layer] PASSED" in done.stdout
+    assert "[addcdiv] PASSED" in done.stdout

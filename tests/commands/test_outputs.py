@@ -112,7 +112,7 @@ def test_a_file_that_cannot_be_written_does_not_hide_the_verdict(launcher, run_m
     launcher.answers[TimeBlock] = block
     status, out, err = run_main("doctor", "demo", flag, "out")
     assert status == 2
-    assert "The recipe is 2.00x" in out
+    assert "run is 2.00x" in out
     assert "'out'" in err.partition("error: ")[2]
 
 

@@ -41,6 +41,7 @@ SLOW = (
     "runtime/test_generate.py",
     "runtime/test_generation_loop.py",
     "runtime/test_runtimes.py",
+    "worker/load/test_entry_methods.py",
     "worker/load/test_hub_code.py",
     "worker/load/test_samples.py",
     "worker/load/test_targets.py",

@@ -141,7 +141,7 @@ def test_a_real_segfault_is_a_finding_and_the_run_goes_on(cli):
 
 def test_a_real_hang_names_its_module():
     with Session("check", parse_settings(threads=1)) as session:
-        accuracy = prepare(session, Workload(f"{PLANTED}:hang"), None, patient=True)
+        accuracy = prepare(session, Workload(f"{PLANTED}:hang", raw=True), None, patient=True)
         session.settings = replace(session.settings, timeout=4)
         accuracy.report(accuracy.judge(Variant({"threads": 1, "layout": "channels_last"})))
     [finding] = session.run.findings

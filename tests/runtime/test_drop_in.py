@@ -69,8 +69,10 @@ class FillsZeros(nn.Module):
 def test_a_fresh_tensor_is_fresh_on_every_call():
     model = randomised(FillsZeros())
     fast, images = apply(model, FAST), [torch.randn(1, 3, 8, 8) * k for k in range(1, 21)]
+    call = torch.no_grad()(lambda x: fast(x))
+    call(images[0])
     with ThreadPoolExecutor(4) as pool:
-        outputs = list(pool.map(fast, images))
+        outputs = list(pool.map(call, images))
     torch.testing.assert_close(outputs, [model(x) for x in images], rtol=1e-4, atol=1e-4)
     assert list(layers(fast)) == ["body.0", "box"]
 

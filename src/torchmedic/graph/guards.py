@@ -69,15 +69,11 @@ class Guards:
             if guard.kind is Kind.DICT:
                 self._words[start + 2] = 0  # No dict has this tag.
         self._address, self._count = self._words.buffer_info()[0], len(guards)
-        self._owned, self._names = owned, [guard.name for guard in guards]
+        self._owned = owned
         self._failing = library.load().failing_guard
 
     def hold(self) -> bool:
         return bool(self._failing(self._address, self._count) < 0)
-
-    def what_changed(self) -> str:
-        index = self._failing(self._address, self._count)
-        return self._names[index] if index >= 0 else ""
 
     def failures(self) -> Iterator[int]:
         """The indices of all that fail. Only for guards whose objects are all alive."""

@@ -2,35 +2,14 @@
 
 import hashlib
 import inspect
-from abc import ABC
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-
-
-class TransposedLinear(ABC):  # noqa: B024
-    """For `isinstance`: GPT-2's `Conv1D`, a linear layer whose weight is [inputs, outputs].
-
-    It is known by name, so that transformers need not be imported. A subclass of it is not one.
-    """
-
-    @classmethod
-    def __subclasshook__(cls, kind: type) -> bool:
-        return (kind.__module__, kind.__qualname__) == ("transformers.pytorch_utils", "Conv1D")
-
-
-LINEARS: tuple[type[Any], ...] = (nn.Linear, TransposedLinear)
-
-
-def outputs_first(module: nn.Module, weight: Tensor) -> Tensor:
-    """A layer's weight in the order of torch's own layers, or back from that order."""
-    return weight.T if isinstance(module, TransposedLinear) else weight
 
 
 def structure_hash(model: nn.Module, dtypes: bool = True) -> str:

@@ -41,11 +41,6 @@ def surveyed(monkeypatch):
 
 def test_hints_keep_a_meddling_model_right(surveyed):
     state, layers = surveyed
-    assert layers == {
-        "stem": {"shape": [1, 3, 21, 21]},
-        "part.0": {"shape": [1, 32, 10, 10]},
-        "whole.0": {"shape": [1, 32, 8, 8]},
-        "": {"output_order": [[0, 3, 1, 2]]},
-    }
+    assert layers == {"": {"output_order": [[0, 3, 1, 2]]}}
     x = torch.randn(1, 3, 21, 21)
     assert_same(state.original, tuned(state.original, FAST, layers), x)

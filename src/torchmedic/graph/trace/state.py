@@ -387,7 +387,8 @@ class State:
         else:
             self._not_yet_run[function.__code__].append(function)
         if str(function.__globals__.get("__name__")).startswith("torchmedic."):
-            self._pending.append((vars(function).get("__wrapped__"), "", 0))
+            wrapped = self._add_attribute(function, "__wrapped__", function.__qualname__)
+            self._pending.append((wrapped, "", 0))
 
     def _add_closure(self, function: Any) -> None:
         code, name = function.__code__, function.__qualname__

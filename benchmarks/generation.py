@@ -1,4 +1,4 @@
-"""Greedy `generate` under torchmedic, against eager and CTranslate2.
+"""Greedy `generate` under torchmedic, against eager, llama.cpp and CTranslate2.
 
 All contenders of a workload take turns in one process, and each writes the same number of tokens.
 A figure is the median of the rounds. Tokens/s leaves out the time to the first token. "Of memory"
@@ -75,7 +75,7 @@ def clip_request(name: str) -> dict:
     return {"input_features": features.contiguous(), "language": "en", "task": "transcribe"}
 
 
-CTRANSLATE2 = "ctranslate2_peer", "CTranslate2"
+LLAMA_CPP, CTRANSLATE2 = ("llama_cpp_peer", "llama.cpp"), ("ctranslate2_peer", "CTranslate2")
 WORKLOADS = {
     "smollm2": Workload(
         "SmolLM2-135M",
@@ -83,6 +83,7 @@ WORKLOADS = {
         hf.AutoModelForCausalLM,
         functools.partial(text_request, STORY),
         32,
+        LLAMA_CPP,
     ),
     "edit": Workload(
         "SmolLM2-135M, an edit", SMOL, hf.AutoModelForCausalLM, edit_request, 80, guesses=True
@@ -136,6 +137,7 @@ def contenders(workload: Workload, threads: int, cache: Path) -> dict:
         found[name] = by_transformers(model, request, False), bits or own_bits
         if workload.guesses:
             found[f"{name}, guessing"] = by_transformers(model, request, True), None
+            break
     if workload.peer:
         module, title = workload.peer
         try:

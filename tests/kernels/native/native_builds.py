@@ -12,6 +12,7 @@ import struct
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -136,7 +137,9 @@ def open_build(name, folder, cpu="max"):
         compiler = [ARM_COMPILER, *STRICT]
         command = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", program]
     if not shared.exists():
-        assert not build.compile_library(compiler, instructions, shared)
+        # Under the sanitizers, -O2 takes several minutes.
+        with mock.patch.object(build, "FLAGS", build.FLAGS + ("-Og",) * (form != "qemu")):
+            assert not build.compile_library(compiler, instructions, shared)
     if not program.exists():
         source = Path(__file__).with_name("runner.c")
         arguments = [f"-I{build.SOURCES}", "-pthread", source, shared, "-ldl", "-o", program]

@@ -76,8 +76,10 @@ def fake_sweep(*arguments):
 
 
 def _fake_workers(session):
-    """Only channels-last pays on them."""
-    session.launcher = FakeLauncher(lambda k: 0.01 if k.get("graph") == "on" else 0.02)
+    """Only a graph or channels-last pays on them."""
+    session.launcher = FakeLauncher(
+        lambda k: 0.01 if k.get("graph") == "on" or k.get("layout") == "channels_last" else 0.02
+    )
     session.clock, session._start = (lambda: session.launcher.now), 0
     return session
 

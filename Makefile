@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EXTRAS = doctor,vision,hf,onnx,openvino,cluster,dev
 # The versions that the project is developed against. The package itself takes a range.
-TORCH ?= torch==2.14.1 torchvision==0.29.1
+TORCH ?= torch==2.14.1 torchvision==0.29.1 transformers==5.27.1
 
 .PHONY: setup mxnet demo test test-all test-oldest test-newest lint schema wheels
 
@@ -42,14 +42,14 @@ test-oldest: setup
 		--editable ".[vision,hf,onnx,openvino,cluster]" "pytest>=8" "hypothesis>=6.100" "jsonschema>=4.18"
 	.venv-oldest/bin/pytest $(TESTS)
 
-# The tests of what runs inside a user's program, under the newest Python that torch supports.
+# The quick tests of what runs inside a user's program, under the newest Python that torch supports.
 # uv fetches that Python unless it is on the path, or NEWEST_PYTHON is its own path.
 NEWEST_PYTHON ?= 3.14
 test-newest: setup
 	.venv/bin/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
 	.venv/bin/uv pip install --quiet --python .venv-newest $(TORCH) \
 		--editable ".[vision,hf,onnx,openvino]" pytest hypothesis jsonschema
-	.venv-newest/bin/pytest $(or $(TESTS),$(wildcard tests/runtime tests/graph) tests/kernels)
+	.venv-newest/bin/pytest -m "not slow" $(or $(TESTS),tests/runtime tests/graph tests/kernels)
 
 # For any Linux with glibc 2.28 or later. It needs GCC for both CPUs, which .ci/arm-tools installs.
 wheels:

@@ -1,5 +1,6 @@
 """Each contender, set up as its own documentation advises. Each runs in a process of its own."""
 
+import os
 import sys
 import tempfile
 import time
@@ -83,7 +84,8 @@ def _openvino(work: Work, folder: Path) -> Serve:
     from torchmedic.runtime.runtimes.engines import import_runtime
 
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    if work.precision == "float32":
+    # Beside int8 it would take bfloat16 where the CPU has that, which fails under a cap.
+    if work.precision == "float32" or "ONEDNN_MAX_CPU_ISA" in os.environ:
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     file = exports.ONNX if work.precision == "float32" else exports.OPENVINO_INT8
     compiled = import_runtime("openvino").Core().compile_model(folder / file, "CPU", settings)

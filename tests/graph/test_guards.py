@@ -10,6 +10,7 @@ import logging
 import operator
 import os
 import random
+import threading
 import time
 import types
 import warnings
@@ -304,6 +305,17 @@ EFFECTS = [
 ]
 
 
+@pytest.fixture(params=[None, 1e-4], ids=["waiting", "busy"])
+def another_thread(request):
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: list(iter(lambda: done.wait(request.param), True)))
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+@pytest.mark.usefixtures("another_thread")
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_an_effect_is_neither_lost_nor_repeated(effect, capsys, monkeypatch):
     def program(tune):

@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -104,8 +105,11 @@ class Recording:
             raise NoGraph("it leaves one of torch's modes changed")
         if self._count_writes() != self._writes:
             raise NoGraph("it writes to a tensor that it takes", may_pass=True)
-        for guard in self._watch.state.changes():
-            _stored_tensors(guard)
+        self._real_stores = {
+            (id(guard.owner), key)
+            for guard in self._watch.state.changes()
+            for key in _stored_tensors(guard)
+        }
         try:
             return self._trace(place_of, varying, symbolic=True)
         except _Raised:  # Some code takes no symbol for a size.
@@ -126,14 +130,13 @@ class Recording:
         args, kwargs = copied = self.copy_arguments(inputs)
         objects = Flat(copied).objects
         before = list(map(contents, objects))
-        # What another thread or a signal's handler changes meanwhile must stay. A trace that has
-        # finished differs from the real call only where it has left a value of its own.
-        takes_back_all = True
+        # What another thread changes meanwhile must stay.
+        takes_back_all, others = True, _time_of_other_threads()
         try:
             has_grad = torch.is_grad_enabled()
             with torch.set_grad_enabled(has_grad), announced_lookups(watch.note_lookup), tracer:
                 output = watch.run(self.function, self.module, *args, **kwargs)
-            takes_back_all = threading.active_count() == 1 and not signals.handlers()
+            takes_back_all = not watch.objection and _time_of_other_threads() == others
         except Exception as error:
             signals.raise_if_signalled(error)
             raise watch.fault or _Raised(type(error).__name__) from None
@@ -143,7 +146,7 @@ class Recording:
                 torch._C._pop_torch_function_stack()
             stored = [(guard, _entries(guard)) for guard in state.changes()]
             for guard, _ in stored:
-                _restore(guard, lambda value: takes_back_all or _holds_traced(tracer, value))
+                self._take_back(guard, tracer, takes_back_all)
         if problem := watch.fault or watch.objection or tracer.objection:
             raise problem
         if code := state.unreached_closure():
@@ -189,6 +192,18 @@ class Recording:
             held,
             self.arguments.among(held),
         )
+
+    def _take_back(self, guard: Guard, tracer: Tracer, whole: bool) -> None:
+        """Unless `whole`, only the trace's own values go, and what the real call has stored too.
+
+        What only the trace has come upon, by a computed name, is taken for its own.
+        """
+        whole = whole or all(each.owner is not guard.owner for each in self._watch.state.guards)
+        _restore(guard, lambda value: whole or _holds_traced(tracer, value))
+        if guard.kind is Kind.DICT:
+            for key, old in zip(guard.expected[::2], guard.expected[1::2], strict=True):
+                if (id(guard.owner), key) in self._real_stores:
+                    _put_back(guard, key, old)
 
     def _guards(self, state: State, watch: Watch, stored: set[tuple[int, Any]]) -> Guards:
         if not state.compiled().hold():  # A cache has grown, or another thread has been at work.
@@ -247,7 +262,18 @@ def _stored_tensors(guard: Guard, entries: dict[Any, Any] | None = None) -> list
 
 
 def _holds_traced(tracer: Tracer, value: Any) -> bool:
-    return any(is_symbol(leaf) or tracer.has_made(leaf) for _, leaf in leaves(value))
+    if type(value) in (list, tuple):
+        return any(_holds_traced(tracer, item) for item in value)
+    return is_symbol(value) or any(tracer.has_made(leaf) for _, leaf in leaves(value))
+
+
+def _time_of_other_threads() -> object:
+    """Equal to an earlier result only if none has run since. Most just wait, as tqdm's does."""
+    others = [each for each in threading.enumerate() if each is not threading.current_thread()]
+    try:
+        return [Path(f"/proc/self/task/{each.native_id}/schedstat").read_text() for each in others]
+    except OSError:
+        return object()
 
 
 def _restore(guard: Guard, is_ours: Callable[[Any], bool]) -> None:

@@ -38,7 +38,6 @@ SLOW = (
     "runtime/test_architectures.py",
     "runtime/test_generation_families.py",
     "runtime/test_generate.py",
-    "runtime/test_generate.py",
     "runtime/test_generation_loop.py",
     "runtime/test_runtimes.py",
     "worker/load/test_entry_methods.py",

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from torchmedic.worker.profile import causes
 from torchmedic.worker.profile.patterns import loops
+from torchmedic.worker.profile.timer import Timings
 
 
 @pytest.fixture(autouse=True)
@@ -214,6 +215,12 @@ def test_float64_is_traced_to_the_line_and_the_tensor_that_bring_it_in():
     assert profile(Positions(torch.float32).eval(), torch.randn(4, 8)).promotion is None
     doubled = Positions(torch.float64).double().eval()
     assert profile(doubled, torch.randn(4, 8).double()).promotion is None
+
+
+def test_the_cure_for_float64_is_not_tried_on_a_cast(monkeypatch):
+    monkeypatch.setattr(Timings, "of", lambda _, sites: 1.0 + any(s[1] == "to" for s in sites))
+    found = profile(Positions(torch.float64).eval(), torch.randn(4, 8)).promotion
+    assert found.cure.change in ("add in float32", "matmul in float32")
 
 
 class PerSample(nn.Module):

@@ -74,8 +74,10 @@ class Causes:
                 experiments[site] = GrowingCat(site, cost)
             elif info.has_alternative and seen.slowness(row) >= _LEAST_SLOWNESS:
                 experiments[site] = OneOperator(site, info, cost, alternatives)
-        if promotion and promotion.seconds >= least:
-            site = max(self._promotion.sites, key=lambda site: timings.of({site}))
+        # A cast goes away with the cure, so it cannot show what the cure gains or changes.
+        widened = [site for site in self._promotion.sites if profiler.sites[site].kind != "copy"]
+        if promotion and widened and promotion.seconds >= least:
+            site = max(widened, key=lambda site: timings.of({site}))
             info, cost = profiler.sites[site], timings.costs[site]
             experiments[promotion] = OneOperator(site, info, cost, in_float32)
         if loop and loop.body and loop.tiny.independent and loop.tiny.seconds >= least:

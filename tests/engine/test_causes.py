@@ -100,7 +100,7 @@ def test_a_layer_on_a_native_kernel_is_named_and_has_its_arithmetic():
         diagnosis.observe("before", Variant())
         diagnosis.observe("after", Variant({"kernels": "native"}))
     (row,) = [row for row in diagnosis.summary["layers"]["after"] if row["module"] == "0"]
-    assert row["kernel"].startswith("native ")
+    assert row["kernel"].startswith("native ") and "materialise" not in row["kernel"]
     assert row["gflops"] * row["seconds"] * 1e9 == pytest.approx(2 * 8 * 64 * 32)
 
 

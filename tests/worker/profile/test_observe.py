@@ -4,7 +4,6 @@ import copy
 import pickle
 import time
 from collections import deque
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,9 +19,9 @@ from torchmedic.runtime.model import runtime_of
 from torchmedic.runtime.tuning import Tuning, tune
 from torchmedic.worker.call import Call
 from torchmedic.worker.measure import serving
-from torchmedic.worker.profile import onednn_log, rates, subnormals, timer
+from torchmedic.worker.profile import onednn_log, rates, reach, subnormals
 from torchmedic.worker.profile import sparse_weights as sparsity
-from torchmedic.worker.settling import versions_for
+from torchmedic.worker.settling import operator_of, time_nodes, versions_for
 
 needs_onednn = pytest.mark.skipif(not supports(torch.float32), reason="no oneDNN")
 
@@ -60,7 +59,13 @@ def test_a_layers_arithmetic_is_counted_and_its_kernel_named(layer, shape, flops
 
 @needs_onednn
 @pytest.mark.parametrize("layout", ["channels_last", "blocked"])
-def test_fused_layers_keep_their_names_and_their_arithmetic(layout):
+def test_fused_layers_keep_their_names_and_their_arithmetic(layout, monkeypatch):
+    def copies_take_longest(model, call):
+        nodes, _ = time_nodes(model, call)
+        seconds = {node: 1.0 if operator_of(node) in ("onednn", layout) else 2.0 for node in nodes}
+        return seconds, sum(seconds.values())
+
+    monkeypatch.setattr(reach, "time_nodes", copies_take_longest)
     model = nn.Sequential(nn.Conv2d(16, 16, 3, groups=2), nn.BatchNorm2d(16), nn.ReLU()).eval()
     knobs = {"layout": layout, "fuse": "on", "prepack": "on"}
     layers = by_name(profile(model, torch.randn(1, 16, 10, 10), knobs=knobs))
@@ -88,29 +93,6 @@ def test_an_operator_that_runs_others_counts_as_one():
     ]
 
 
-class Clock:
-    """Time that passes only where a model says so."""
-
-    def __init__(self):
-        self.now = 0.0
-
-    def __call__(self):
-        self.now += 1e-9
-        return self.now
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = Clock()
-    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=clock))
-    monkeypatch.setattr(timer, "rates", SimpleNamespace(faults=lambda: 0, once=once_by(clock)))
-    return clock
-
-
-def once_by(clock):
-    return lambda work: rates.once(work, clock)
-
-
 @pytest.mark.parametrize("latency", [0.0, 0.5], ids=["quick", "slow"])
 def test_times_add_up_to_the_request_however_often_it_was_called(clock, latency):
     def wait(seconds):
@@ -121,6 +103,12 @@ def test_times_add_up_to_the_request_however_often_it_was_called(clock, latency)
     assert by_name(seen)["1"].seconds == pytest.approx(0.4, rel=1e-3)
     assert sum(row.seconds for row in seen.operators) == pytest.approx(seen.seconds)
     assert seen.operators[0].operator == "python"
+
+
+@pytest.mark.parametrize(("python", "kernel"), [(0.001, "torch add"), (0.1, "")])
+def test_a_module_whose_time_is_all_python_has_no_kernel(clock, python, kernel):
+    model = Calls(lambda x: setattr(clock, "now", clock.now + python) or x + 1)
+    assert by_name(profile(model.eval(), torch.ones(2)))[""].kernel == kernel
 
 
 def test_a_slow_model_is_called_twice(clock):

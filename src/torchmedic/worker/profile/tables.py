@@ -111,12 +111,15 @@ def by_layer(
 
 
 def _main_kernel(profiler: OperatorProfiler, timings: Timings, sites: list[Site]) -> str:
+    """That of its products, if it has any: the copies around a small one may take longer."""
+    products = [site for site in sites if _info(profiler, site).kind == "product"]
     seconds: defaultdict[str, float] = defaultdict(float)
-    for site in sites:
+    for site in products or sites:
         if kernel := _info(profiler, site).kernel:
             seconds[kernel] += timings.costs[site].seconds
     kernel = max(seconds, key=lambda name: seconds[name], default="")
     python = timings.of({site for site in sites if site.operator == PYTHON})
-    if python > _LONG_PYTHON_SECONDS and seconds[kernel] < _LEAST_KERNEL_SHARE * python:
+    in_operators = timings.of(set(sites)) - python
+    if python > _LONG_PYTHON_SECONDS and in_operators < _LEAST_KERNEL_SHARE * python:
         return ""
     return kernel

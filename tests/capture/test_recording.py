@@ -6,7 +6,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from torch import nn
 
+from torchmedic.capture.record import models
 from torchmedic.capture.record.profiler import Profiler
 from torchmedic.commands.program import recorded
 from torchmedic.core.errors import TorchmedicError
@@ -140,7 +142,7 @@ for switched.scale in 1, 2:
 
 converted = Converted()
 converted(torch.rand(2, 4))
-time.sleep(0.2)
+time.sleep(1)
 converted.double()(torch.rand(2, 4).double())
 
 busy = Busy()
@@ -157,8 +159,8 @@ def program(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, Session("doctor", parse_settings()) as session:
         patch.chdir(folder)
         with recorded(session, [sys.executable, "program.py"]) as recording:
-            models = {model.name: model for model in recording.models}
-            yield SimpleNamespace(folder=folder, models=models, summary=session.run.summary)
+            by_name = {model.name: model for model in recording.models}
+            yield SimpleNamespace(folder=folder, models=by_name, summary=session.run.summary)
 
 
 @pytest.fixture
@@ -213,6 +215,20 @@ def test_calls_from_threads_and_children_are_one_model(program, carry):
 @pytest.mark.parametrize("name", ["Sampler", "RecursiveScriptModule", "Converted-2"])
 def test_a_random_scripted_or_converted_model_reproduces_its_output(carry, name):
     assert carry(name).remarks == []
+
+
+def test_a_stall_does_not_hide_a_later_change_of_the_model(monkeypatch):
+    clock, identify = SimpleNamespace(now=0), models.identify
+
+    def stalled(model):
+        clock.now += 1
+        return identify(model)
+
+    time = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: 0)
+    monkeypatch.setattr(models, "time", time)
+    monkeypatch.setattr(models, "identify", stalled)
+    identities, model = models.Identities(), nn.Linear(2, 2)
+    assert identities.of(model) != identities.of(model.double())
 
 
 def test_a_worker_imports_none_of_the_programs_scripts(program, carry):

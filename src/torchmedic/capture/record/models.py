@@ -15,7 +15,7 @@ from torchmedic.runtime.identity import Identity, identify
 from torchmedic.runtime.interception import Call
 
 # A program may change a model's layers. Its identity is taken anew after this many times the
-# time that taking it cost.
+# CPU time that taking it cost, which leaves out the turns of other threads and processes.
 _IDENTITY_LIFETIME = 100
 # A method may answer from a cache at first. After this many calls without a model, it has none.
 _IDLE_TRIES = 3
@@ -61,11 +61,12 @@ class Identities:
         now, known = time.monotonic(), self._known.get(id(module))
         if known and now < known[1]:
             return known[0]
+        start = time.thread_time()
         identity = identify(module) if is_model(module) else None
         if identity:
             if not known:
                 weakref.finalize(module, self._known.pop, id(module), None)
-            cost = time.monotonic() - now
+            cost = time.thread_time() - start
             self._known[id(module)] = identity, now + _IDENTITY_LIFETIME * cost
         return identity
 

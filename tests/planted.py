@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -122,7 +123,11 @@ def segfault():
 
 
 def hang():
-    return around(Planted(lambda y: time.sleep(1000)))
+    def sleep(y):
+        Path("hanging").touch()
+        time.sleep(1000)
+
+    return around(Planted(sleep))
 
 
 def pretend_crash():

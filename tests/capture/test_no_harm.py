@@ -206,7 +206,7 @@ def test_a_doctor_that_is_stopped_leaves_the_folder_as_after_one_run(stop, tmp_p
     words = [sys.executable, "-m", "torchmedic", "doctor", "--", sys.executable, "main.py"]
     environment = os.environ | {"TMPDIR": str(temporary)}
     with subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True) as doctor:
-        assert any(line.startswith("model 1 of") for line in doctor.stderr)
+        assert any(line.startswith("loading") for line in doctor.stderr)
         after_one_run = contents()
         assert any("references" in line for line in doctor.stderr)
         doctor.send_signal(stop)

@@ -15,6 +15,7 @@ import torch
 import torchmedic
 from torchmedic.cli.user_command import _is_command
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.engine.program import running
 from torchmedic.engine.program.command import program_name
 from torchmedic.report.assemble import view_of
 from torchmedic.runtime.structure import structure_hash
@@ -37,6 +38,24 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def wait_until_asleep():
+    wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
+
+
+@pytest.fixture(autouse=True)
+def limits_count_from_the_sleep(monkeypatch):
+    """A short limit would otherwise race with the start of Python."""
+    launch = running._launch
+
+    def launch_and_wait(words, *others):
+        process = launch(words, *others)
+        if SLEEPER in words:
+            wait_until_asleep()
+        return process
+
+    monkeypatch.setattr(running, "_launch", launch_and_wait)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +101,7 @@ def test_no_recording_is_left_whatever_ends_the_run(temporary, ending):
     words = [sys.executable, "-m", "torchmedic", "doctor", "--", sys.executable, "-c", SLEEPER]
     restore = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(words, start_new_session=True, preexec_fn=restore) as doctor:
-        wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
+        wait_until_asleep()
         [folder] = temporary.iterdir()
         assert folder.stat().st_mode & 0o077 == 0
         (os.killpg if ending == signal.SIGKILL else os.kill)(doctor.pid, ending)

@@ -143,7 +143,7 @@ wide(torch.from_numpy(np.random.default_rng(0).random((2, 8, 48, 48))))
 AROUND = """
 class Slow(nn.Linear):
     def reset_parameters(self):
-        for _ in range(60):
+        for _ in range(150):
             self.weight.data.normal_()  # drawn
 
 def build(name):
@@ -168,7 +168,7 @@ class Photos(torch.utils.data.Dataset):
         return 8
 
     def __getitem__(self, index):
-        time.sleep(0.04)  # fetched
+        time.sleep(0.15)  # fetched
         return torch.zeros(512)
 
 def serve():

@@ -2,9 +2,9 @@ import copy
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import inprocess
 import planted
@@ -16,6 +16,7 @@ import torchmedic
 from torchmedic import TorchmedicError
 from torchmedic.catalog.operators import get_operator
 from torchmedic.commands.check import failed, prepare
+from torchmedic.engine.processes import process
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
@@ -24,6 +25,7 @@ from torchmedic.engine.verify.repro import Reducer
 from torchmedic.engine.verify.shrink import shrink
 from torchmedic.engine.verify.sweep import run_slice
 from torchmedic.records.case import describe
+from torchmedic.records.channel import Channel
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.run import Variant
 from torchmedic.records.runfile import load_run
@@ -139,10 +141,26 @@ def test_a_real_segfault_is_a_finding_and_the_run_goes_on(cli):
     assert run.complete and run.results[-1].status == "ok"
 
 
-def test_a_real_hang_names_its_module():
+@pytest.fixture
+def timeouts_only_for_hangs(monkeypatch):
+    """A worker's time stands still until it hangs, and then runs out."""
+    clock, receive = SimpleNamespace(now=0), Channel.receive
+
+    def listen(channel, timeout):
+        hangs = Path("hanging").exists()
+        message = receive(channel, timeout)
+        if hangs and message is None:
+            Path("hanging").unlink()
+            clock.now += 1e6
+        return message
+
+    monkeypatch.setattr(Channel, "receive", listen)
+    monkeypatch.setattr(process, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+
+def test_a_real_hang_names_its_module(timeouts_only_for_hangs):
     with Session("check", parse_settings(threads=1)) as session:
         accuracy = prepare(session, Workload(f"{PLANTED}:hang", raw=True), None, patient=True)
-        session.settings = replace(session.settings, timeout=4)
         accuracy.report(accuracy.judge(Variant({"threads": 1, "layout": "channels_last"})))
     [finding] = session.run.findings
     assert (finding.rule, finding.module, finding.evidence["hang"]) == ("kernel-crash", "1", True)
@@ -169,6 +187,7 @@ def plant_kernel(monkeypatch, condition):
 
 
 def test_a_script_holds_one_operator_at_the_smallest_shape_and_no_data(monkeypatch):
+    monkeypatch.setattr("torchmedic.commands.check._SHRINKING", 1000)
     with monkeypatch.context() as patch:
         plant_kernel(patch, "True")
         run = torchmedic.check(f"{PLANTED}:hardshrink", vary=LAST, repro="out/bugs", threads=1)

@@ -305,11 +305,12 @@ def test_what_another_thread_changes_during_a_trace_stays(monkeypatch):
         done.set()
         end.wait()
 
-    threading.Thread(target=change, daemon=True).start()
+    (thread := threading.Thread(target=change, daemon=True)).start()
     during_the_trace(monkeypatch, lambda: (go.set(), done.wait()))
     x = torch.randn(2, 4)
     first = model(x)
     end.set()
+    thread.join()
     for _ in range(3):
         torch.testing.assert_close(model(x), 2 * first)
 

@@ -214,11 +214,11 @@ def test_a_local_cluster_listens_only_on_loopback_and_leaves_the_environment_alo
 
 def test_a_cluster_that_cannot_serve_is_named(monkeypatch):
     monkeypatch.setattr(dispatch, "VACANT_SECONDS", 0)
-    monkeypatch.setattr(connection, "CONNECT_SECONDS", 1)
     with distributed.LocalCluster(n_workers=0, **LOOPBACK) as empty:
         address = empty.scheduler_address
         with pytest.raises(TorchmedicError, match="has had no worker"):
             spread(address, [tasks.die])
+    monkeypatch.setattr(connection, "CONNECT_SECONDS", 1)
     with socket.socket() as deaf, pytest.raises(TorchmedicError, match="cannot be reached"):
         deaf.bind(("127.0.0.1", 0))
         spread(f"tcp://127.0.0.1:{deaf.getsockname()[1]}", [tasks.die])

@@ -1,6 +1,7 @@
 """Real worker processes: their failures, their settings and their end."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -57,7 +58,8 @@ def session():
 def trial(session, target, act="pass", knobs=None):
     workload = Workload(f"{target}:build", params={"act": act})
     variant = Variant({"threads": 1} | (knobs or {}))
-    return benchmark(session, workload, ModelInfo(), [variant], Schedule("test", 60, requests=5))[0]
+    schedule = Schedule("test", math.inf, requests=5)
+    return benchmark(session, workload, ModelInfo(), [variant], schedule)[0]
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ def installed():
     with (
         patch("torchmedic.core.machine.affinity", lambda: 2),
         patch("torchmedic.core.machine.cpu_quota", lambda: None),
-        patch("torchmedic.catalog.knobs.allocator._find", {"jemalloc": "libjemalloc.so.2"}.get),
-        patch("torchmedic.catalog.knobs.hugepages.hugepage_mode", lambda: "madvise"),
+        patch("torchmedic.catalog.knobs.heap._find", {"jemalloc": "libjemalloc.so.2"}.get),
+        patch("torchmedic.catalog.knobs.heap.hugepage_mode", lambda: "madvise"),
         patch("torchmedic.catalog.knobs.runtime.find_spec", lambda name: True),
     ):
         yield

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from torchmedic.catalog.knobs import parse_knobs
-from torchmedic.catalog.rules import Rule, all_rules, diagnose, get_rule
+from torchmedic.catalog.rules import all_rules, diagnose, get_rule
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import MIB
 from torchmedic.records.evidence import Evidence, Memory, ThreadGrowth, Trial, split_memory, trials
@@ -30,7 +30,7 @@ from torchmedic.records.program import KeptGraphs, Mixing, Place, Program, Repla
 from torchmedic.records.recording import DEBUGGING
 from torchmedic.records.run import Comparison, Metric, Result, Run
 
-CHECKED = [name for name, rule in all_rules().items() if rule.check is not Rule.check]
+CHECKED = [name for name, rule in all_rules().items() if rule.check]
 CONV = LayerProfile(
     "conv", "Conv2d", 0.008, 0.8, "oneDNN jit:avx2", 60.0, weights=9000, outputs=9000
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from torchmedic.cli.commands import compare, report
+from torchmedic.cli.others import compare, report
 from torchmedic.core.errors import TorchmedicError
 
 SAVED = sorted((Path(__file__).parents[1] / "data").glob("format*.json"))
@@ -39,10 +39,10 @@ def test_damage_anywhere_is_never_taken_for_a_bug(path, capsys):
     for seed in range(TRIES):
         damaged = damaged_copy(path, seed)
         try:
-            report.command(damaged, "markdown")
+            report(damaged, "markdown")
             assert capsys.readouterr().out
             if "doctor" in path.stem or "bench" in path.stem:  # The others have no times.
-                compare.command(path, damaged, None, None, "markdown")
+                compare(path, damaged, None, None, "markdown")
         except typer.Exit as done:
             assert done.exit_code == 0
         except TorchmedicError as error:

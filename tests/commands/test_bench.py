@@ -11,7 +11,7 @@ from torch import nn
 import torchmedic
 from torchmedic.catalog.knobs import all_knobs, get_knob
 from torchmedic.catalog.operators import all_operators, show_value
-from torchmedic.cli.commands.bench import _fails
+from torchmedic.cli.measuring import has_mismatch
 from torchmedic.commands.bench import BUILT_IN_TARGETS, plan
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.core.machine import cpu_flags
@@ -68,7 +68,7 @@ def test_a_target_is_timed_in_fresh_launches_with_memory_from_a_replay():
     view = view_of(run)
     assert view.conclusion.startswith("layout=channels_last is faster than layout=contiguous: 2.00")
     assert "over 5 fresh launches" in str(view.blocks)
-    assert not _fails(run)
+    assert not has_mismatch(run)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_intervals_say_what_they_are_over(quick, label):
 def test_a_wrong_variant_is_a_mismatch_and_is_never_called_faster():
     launcher = fake(faults=lambda knobs, layers: ["0"] * (knobs["layout"] == "channels_last"))
     run = bench("demo", vary="layout=contiguous,channels_last", launcher=launcher)
-    assert _fails(run)
+    assert has_mismatch(run)
     assert view_of(run).conclusion.startswith("Mismatch: layout=channels_last")
     assert "faster" not in str(view_of(run).blocks) + view_of(run).conclusion
 
@@ -198,7 +198,7 @@ def test_bad_arguments_get_a_clear_error_before_any_worker(what, options, messag
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_unavailable(monkeypatch):
-    monkeypatch.setattr("torchmedic.catalog.knobs.isa.cpu_flags", lambda: ["avx2"])
+    monkeypatch.setattr("torchmedic.catalog.knobs.platform.cpu_flags", lambda: ["avx2"])
     variables = get_knob("isa").environment("avx2", {})
     assert (variables["ONEDNN_MAX_CPU_ISA"], variables["ATEN_CPU_CAPABILITY"]) == ("AVX2", "avx2")
     with pytest.raises(Unavailable, match="no avx512"):

@@ -8,7 +8,7 @@ import scipy.sparse
 from inline import bench, benched
 
 import torchmedic
-from torchmedic.cli.commands.bench import _fails
+from torchmedic.cli.measuring import has_mismatch
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.report.assemble import view_of
 from torchmedic.report.views.bench.sparse import break_even
@@ -79,7 +79,7 @@ def test_a_wrong_product_is_a_mismatch(factor, monkeypatch):
     monkeypatch.setattr(backends.Scipy, "to_numpy", lambda self, product: product * factor)
     run = bench("sparse", backend="torch,scipy", **SMALL)
     assert ["mismatch" in result.details for result in benched(run)] == [False, False, True, True]
-    assert _fails(run)
+    assert has_mismatch(run)
 
 
 def test_several_densities_give_the_break_even():

@@ -8,7 +8,7 @@ from inline import bench, benched
 from numpy import percentile
 
 import torchmedic
-from torchmedic.cli.commands.bench import _fails
+from torchmedic.cli.measuring import has_mismatch
 from torchmedic.commands.bench import plan
 from torchmedic.core.units import MIB
 from torchmedic.records.protocol.measure import TimeBlock
@@ -49,7 +49,7 @@ def test_shapes_replays_each_request_once_in_real_workers():
     assert "warmup_time" not in plain.metrics
     assert plain.value("rss_growth") > 0
     assert plain.value("error") < 1e-4 < binned.value("error")
-    assert not _fails(run)
+    assert not has_mismatch(run)
     assert view_of(run).blocks[0].rows[1][:2] == ["padded to tiered:64", "584"]
 
 
@@ -102,7 +102,7 @@ def test_batchnorm_runs_in_each_layout(train):
     outputs = [result.details["output"] for result in benched(run)[:3]]
     assert [(o["channels_last"], o["blocked"]) for o in outputs] == [(0, 0), (1, 0), (0, 1)]
     assert all(("gradient_error" in result.metrics) == train for result in benched(run))
-    assert not _fails(run)
+    assert not has_mismatch(run)
 
 
 @pytest.mark.parametrize(("kind", "key"), [("flat", "caution"), ("random", "mismatch")])
@@ -118,7 +118,7 @@ def test_batchnorm_tells_a_fault_on_flat_input_from_one_on_what_it_times(kind, k
     )
     assert f"on {kind} input" in benched(run)[2].details[key]
     assert f"on {kind} input" in str(view_of(run).blocks)
-    assert _fails(run) == (key == "mismatch")
+    assert has_mismatch(run) == (key == "mismatch")
 
 
 def test_conv_layouts_reports_strides_and_checks_gradients_where_it_can_train():
@@ -129,7 +129,7 @@ def test_conv_layouts_reports_strides_and_checks_gradients_where_it_can_train():
     assert ["gradient_error" in r.metrics for r in first] == [True, True, True, False, False]
     assert set(first[2].details["gradient_strides"]) >= {"input", "weight", "bias"}
     assert max(result.value("error") for result in benched(run)) < 1e-4
-    assert not _fails(run)
+    assert not has_mismatch(run)
 
 
 def test_a_wrong_bias_gradient_in_one_layout_is_a_mismatch(monkeypatch):
@@ -151,4 +151,4 @@ def test_a_wrong_bias_gradient_in_one_layout_is_a_mismatch(monkeypatch):
     run = bench("conv-layouts")
     assert ["mismatch" in result.details for result in benched(run)] == [False, False, True]
     assert "gradient of the bias" in benched(run)[2].details["mismatch"]
-    assert _fails(run)
+    assert has_mismatch(run)

@@ -32,15 +32,14 @@ class Tensor:
         return self.address.value
 
 sys.modules["torch"] = types.SimpleNamespace(empty=Tensor, uint8=None)
-from torchmedic.catalog.knobs.allocator import KNOB
-from torchmedic.catalog.knobs.hugepages import KNOB as HUGEPAGES
+from torchmedic.catalog.knobs.heap import Allocator, HugePages
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.memory import live
 
-found = {"in effect": [value for value in KNOB.choices if KNOB.read_back(value) is None]}
+found = {"in effect": [name for name in Allocator.choices if Allocator().read_back(name) is None]}
 found["live"] = live()
 if "own-allocator" in sys.argv:
-    found |= {"hugepages": HUGEPAGES.read_back("on"), "heap peak": heap_peak(list)[1]}
+    found |= {"hugepages": HugePages().read_back("on"), "heap peak": heap_peak(list)[1]}
 print(json.dumps(found))
 """
 

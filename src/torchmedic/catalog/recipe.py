@@ -10,7 +10,7 @@ from typing import Any
 
 from torchmedic.catalog.knobs import get_knob, parse_knobs
 from torchmedic.catalog.knobs.graph import DEFAULTS
-from torchmedic.catalog.knobs.quantize import PRECISIONS
+from torchmedic.catalog.knobs.precision import PRECISIONS
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.files import check_writable, keep_copy, read_text, read_toml, write_text
 from torchmedic.records.recipe import FIRST_FORMAT_WITH_DEFAULTS, FORMAT
@@ -27,7 +27,7 @@ _HEADER = (
 Rule = tuple[str, Callable[[Any], bool]]
 
 
-def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list) and all(map(test, value))
 
 
@@ -35,28 +35,28 @@ def _one_of(*choices: str) -> Rule:
     return " or ".join(f'"{choice}"' for choice in choices), lambda value: value in choices
 
 
-_TEXT: Rule = ("text", lambda value: isinstance(value, str))
+TEXT: Rule = ("text", lambda value: isinstance(value, str))
 _NUMBER: Rule = ("a number", lambda value: type(value) in (int, float))
-_FLAG: Rule = ("true or false", lambda value: isinstance(value, bool))
+FLAG: Rule = ("true or false", lambda value: isinstance(value, bool))
 _TABLE: Rule = ("a table", lambda value: isinstance(value, dict))
-_SIZES = _list_of(lambda size: type(size) is int and size > 0)
-_ORDERS = _list_of(
-    lambda order: _list_of(lambda d: type(d) is int)(order) and set(order) == set(range(len(order)))
+_SIZES = list_of(lambda size: type(size) is int and size > 0)
+_ORDERS = list_of(
+    lambda order: list_of(lambda d: type(d) is int)(order) and set(order) == set(range(len(order)))
 )
 
-_PLACE = _list_of(lambda index: type(index) is int and index >= 0)
-_TIED = _list_of(_list_of(lambda place: _PLACE(place) and len(place) == 2))
+_PLACE = list_of(lambda index: type(index) is int and index >= 0)
+_TIED = list_of(list_of(lambda place: _PLACE(place) and len(place) == 2))
 
-_METHODS: Rule = ("a list of method names", _list_of(_TEXT[1]))
+_METHODS: Rule = ("a list of method names", list_of(TEXT[1]))
 
 _SETTINGS = {"knobs": _TABLE, "verified": _TABLE, "layers": _TABLE}
 _TOP = {"format": _NUMBER, **_SETTINGS, "models": _TABLE}
-_MODEL = {"class": _TEXT, "calls": _METHODS, **_SETTINGS}
+_MODEL = {"class": TEXT, "calls": _METHODS, **_SETTINGS}
 _VERIFIED: dict[str, Rule] = {
-    "cpu": _TEXT,
-    "torch": _TEXT,
-    "structure": _TEXT,
-    "inputs": ("a list of shapes", _list_of(_TEXT[1])),
+    "cpu": TEXT,
+    "torch": TEXT,
+    "structure": TEXT,
+    "inputs": ("a list of shapes", list_of(TEXT[1])),
     "calls": _METHODS,
     "tied": ("a list of groups of [input, dimension]", _TIED),
     "speedup": _NUMBER,
@@ -64,30 +64,27 @@ _VERIFIED: dict[str, Rule] = {
     "high": _NUMBER,
     "error": _NUMBER,
     "workers": _NUMBER,
-    "metric": _TEXT,
+    "metric": TEXT,
     "min_score": _NUMBER,
     "score": _NUMBER,
     "samples": _NUMBER,
-    "weights": _TEXT,
+    "weights": TEXT,
     "callers": _NUMBER,
-    "train": _FLAG,
+    "train": FLAG,
 }
 _LAYER: dict[str, Rule] = {
     "shape": ("a list of sizes", _SIZES),
     # Which kernels there are depends on the machine, so `apply` judges the name.
-    "kernel": _TEXT,
+    "kernel": TEXT,
     "precision": _one_of(*PRECISIONS),
-    "rewrite": _FLAG,
-    "trace": _FLAG,
+    "rewrite": FLAG,
+    "trace": FLAG,
     "output": _one_of("contiguous"),
     "output_order": ("a list of dimension orders", _ORDERS),
 }
-_LAYER_IN_FORMAT_1 = _LAYER | {
-    "kernel": _one_of("onednn", "torch", "conv", "winograd2", "winograd4")
-}
 
 
-def _check_table(table: Any, rules: dict[str, Rule], where: str) -> None:
+def check_table(table: Any, rules: dict[str, Rule], where: str) -> None:
     if not isinstance(table, dict):
         raise TorchmedicError(f"{where} must be a table, not {table!r}")
     for key, value in table.items():
@@ -119,11 +116,10 @@ def _read_settings(
     data: dict[str, Any], version: int, prefix: str = ""
 ) -> tuple[Variant, dict[str, Any]]:
     verified, layers = data.get("verified", {}), data.get("layers", {})
-    _check_table(verified, _VERIFIED, f"[{prefix}verified]")
+    check_table(verified, _VERIFIED, f"[{prefix}verified]")
     _check_inputs(verified, f"[{prefix}verified]")
     for name, table in layers.items():
-        rules = _LAYER_IN_FORMAT_1 if version == 1 else _LAYER
-        _check_table(table, rules, f'[{prefix}layers."{name}"]')
+        check_table(table, _LAYER, f'[{prefix}layers."{name}"]')
     knobs = parse_knobs(data.get("knobs", {}), in_recipe=True)
     implied = {} if data.get("models") else _implied(knobs, verified, version)
     turned_off = [name for name in implied if knobs.get(name) == get_knob(name).default]
@@ -131,7 +127,7 @@ def _read_settings(
 
 
 def _read_model(name: str, table: Any, version: int) -> ModelRecipe:
-    _check_table(table, _MODEL, f"[models.{name}]")
+    check_table(table, _MODEL, f"[models.{name}]")
     variant, verified = _read_settings(table, version, f"models.{name}.")
     if "class" not in table or "structure" not in verified:
         raise TorchmedicError(
@@ -177,7 +173,7 @@ def load_recipe(path: Path) -> Recipe:
                 f"it has format {data['format']}, and this version reads up to {FORMAT}",
                 "upgrade torchmedic",
             )
-        _check_table(data, _TOP, "the file")
+        check_table(data, _TOP, "the file")
         if data.get("format") not in range(1, FORMAT + 1):
             raise TorchmedicError(
                 f"it lacks the line format = {FORMAT}", "torchmedic doctor writes recipes"

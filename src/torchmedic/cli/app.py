@@ -6,11 +6,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from torchmedic.catalog import discover
+from torchmedic.cli import measuring, others
 from torchmedic.cli.user_command import Runs, TakesCommand
 from torchmedic.core.errors import TorchmedicError
-
-_PARSERS = {"doctor": TakesCommand, "check": TakesCommand, "bench": TakesCommand, "run": Runs}
 
 app = typer.Typer(
     help="Make a PyTorch program faster on a CPU, and check that its answers stay the same.",
@@ -20,9 +18,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in discover("torchmedic.cli.commands", "command"):
-    _name = _command.__module__.rpartition(".")[2]
-    app.command(_name, cls=_PARSERS.get(_name))(_command)
+app.command(cls=Runs)(others.run)
+for _measure in (measuring.check, measuring.doctor, measuring.bench):
+    app.command(cls=TakesCommand)(_measure)
+for _command in (others.scan, others.report, others.compare, others.explain, others.env):
+    app.command()(_command)
+app.command("list")(others.list_)
 
 
 def _print_version(wanted: bool) -> None:

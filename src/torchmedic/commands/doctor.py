@@ -16,7 +16,13 @@ from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.core.units import parse_size, parse_time
 from torchmedic.engine.brackets import settle_brackets
 from torchmedic.engine.program.command import Command, checked_words, is_command
-from torchmedic.engine.settings import Options, PathLike, check_outputs, parse_settings
+from torchmedic.engine.settings import (
+    Options,
+    PathLike,
+    check_outputs,
+    parse_settings,
+    require_in_range,
+)
 from torchmedic.engine.workloads import user_workload
 from torchmedic.records.goal import Goal
 from torchmedic.records.run import Run
@@ -76,10 +82,8 @@ def doctor(
     if isinstance(max_latency, str) and max_latency.strip()[-1:].isdigit():
         raise TorchmedicError(f"--max-latency {max_latency!r} has no unit", "write 50ms or 2s")
     slowest = None if max_latency is None else parse_time(max_latency, "--max-latency")
-    if workers is not None and (type(workers) is not int or not 1 <= workers <= _MOST_WORKERS):
-        raise TorchmedicError(
-            f"--workers {workers!r} is out of range", f"give 1 to {_MOST_WORKERS}"
-        )
+    if workers is not None:
+        require_in_range("--workers", workers, 1, _MOST_WORKERS)
     workers = workers or (1 if goal == "throughput" else None)
     if train and (workers or (settings.callers or 1) > 1):
         raise TorchmedicError(

@@ -4,21 +4,24 @@ from torchmedic.catalog.knobs import all_knobs
 from torchmedic.core.errors import TorchmedicError, Unavailable
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
+from torchmedic.engine.settings import parse_settings
 from torchmedic.records.protocol.load import InspectTorch
+from torchmedic.records.run import Run
 
 
-def inspect_machine(session: Session) -> None:
-    try:
-        with session.worker({}, fresh=True) as process:
-            session.run.summary["torch"] = session.call(process, InspectTorch())
-    except Failure as failure:
-        raise TorchmedicError(f"torch does not load: {failure.reason}") from failure
+def inspect_machine() -> Run:
+    with Session("env", parse_settings()) as session:
+        try:
+            with session.worker({}, fresh=True) as process:
+                session.run.summary["torch"] = session.call(process, InspectTorch())
+        except Failure as failure:
+            raise TorchmedicError(f"torch does not load: {failure.reason}") from failure
     missing = session.run.summary["unavailable"] = {}
     for knob in all_knobs().values():
-        for value in set(knob.choices) - {knob.default}:
+        for value in knob.choices[1:]:
             try:
                 knob.environment(value, {})
             except Unavailable as error:
-                missing[f"{knob.name}={value}"] = "; ".join(
-                    filter(None, [error.message, error.hint])
-                )
+                reasons = filter(None, [error.message, error.hint])
+                missing[f"{knob.name}={value}"] = "; ".join(reasons)
+    return session.run

@@ -4,10 +4,12 @@ import os
 import re
 import sys
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict, Unpack
 
 from torchmedic.catalog.knobs import get_knob
+from torchmedic.catalog.studies import flag_of
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import check_writable
 from torchmedic.core.machine import available_memory
@@ -18,6 +20,7 @@ from torchmedic.workloads.workload import SAVED_MODELS
 PathLike = str | os.PathLike[str]
 MAX_REQUESTS = 1_000_000
 MAX_CALLERS = 256
+_RANGES = {"seed": (0, 2**32 - 1), "requests": (1, MAX_REQUESTS), "callers": (1, MAX_CALLERS)}
 # A target may import or load any such file, which only a worker would find out.
 _NEVER_REPORTS = (".py", ".npy", ".npz", *SAVED_MODELS)
 _REPORTS = ("--json", "--html")
@@ -102,62 +105,39 @@ def check_outputs(outputs: dict[str, Path | None], inputs: tuple[str, ...] = ())
             taken[path.resolve()] = f"the file of {flag}"
 
 
-def _path(path: PathLike | None) -> Path | None:
-    return None if path is None else Path(os.path.expanduser(path))  # noqa: PTH111
+def require_in_range(flag: str, value: object, least: int, most: int) -> None:
+    if not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise TorchmedicError(f"{flag} {value!r} is out of range", f"give {least} to {most}")
 
 
-def parse_settings(
-    default_budget: float | None = None,
-    *,
-    json: PathLike | None = None,
-    html: PathLike | None = None,
-    threads: int | None = None,
-    seed: int = 0,
-    budget: str | float | None = None,
-    timeout: str | float | None = None,
-    kill_memory: str | int | None = None,
-    requests: int = 300,
-    data: PathLike | None = None,
-    shapes: PathLike | None = None,
-    weights: PathLike | None = None,
-    cluster: str | None = None,
-    call: str | None = None,
-    record_for: str | float | None = None,
-    callers: int | None = None,
-) -> Settings:
-    if not 0 <= seed < 2**32:
-        raise TorchmedicError(f"--seed {seed} is out of range", "give 0 to 4294967295")
-    if not 1 <= requests <= MAX_REQUESTS:
-        raise TorchmedicError(f"--requests {requests} is out of range", f"give 1 to {MAX_REQUESTS}")
-    if cluster is not None and not re.fullmatch(r"local|(\w+://)?[^/\s]+:\d+", str(cluster)):
+def _parse_option(name: str, value: Any) -> Any:
+    flag = flag_of(name)
+    if name in ("json", "html", "data", "shapes", "weights"):
+        return Path(os.path.expanduser(value))  # noqa: PTH111
+    if name in ("budget", "timeout", "record_for"):
+        return parse_time(value, flag)
+    if name == "kill_memory":
+        return parse_size(value, flag)
+    if name == "threads":
+        return get_knob(name).parse(value)
+    if name in _RANGES:
+        require_in_range(flag, value, *_RANGES[name])
+    if name == "cluster" and not re.fullmatch(r"local|(\w+://)?[^/\s]+:\d+", str(value)):
         raise TorchmedicError(
-            f"--cluster {cluster!r} is not the address of a Dask scheduler",
+            f"--cluster {value!r} is not the address of a Dask scheduler",
             "give local, or an address such as tcp://HOST:8786",
         )
-    if call is not None and not (isinstance(call, str) and call.isidentifier()):
+    if name == "call" and not (isinstance(value, str) and value.isidentifier()):
         raise TorchmedicError(
-            f"--call {call!r} is not the name of a method", "give a name, such as --call generate"
+            f"--call {value!r} is not the name of a method", "give a name, such as --call generate"
         )
-    if callers is not None and (type(callers) is not int or not 1 <= callers <= MAX_CALLERS):
-        raise TorchmedicError(f"--callers {callers!r} is out of range", f"give 1 to {MAX_CALLERS}")
-    seconds = default_budget if budget is None else parse_time(budget, "--budget")
-    most = int(0.8 * available_memory())
-    settings = Settings(
-        json=_path(json),
-        html=_path(html),
-        threads=None if threads is None else int(get_knob("threads").parse(threads)),
-        seed=seed,
-        timeout=_TIMEOUT_WITHOUT_BUDGET if timeout is None else parse_time(timeout, "--timeout"),
-        timeout_given=timeout is not None,
-        kill_memory=most if kill_memory is None else parse_size(kill_memory, "--kill-memory"),
-        requests=requests,
-        data=_path(data),
-        shapes=_path(shapes),
-        weights=_path(weights),
-        cluster=cluster,
-        call=call,
-        record_for=None if record_for is None else parse_time(record_for, "--record-for"),
-        callers=callers,
-    )
+    return value
+
+
+def parse_settings(default_budget: float | None = None, **options: Unpack[Options]) -> Settings:
+    given = {name: _parse_option(name, v) for name, v in options.items() if v is not None}
+    given.setdefault("kill_memory", int(0.8 * available_memory()))
+    settings = Settings(**given, timeout_given="timeout" in given)
     check_outputs(settings.outputs, settings.input_files)
-    return settings if seconds is None else settings.with_budget(seconds)
+    seconds = settings.budget or default_budget
+    return settings.with_budget(seconds) if seconds else settings

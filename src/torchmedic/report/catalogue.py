@@ -1,4 +1,4 @@
-"""What `list` shows."""
+"""What `list` and `explain` show."""
 
 import re
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from torchmedic.catalog.knobs import all_knobs
 from torchmedic.catalog.metrics import USER_FORM, all_metrics
 from torchmedic.catalog.operators import all_operators, show_params
-from torchmedic.catalog.rules import all_rules
+from torchmedic.catalog.rules import all_rules, get_rule
 from torchmedic.catalog.studies import all_studies, flag_of
 from torchmedic.core.errors import unknown
-from torchmedic.report.view import Table, View
+from torchmedic.report.view import Table, Text, View
 
 
 def _first_sentence(text: str) -> str:
@@ -78,3 +78,9 @@ def catalogue(kind: str | None) -> View:
     if not names:
         raise unknown("kind", kind, _TABLES)
     return View("torchmedic list", ", ".join(names).capitalize(), [_TABLES[n]() for n in names])
+
+
+def page(name: str) -> View:
+    rule = get_rule(name)
+    paragraphs = [" ".join(text.split()) for text in rule.page.split("\n\n")[1:]]
+    return View(rule.name, rule.summary, [Text("", [text]) for text in paragraphs])

@@ -1,13 +1,13 @@
-"""What a knob is. Each file beside this one defines one, as `KNOB`, and documents it."""
+"""What a knob is. Each subclass in a file beside this one is one, and documents it."""
 
 from __future__ import annotations
 
 import functools
-import sys
+import inspect
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from torchmedic.catalog import discover
+from torchmedic.catalog import instances
 from torchmedic.core.errors import TorchmedicError, Unavailable, unknown
 
 if TYPE_CHECKING:
@@ -26,11 +26,12 @@ class Knob:
     """One setting. A subclass overrides only what applies to it."""
 
     name: str
-    # The value that changes nothing; None where the caller's environment decides.
-    default: Value | None = None
     choices: tuple[str, ...] = ()
-    # How values beyond `choices` are written, for a knob that overrides `parse_other`.
+    # How values beyond `choices` are written: the `counts`, or what `parse_other` reads.
     forms: tuple[str, ...] = ()
+    counts = range(0)
+    # The word after `--allow` without which the doctor may pick no value but the default.
+    allow: str | None = None
     # A process setting is delivered by `run`, any other by `apply`.
     process: bool = False
     in_recipes: bool = True
@@ -50,21 +51,25 @@ class Knob:
 
     @property
     def doc(self) -> str:
-        return (sys.modules[type(self).__module__].__doc__ or "").strip()
+        return inspect.getdoc(self) or ""
+
+    @property
+    def default(self) -> Value | None:
+        """The value that changes nothing; None where the caller's environment decides."""
+        return self.choices[0] if self.choices else None
 
     def parse(self, value: object) -> Value:
         if isinstance(value, bool):
             value = "on" if value else "off"
         text = str(value).strip().lower()
-        if text.replace("-", "_") in self.choices:
-            return text.replace("-", "_")
-        parsed = text if text in self.choices else self.parse_other(text)
+        spellings = {choice.replace("-", "_"): choice for choice in self.choices}
+        parsed = spellings.get(text.replace("-", "_")) or self.parse_other(text)
         if parsed is None:
             raise unknown(f"value for {self.name}:", value, self.choices + self.forms)
         return parsed
 
     def parse_other(self, text: str) -> Value | None:
-        return None
+        return count(text, self.counts)
 
     def environment(self, value: Value, base: Mapping[str, str]) -> dict[str, str]:
         """The variables that a process needs on top of `base`. May raise `Unavailable`."""
@@ -96,18 +101,18 @@ class Knob:
 
     def permission(self, value: Value, info: ModelInfo) -> str | None:
         """The word after `--allow` without which the doctor may not pick `value`."""
-        return None
+        return None if value == self.default else self.allow
 
 
-def count(text: str, least: int = 1, most: int = 2**31 - 1) -> int | None:
+def count(text: str, allowed: range = range(1, 2**31)) -> int | None:
     digits = text.isascii() and text.isdigit() and len(text) < 12
-    return int(text) if digits and least <= int(text) <= most else None
+    return int(text) if digits and int(text) in allowed else None
 
 
 @functools.cache
 def all_knobs() -> dict[str, Knob]:
-    knobs: list[Knob] = discover(__name__, "KNOB")
-    return {knob.name: knob for knob in sorted(knobs, key=lambda knob: knob.order)}
+    knobs = sorted(instances(Knob), key=lambda knob: (knob.order, knob.name))
+    return {knob.name: knob for knob in knobs}
 
 
 def get_knob(name: str) -> Knob:

@@ -1,9 +1,4 @@
-"""Pad each varying dimension with zeros up to one of a few sizes, and crop the outputs back.
-
-pow2 pads to a power of two, multiple:N to a multiple of N, edges:a/b/c to the next of those sizes,
-and tiered:MIN in steps that widen from MIN/4 to twice MIN. Fewer shapes mean fewer oneDNN kernels
-to keep. The model sees the padding, so this needs --allow pad and is judged against --tolerance.
-"""
+"""The knob that pads varying sizes."""
 
 from torchmedic.catalog.knobs import Knob, count
 from torchmedic.records.model_info import ModelInfo
@@ -12,11 +7,19 @@ from torchmedic.workloads.shapes import parse_input
 
 
 class Bucket(Knob):
+    """Pad each varying dimension with zeros up to one of a few sizes, and crop the outputs back.
+
+    pow2 pads to a power of two, multiple:N to a multiple of N, edges:a/b/c to the next of those
+    sizes, and tiered:MIN in steps that widen from MIN/4 to twice MIN. Fewer shapes mean fewer
+    oneDNN kernels to keep. The model sees the padding, so this needs --allow pad and is judged
+    against --tolerance.
+    """
+
     name = "bucket"
-    default = "off"
     choices = ("off", "pow2")
     forms = ("multiple:N", "tiered:MIN", "edges:a/b/c")
     order = 5
+    allow = "pad"
     promise = 3
     group = "memory"
 
@@ -36,9 +39,3 @@ class Bucket(Knob):
         step = 1 << ((high - low) // 16).bit_length()
         fine = f"tiered:{low}" if low >= 32 and high > 16 * low else f"multiple:{step}"
         return [fine, "pow2"] if high > 2 * low else [fine]
-
-    def permission(self, value: Value, info: ModelInfo) -> str | None:
-        return None if value == self.default else "pad"
-
-
-KNOB = Bucket()

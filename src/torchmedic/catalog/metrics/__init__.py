@@ -1,4 +1,4 @@
-"""What a metric is. Each file beside this one defines one, as `METRIC`, and documents it."""
+"""What a metric is. Each file beside this one defines a subclass, and documents it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torchmedic.catalog import discover
+from torchmedic.catalog import instances
 from torchmedic.core.errors import unknown
 from torchmedic.records.scores import Sample
 
@@ -103,8 +103,7 @@ def require_same_shapes(reference: Mapping[str, Tensor], output: Mapping[str, Te
 
 @functools.cache
 def all_metrics() -> dict[str, Metric]:
-    metrics: list[Metric] = discover(__name__, "METRIC")
-    return {metric.name: metric for metric in sorted(metrics, key=lambda metric: metric.order)}
+    return {metric.name: metric for metric in sorted(instances(Metric), key=lambda m: m.order)}
 
 
 def is_users_own(name: str) -> bool:

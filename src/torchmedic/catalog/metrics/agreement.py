@@ -68,6 +68,3 @@ class Agreement(TopClass):
             return True
         names = [name for name, weight in answer.model.named_parameters() if weight.dim() > 1]
         return any(_CLASSIFIER.search(name) for name in names[-1:])
-
-
-METRIC = Agreement()

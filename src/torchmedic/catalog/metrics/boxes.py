@@ -115,6 +115,3 @@ class Boxes(Metric):
         samples = [_match(ours, theirs, by_overlap=True) for ours, theirs in pairs]
         # Squared, since the effects of several layers add up as variances do.
         return [(1 - sample.score) ** 2 if sample.count else 0.0 for sample in samples]
-
-
-METRIC = Boxes()

@@ -64,6 +64,3 @@ class Cosine(Metric):
             # A tensor that does not follow the batch counts for every sample.
             worst = worst.fmin(other if other.shape == worst.shape else other.nanmean())
         return [Sample(0.0, 0) if score.isnan() else Sample(float(score)) for score in worst]
-
-
-METRIC = Cosine()

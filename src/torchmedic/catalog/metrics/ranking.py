@@ -74,6 +74,3 @@ class Ranking(Metric):
         return any(
             path.endswith("logits") and t.shape[-1] == 1 for path, t in answer.floats().items()
         )
-
-
-METRIC = Ranking()

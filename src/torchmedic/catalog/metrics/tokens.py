@@ -32,6 +32,3 @@ class Tokens(TopClass):
         largest = max(getattr(m, "num_embeddings", 0) for m in answer.model.modules())
         widths = [answer.tensors[path].shape[-1] for path in self.heads(answer)]
         return answer.generated or largest in widths
-
-
-METRIC = Tokens()

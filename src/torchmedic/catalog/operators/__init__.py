@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from torchmedic.catalog import discover
+from torchmedic.catalog import modules
 from torchmedic.core.errors import unknown
 from torchmedic.workloads.workload import Workload
 
@@ -72,7 +72,7 @@ def show_params(params: Params) -> str:
 
 @functools.cache
 def all_operators() -> dict[str, Operator]:
-    return {one.name: one for family in discover(__name__, "OPERATORS") for one in family}
+    return {one.name: one for family in modules(__name__) for one in family.OPERATORS}
 
 
 def get_operator(name: str) -> Operator:

@@ -1,12 +1,13 @@
-"""What a rule is. Each file beside this one defines one, as `RULE`; its docstring is its page."""
+"""What a rule is. Each file beside this one is one, and its docstring is the rule's page."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
-from torchmedic.catalog import discover
-from torchmedic.catalog.knobs import all_knobs, suits_training
+from torchmedic.catalog import modules
+from torchmedic.catalog.knobs import suits_training
 from torchmedic.core.errors import unknown
 from torchmedic.core.units import MIB
 from torchmedic.records.evidence import Evidence
@@ -34,24 +35,22 @@ class Symptom:
     wrong: bool = False
 
 
-@dataclass(frozen=True)
 class Rule:
-    """`check` is a pure function. The accuracy check and `scan` raise the rules that have none."""
+    """The accuracy check and `scan` raise the rules whose file has no `check`."""
 
-    name: str
-    page: str
-    check: Callable[[Evidence], Iterable[Symptom]] = lambda evidence: ()
-    # True where the evidence or the advice would be wrong for a model that trains.
-    inference_only: bool = False
-
-    @property
-    def summary(self) -> str:
-        return self.page.partition("\n")[0]
+    def __init__(self, file: ModuleType) -> None:
+        self.name = file.__name__.rpartition(".")[2].replace("_", "-")
+        self.page = file.__doc__ or ""
+        self.summary = self.page.partition("\n")[0]
+        # A pure function.
+        self.check: Callable[[Evidence], Iterable[Symptom]] | None = getattr(file, "check", None)
+        # True where the evidence or the advice would be wrong for a model that trains.
+        self.inference_only: bool = getattr(file, "INFERENCE_ONLY", False)
 
 
 @functools.cache
 def all_rules() -> dict[str, Rule]:
-    return {rule.name: rule for rule in discover(__name__, "RULE")}
+    return {rule.name: rule for rule in map(Rule, modules(__name__))}
 
 
 def get_rule(name: str) -> Rule:
@@ -74,7 +73,7 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
     peak = evidence.memory.peak if evidence.memory else evidence.program.peak
     seconds = evidence.before.seconds or evidence.program.seconds
     for rule in all_rules().values():
-        if evidence.train and rule.inference_only:
+        if not rule.check or (evidence.train and rule.inference_only):
             continue
         for symptom in rule.check(evidence):
             fixes, refusal = _usable(evidence, symptom.fixes)
@@ -114,7 +113,7 @@ def _usable(evidence: Evidence, fixes: list[Knobs]) -> tuple[list[Knobs], str]:
             setting = format_knobs({name: value})
             if setting in evidence.idle:
                 refusals.append(f"{setting} cannot help: {evidence.idle[setting]}.")
-            elif name in all_knobs() and (not evidence.train or suits_training({name: value})):
+            elif not evidence.train or suits_training({name: value}):
                 kept[name] = value
         if kept and kept not in usable:
             usable.append(kept)

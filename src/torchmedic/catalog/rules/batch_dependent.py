@@ -18,8 +18,8 @@ Fix: keep the samples apart in the module that the finding names, and mask the p
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.catalog.rules._program import at
+from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules._wording import at
 from torchmedic.records.evidence import Evidence
 
 _CURES = {
@@ -48,6 +48,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         fix, code = _CURES[found.cause]
         details = asdict(found) | {"line": line, "code": [code], "model": model.name}
         yield Symptom(found.module, message + at(line), details, edit=f"Fix: {fix}.", wrong=True)
-
-
-RULE = Rule("batch-dependent", __doc__, check)

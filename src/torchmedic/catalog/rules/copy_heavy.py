@@ -17,8 +17,8 @@ float64 are timed on the recorded tensors.
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import Observation, OperatorProfile
 
@@ -94,6 +94,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     for symptom in _copies(seen):
         if not (promoted and symptom.evidence["operator"] in _CASTS):
             yield symptom
-
-
-RULE = Rule("copy-heavy", __doc__, check)

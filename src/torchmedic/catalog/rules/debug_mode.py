@@ -15,8 +15,8 @@ Fix: turn it off, or put it behind a flag.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._program import at, costing, total
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import at, costing, total
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.recording import DEBUGGING, Tool
 
@@ -39,7 +39,7 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     lines = [program.settings.get(tool, "") for tool in tools]
     in_hooks = total(place for place in program.places if place.call == DEBUGGING)
     seconds = max(in_hooks, sum(model.debugged for model in models))
-    cures = [(model, model.replays.cures.get(RULE.name)) for model in models]
+    cures = [(model, model.replays.cures.get("debug-mode")) for model in models]
     spared = sum(model.debugged * (1 - 1 / cure.speedup) for model, cure in cures if cure)
     lost = min(seconds, in_hooks + spared * (1 - in_hooks / (seconds or 1)))
     lost += total(program.doing("debugging"))
@@ -51,6 +51,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     yield costing(
         program, f"the calls run under {which}", lines[0] or models[0].line, lost, fix, code
     )
-
-
-RULE = Rule("debug-mode", __doc__, check)

@@ -14,7 +14,7 @@ reaches only the calling thread.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.catalog.rules import Symptom
 from torchmedic.catalog.rules._denormals import symptoms
 from torchmedic.records.evidence import Evidence
 
@@ -22,6 +22,3 @@ from torchmedic.records.evidence import Evidence
 def check(evidence: Evidence) -> Iterator[Symptom]:
     counts = {row.module: (row.subnormal_outputs, row.outputs) for row in evidence.before.layers}
     return symptoms(evidence, "outputs", counts)
-
-
-RULE = Rule("denormal-activations", __doc__, check)

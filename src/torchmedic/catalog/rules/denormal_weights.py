@@ -14,7 +14,7 @@ Fix: denormals=flush, or zero them once with `torchmedic scan FILE --flush OUT`.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.catalog.rules import Symptom
 from torchmedic.catalog.rules._denormals import symptoms
 from torchmedic.records.evidence import Evidence
 
@@ -22,6 +22,3 @@ from torchmedic.records.evidence import Evidence
 def check(evidence: Evidence) -> Iterator[Symptom]:
     counts = {row.module: (row.subnormal_weights, row.weights) for row in evidence.before.layers}
     return symptoms(evidence, "weights", counts)
-
-
-RULE = Rule("denormal-weights", __doc__, check)

@@ -15,18 +15,14 @@ and no weight decay, so training takes another course: compare the loss.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.catalog.rules._code import pays
-from torchmedic.catalog.rules._program import at, costing
+from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules._wording import at, costing, paying_cures
 from torchmedic.records.evidence import Evidence
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
     program = evidence.program
-    for model in program.models:
-        cure = model.replays.cures.get(RULE.name)
-        if not (cure and pays(cure)):
-            continue
+    for model, cure in paying_cures(program, "dense-gradients"):
         (table, rows), *others = model.replays.tables.items()
         line, more = model.births.get(table, ""), f", and {len(others)} more" if others else ""
         yield costing(
@@ -42,6 +38,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             cure=cure,
             model=model.name,
         )
-
-
-RULE = Rule("dense-gradients", __doc__, check)

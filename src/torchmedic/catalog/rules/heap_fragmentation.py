@@ -14,12 +14,13 @@ Fix: another `allocator`. What calling threads add is reported as thread-growth.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom, shape_churn, thread_growth
+from torchmedic.catalog.rules import Symptom, shape_churn, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, working_set
 from torchmedic.core.units import format_size
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.run import Knobs
 
+INFERENCE_ONLY = True
 _FIXES: list[Knobs] = [{"allocator": name} for name in ("jemalloc", "tcmalloc", "mimalloc")]
 
 
@@ -37,6 +38,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     )
     details = {"free": memory.free, "growth": memory.growth, "activations": memory.activations}
     yield Symptom(None, message, details, size=memory.free, fixes=_FIXES)
-
-
-RULE = Rule("heap-fragmentation", __doc__, check, inference_only=True)

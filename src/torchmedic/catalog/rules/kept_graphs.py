@@ -15,9 +15,9 @@ Fix: keep a number or a detached tensor, and evaluate under torch.no_grad().
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.catalog.rules import Symptom
 from torchmedic.catalog.rules._heap import LEAST_BYTES
-from torchmedic.catalog.rules._program import at
+from torchmedic.catalog.rules._wording import at
 from torchmedic.core.units import format_size
 from torchmedic.records.evidence import Evidence
 
@@ -35,6 +35,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         )
         fix = "Fix: keep .item() or .detach() of it, or make it under torch.no_grad()."
         yield Symptom(None, message, asdict(kept) | {"code": _CODE}, size=kept.growth, edit=fix)
-
-
-RULE = Rule("kept-graphs", __doc__, check)

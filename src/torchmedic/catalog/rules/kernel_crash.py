@@ -7,7 +7,3 @@ Evidence: the signal, or the silence beyond --timeout, and the module that was r
 Fix: the doctor leaves that layer alone or drops the knob. Do not set that knob by hand for this
 model on this CPU and this torch. If the model is only slow, give a longer --timeout.
 """
-
-from torchmedic.catalog.rules import Rule
-
-RULE = Rule("kernel-crash", __doc__)

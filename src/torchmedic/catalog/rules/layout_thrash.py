@@ -17,10 +17,11 @@ give it memory_format=torch.channels_last.
 from collections.abc import Iterator
 
 from torchmedic.catalog.knobs.graph import DEFAULTS
-from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.catalog.rules import Symptom, place
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import Observation
 
+INFERENCE_ONLY = True
 _LEAST_REORDER_SHARE, _LEAST_DROP_SHARE = 0.15, 0.02
 
 
@@ -48,6 +49,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         yield from _drops(before, "", before.seconds)
     elif after and before.seconds:
         yield from _drops(after, "under the recipe, ", before.seconds)
-
-
-RULE = Rule("layout-thrash", __doc__, check, inference_only=True)

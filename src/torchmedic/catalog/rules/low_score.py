@@ -10,7 +10,3 @@ worst sample.
 Fix: run `torchmedic doctor` with the same --metric and --min-score on data that includes these
 inputs. It then keeps more layers in a wider type.
 """
-
-from torchmedic.catalog.rules import Rule
-
-RULE = Rule("low-score", __doc__)

@@ -16,7 +16,7 @@ Fix: no knob helps. Clear or bound the holder, which is named if it is a module'
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.catalog.rules import Symptom, place
 from torchmedic.core.units import MIB, format_size
 from torchmedic.records.evidence import Evidence
 
@@ -40,6 +40,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     total = memory.kept if memory else kept.per_request * kept.calls
     advice = "Clear or bound what holds it."
     yield Symptom(kept.module, message, asdict(kept), size=total, advice=advice)
-
-
-RULE = Rule("memory-leak", __doc__, check)

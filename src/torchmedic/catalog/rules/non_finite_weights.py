@@ -9,7 +9,3 @@ Evidence: `torchmedic scan` counts each tensor's bit patterns.
 Fix: go back to an earlier checkpoint, or cast to bfloat16, which has float32's range.
 `scan --flush` leaves these values as they are.
 """
-
-from torchmedic.catalog.rules import Rule
-
-RULE = Rule("non-finite-weights", __doc__)

@@ -11,7 +11,3 @@ difference between two seeds.
 Fix: pass `training=self.training` to dropout, or a rate of 0 in eval mode. Reset any state between
 requests. If it happens only under a knob, the kernel is at fault: leave that knob off.
 """
-
-from torchmedic.catalog.rules import Rule
-
-RULE = Rule("nondeterministic", __doc__)

@@ -14,8 +14,8 @@ Fix: return a .clone() of the view. .contiguous() copies nothing where the batch
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import where
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import where
 from torchmedic.core.units import KIB, format_size
 from torchmedic.records.evidence import Evidence
 
@@ -37,6 +37,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         f"{format_size(_EXAMPLE_OUTPUTS * found.held)}."
     )
     yield Symptom(found.module, message, asdict(found), size=found.held - found.size, edit=fix)
-
-
-RULE = Rule("output-pins-memory", __doc__, check)

@@ -17,9 +17,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import pays
-from torchmedic.catalog.rules._program import at, costing
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import at, costing, paying_cures
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Program
 from torchmedic.records.run import Knobs
@@ -31,17 +30,13 @@ _LIMITS["cpu_quota"] = "the cgroup quota allows"
 
 def _in_program(program: Program) -> Iterator[Symptom]:
     line, cores = program.settings.get("threads", ""), program.cores
-    for model in program.models:
-        cure = model.replays.cures.get(RULE.name)
-        if cure and pays(cure):
-            what = f"{model.name} runs on {model.threads} threads{at(line)}, "
-            what += f"where the process may use {cores} {'core' if cores == 1 else 'cores'}"
-            count = cure.change
-            code = f"torch.set_num_threads({count})" if line else f"export OMP_NUM_THREADS={count}"
-            fix = f"set the thread count to {count}"
-            yield costing(
-                program, what, line, model.seconds, fix, [code], cure=cure, model=model.name
-            )
+    for model, cure in paying_cures(program, "oversubscription"):
+        what = f"{model.name} runs on {model.threads} threads{at(line)}, "
+        what += f"where the process may use {cores} {'core' if cores == 1 else 'cores'}"
+        count = cure.change
+        code = f"torch.set_num_threads({count})" if line else f"export OMP_NUM_THREADS={count}"
+        fix = f"set the thread count to {count}"
+        yield costing(program, what, line, model.seconds, fix, [code], cure=cure, model=model.name)
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
@@ -71,6 +66,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     fixes = [fair] if fair["threads"] != threads else []
     advice = f"Run at most {cores}." if calls > cores else ""
     yield Symptom(None, message, details, trial.lost_share if trial else 0, 0, fixes, advice)
-
-
-RULE = Rule("oversubscription", __doc__, check)

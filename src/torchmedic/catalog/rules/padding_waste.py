@@ -17,8 +17,8 @@ A server can do so only among the requests that are waiting.
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import sameness
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import sameness
 from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.2
@@ -51,6 +51,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         fix += f", and are {gain} as fast; a sample's outputs are {sameness(cure)}."
         share = 1 - 1 / cure.speedup
     yield Symptom(None, message, asdict(found), share, edit=fix, gain=share)
-
-
-RULE = Rule("padding-waste", __doc__, check)

@@ -14,7 +14,7 @@ at the price of holding it.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.catalog.rules import Symptom, place
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.run import Knobs
 
@@ -40,6 +40,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     )
     details = {"faults": faults, "seconds_per_fault": seen.seconds_per_fault}
     yield Symptom(worst.module, message, details, share, fixes=_FIXES)
-
-
-RULE = Rule("page-faults", __doc__, check)

@@ -11,7 +11,3 @@ threshold and argmax, so ties that reorder or select differently are no finding.
 Fix: centre or rescale that module's input, use a formula that does not cancel (for `cdist`,
 `compute_mode="donot_use_mm_for_euclid_dist"`), or compute that part in float64.
 """
-
-from torchmedic.catalog.rules import Rule
-
-RULE = Rule("precision-loss", __doc__)

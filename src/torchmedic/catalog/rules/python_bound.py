@@ -17,8 +17,8 @@ nn.GRU or cumsum, or try --allow runtime.
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
 from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.5
@@ -52,6 +52,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     else:
         fix = "Fix: send larger batches, or try --allow runtime."
     yield Symptom(found.module, message, asdict(found), found.seconds / seen.seconds, edit=fix)
-
-
-RULE = Rule("python-bound", __doc__, check)

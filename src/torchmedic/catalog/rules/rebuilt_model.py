@@ -13,8 +13,8 @@ Fix: load it once, outside the handler or behind a cache.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._program import at, costing, costliest, total
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import at, costing, costliest, total
 from torchmedic.records.evidence import Evidence
 
 _LEAST_REBUILDS = 2
@@ -33,6 +33,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         f"the program builds or loads {names} {times:,} more times{at(line)}, with the same weights"
     )
     yield costing(program, what, line, total(places), "load it once, and keep it", _CODE)
-
-
-RULE = Rule("rebuilt-model", __doc__, check)

@@ -15,9 +15,8 @@ Fix: keep the keys and values, or a recurrent layer's state, and pass only what 
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import pays
-from torchmedic.catalog.rules._program import at, costing
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import at, costing, pays
 from torchmedic.records.evidence import Evidence
 
 _LEAST_REPEATED = 0.5
@@ -30,7 +29,7 @@ _PASS_A_CACHE = [
 def check(evidence: Evidence) -> Iterator[Symptom]:
     program = evidence.program
     for model in program.models:
-        repeated, cure = model.replays.repeated, model.replays.cures.get(RULE.name)
+        repeated, cure = model.replays.repeated, model.replays.cures.get("recomputed-prefix")
         what = (
             f"{model.name}{at(model.line)} spends {repeated:.0%} of its layers' time on positions "
             "that it has computed before"
@@ -44,6 +43,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             fix = "turn the cache on" + (f"; use_cache is set at {setting}" if setting else "")
             line, code = setting or line, ["model.generate(..., use_cache=True)"]
         yield costing(program, what, line, seconds, fix, code, cure=cure, model=model.name)
-
-
-RULE = Rule("recomputed-prefix", __doc__, check)

@@ -17,10 +17,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.knobs.graph import DEFAULTS
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import cost, where
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import cost, where
 from torchmedic.records.evidence import Evidence
 
+INFERENCE_ONLY = True
 # Lower than for other rules, since the cure is free and opens the layers to faster kernels.
 _LEAST_SHARE = 0.03
 
@@ -40,6 +41,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         else:
             fix = "Fix: compute them once after loading, and keep them in a buffer."
             yield Symptom(found.module, message, asdict(found), share, edit=fix)
-
-
-RULE = Rule("recomputed-weights", __doc__, check, inference_only=True)

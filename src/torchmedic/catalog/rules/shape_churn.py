@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.knobs.graph import DEFAULTS
-from torchmedic.catalog.rules import Rule, Symptom, thread_growth
+from torchmedic.catalog.rules import Symptom, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, unexplained
 from torchmedic.core.units import format_size, format_time
 from torchmedic.records.evidence import Evidence
@@ -54,6 +54,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             message += f", and only {format_size(memory.caches + memory.kept)} of that is in use"
         details |= {"growth": memory.growth, "live": memory.caches, "free": memory.free}
     yield Symptom(None, message, details, share, memory.growth if memory and grows else 0, _FIXES)
-
-
-RULE = Rule("shape-churn", __doc__, check)

@@ -18,9 +18,8 @@ memory. From float64 it loses precision, and needs --allow lossy.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom, place
-from torchmedic.catalog.rules._code import pays
-from torchmedic.catalog.rules._program import at, costing
+from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules._wording import at, costing, paying_cures
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Program
 from torchmedic.records.run import Knobs
@@ -29,10 +28,8 @@ _FLOAT32: Knobs = {"dtype": "float32"}
 
 
 def _in_program(program: Program) -> Iterator[Symptom]:
-    for model in program.models:
-        cure, line = model.replays.cures.get(RULE.name), program.settings.get("float64")
-        if not (cure and pays(cure)):
-            continue
+    line = program.settings.get("float64")
+    for model, cure in paying_cures(program, "slow-dtype"):
         what = f"{model.name} runs in float64" + (f", as set at {line}" if line else "")
         if model.replays.float64_inputs:
             what += f", on inputs of NumPy's default type{at(model.line)}"
@@ -61,6 +58,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     details = {"dtype": seen.dtype, "native": seen.native, "kernel": worst.kernel}
     details["float32"] = vars(trial.timing) if trial else None
     yield Symptom(worst.module, message, details, trial.lost_share if trial else 0, 0, [_FLOAT32])
-
-
-RULE = Rule("slow-dtype", __doc__, check)

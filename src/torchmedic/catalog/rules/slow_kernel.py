@@ -28,14 +28,13 @@ from dataclasses import asdict
 
 from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.rules import (
-    Rule,
     Symptom,
     denormal_activations,
     denormal_weights,
     place,
     slow_dtype,
 )
-from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
+from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
 from torchmedic.core.units import digits
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import LayerProfile, Observation, OperatorProfile
@@ -150,6 +149,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         sparse = any(weight.module == symptom.module for weight in evidence.before.sparse)
         if symptom.module not in reported and not sparse:
             yield symptom
-
-
-RULE = Rule("slow-kernel", __doc__, check)

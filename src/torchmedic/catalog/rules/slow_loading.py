@@ -14,8 +14,8 @@ workers, or once; keep the workers alive, and have no more than there are cores 
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._program import at, costing, costliest, total
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import at, costing, costliest, total
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Place, Program
 
@@ -62,6 +62,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
     what += f", mostly for {part}{at(inner) if inner != line else ''}"
     fix, code = _cure(part, program)
     yield costing(program, what, line, total(own), fix + advice, code, spared=_SPARED)
-
-
-RULE = Rule("slow-loading", __doc__, check)

@@ -15,8 +15,8 @@ offline; save what was traced or compiled.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._program import at, costing, costliest, total
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import at, costing, costliest, total
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Activity
 
@@ -57,6 +57,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             line = costliest(places, lambda place: place.line)
             what = f"start-up {does}{at(line)}"
             yield costing(program, what, line, total(places), fix, [code], spared=spared)
-
-
-RULE = Rule("slow-start", __doc__, check)

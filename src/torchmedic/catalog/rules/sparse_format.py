@@ -16,11 +16,12 @@ Fix: weights=dense or weights=csr.
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.catalog.rules import Symptom, place
 from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import SparseWeight
 from torchmedic.records.run import Knobs
 
+INFERENCE_ONLY = True
 _LEAST_GAIN, _LEAST_SHARE = 1.5, 0.05
 
 
@@ -54,6 +55,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         return
     share = trial.lost_share if trial else sum(lost.values())
     yield Symptom(worst.module, message, asdict(worst) | {"weights": len(poor)}, share, fixes=fixes)
-
-
-RULE = Rule("sparse-format", __doc__, check, inference_only=True)

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.knobs import get_knob
-from torchmedic.catalog.rules import Rule, Symptom
+from torchmedic.catalog.rules import Symptom
 from torchmedic.catalog.rules._heap import LEAST_BYTES
 from torchmedic.core.units import format_size
 from torchmedic.records.evidence import Evidence, ThreadGrowth
@@ -71,6 +71,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         )
     fixes = [fix for fix in (CURE, _cures_in_recipe(evidence)) if fix]
     yield Symptom(None, message, asdict(found), size=added_bytes(evidence), fixes=fixes, edit=edit)
-
-
-RULE = Rule("thread-growth", __doc__, check)

@@ -17,9 +17,11 @@ Fix: call model.eval(), and serve under torch.inference_mode().
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Rule, Symptom, place
+from torchmedic.catalog.rules import Symptom, place
 from torchmedic.core.units import format_size
 from torchmedic.records.evidence import Evidence
+
+INFERENCE_ONLY = True
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
@@ -44,6 +46,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
         advice="Use eval() and inference_mode(), as these figures do.",
         wrong=bool(changed),
     )
-
-
-RULE = Rule("training-mode", __doc__, check, inference_only=True)

@@ -14,8 +14,8 @@ Fix: call the model on batches of the size that the finding gives.
 
 from collections.abc import Iterator
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._program import at, costing
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import at, costing
 from torchmedic.records.evidence import Evidence
 
 LEAST_CALLS, _LEAST_GAIN = 32, 2.0
@@ -23,7 +23,7 @@ LEAST_CALLS, _LEAST_GAIN = 32, 2.0
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
     for model in evidence.program.models:
-        cure, size = model.replays.cures.get(RULE.name), model.replays.batch_size
+        cure, size = model.replays.cures.get("unbatched-calls"), model.replays.batch_size
         if cure and cure.speedup >= _LEAST_GAIN:
             yield costing(
                 evidence.program,
@@ -39,6 +39,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
                 batch_size=size,
                 model=model.name,
             )
-
-
-RULE = Rule("unbatched-calls", __doc__, check)

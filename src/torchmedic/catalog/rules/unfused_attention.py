@@ -18,8 +18,8 @@ attn_implementation="sdpa" if it has that.
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from torchmedic.catalog.rules import Rule, Symptom
-from torchmedic.catalog.rules._code import cost, costs_enough, pays, timed_fix, where
+from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
 from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.1
@@ -43,6 +43,3 @@ def check(evidence: Evidence) -> Iterator[Symptom]:
             f"product, and takes {cost(found.seconds, seen)}"
         )
         yield Symptom(found.module, message, asdict(found), found.seconds / seen.seconds, edit=fix)
-
-
-RULE = Rule("unfused-attention", __doc__, check)

@@ -12,7 +12,3 @@ Fix: the doctor leaves that layer alone or drops the knob, so the fault never en
 Where the model is wrong as it is, the recipe turns off the path at fault if that cures it.
 `torchmedic check` tries more layouts and backends, and gradients.
 """
-
-from torchmedic.catalog.rules import Rule
-
-RULE = Rule("wrong-result", __doc__)

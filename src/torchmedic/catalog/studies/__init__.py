@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchmedic.catalog import discover
+from torchmedic.catalog import modules
 from torchmedic.catalog.knobs import count
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.records.bench_case import BenchCase
@@ -58,10 +58,6 @@ def size(value: Any, flag: str) -> int:
     return parsed
 
 
-def text(value: Any, flag: str) -> str:
-    return str(value)
-
-
 def one_of(*choices: str) -> Parser:
     def parse(value: Any, flag: str) -> str:
         name = str(value).strip().lower().replace("-", "_")
@@ -84,4 +80,4 @@ def several(parse: Parser) -> Parser:
 
 @functools.cache
 def all_studies() -> dict[str, Study]:
-    return {study.name: study for study in discover(__name__, "STUDY")}
+    return {module.STUDY.name: module.STUDY for module in modules(__name__)}

@@ -1,6 +1,6 @@
 """Memory growth and latency under varying input sizes."""
 
-from torchmedic.catalog.studies import Option, Study, Values, size, text
+from torchmedic.catalog.studies import Option, Study, Values, size
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.records.bench_case import BenchCase
 from torchmedic.records.run import Knobs
@@ -40,7 +40,9 @@ STUDY = Study(
     __doc__,
     _cases,
     [
-        Option("model", "The model to run.", "TARGET", "resnet34-trunk", text),
+        Option(
+            "model", "The model to run.", "TARGET", "resnet34-trunk", lambda value, _: str(value)
+        ),
         Option("width", "The input's width.", "N", 320, size),
         Option("min_height", "The least height.", "N", 200, size),
         Option("max_height", "The greatest height.", "N", 7680, size),

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from torchmedic.catalog.knobs.python import find_interpreter
+from torchmedic.catalog.knobs.platform import find_interpreter
 from torchmedic.catalog.studies import Option, Study, Values, one_of, several, size
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import existing_file

@@ -1,36 +1,29 @@
 """An experiment's file: the arguments of `bench`, in TOML."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.catalog.recipe import FLAG, TEXT, Rule, check_table, list_of
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import read_toml
 
 
-def _shapes(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(text, str) for text in value)
-
-
 def _plain(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_plain, value))
-    return isinstance(value, str | int | float)
+    return isinstance(value, str | int | float) or list_of(_plain)(value)
 
 
 def _axes(table: Any) -> bool:
     return isinstance(table, dict) and all(map(_plain, table.values()))
 
 
-_KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "target": ("a model or an operator, in quotes", lambda value: isinstance(value, str)),
+_SHAPES = list_of(TEXT[1])
+_KEYS: dict[str, Rule] = {
+    "target": ("a model or an operator, in quotes", TEXT[1]),
     "inputs": (
         'a list of shapes such as ["1x3x224x224"], or a list of such lists',
-        lambda v: (
-            isinstance(v, str) or _shapes(v) or (isinstance(v, list) and all(map(_shapes, v)))
-        ),
+        lambda value: isinstance(value, str) or _SHAPES(value) or list_of(_SHAPES)(value),
     ),
-    "train": ("true or false", lambda value: isinstance(value, bool)),
+    "train": FLAG,
     "params": ("a table of values or lists of them", _axes),
     "vary": ("a table with a list of values for each knob", _axes),
 }
@@ -39,12 +32,7 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 def load_experiment(path: Path) -> dict[str, Any]:
     """A target's file is looked for beside the experiment."""
     data = read_toml(path, "experiment")
-    for key, value in data.items():
-        if key not in _KEYS:
-            raise unknown(f"key in experiment '{path}':", key, _KEYS)
-        wanted, test = _KEYS[key]
-        if not test(value):
-            raise TorchmedicError(f"{key} in experiment '{path}' must be {wanted}, not {value!r}")
+    check_table(data, _KEYS, f"experiment '{path}'")
     if "target" not in data:
         raise TorchmedicError(
             f"experiment '{path}' names no target", 'begin it with target = "net.py:build"'

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from torchmedic.catalog.rules import batch_dependent, diagnose
+from torchmedic.catalog.rules import diagnose
 from torchmedic.catalog.rules.unbatched_calls import LEAST_CALLS
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.program.usage import is_independent, optimizer_steps, program_of
@@ -68,7 +68,7 @@ def check_samples(
         found = _find_mixing(session, workload, recipe)
     evidence = Evidence(program=program_of(recording, {workload.name: Replays(mixing=found)}))
     for finding in diagnose(evidence):
-        if finding.rule == batch_dependent.RULE.name:
+        if finding.rule == "batch-dependent":
             finding.message = f"under the recipe, {finding.message}" if recipe else finding.message
             finding.evidence |= {"result": run.results[0].id} if recipe else {}
             run.findings.append(finding)

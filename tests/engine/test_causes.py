@@ -30,7 +30,7 @@ def test_a_refused_size_ends_the_first_look():
     halves = workload("net = nn.PixelUnshuffle(2)", ["1x1x8..64x8"])
     with inprocess.session() as session, pytest.raises(TorchmedicError) as caught:
         session.describe(halves)
-    assert "at 1x1x9x8" in caught.value.message and "1x1x8..64/2x8" in caught.value.hint
+    assert "at 1x1x9x8" in caught.value.message and "give it a step" in caught.value.hint
 
 
 def test_a_parametrized_conv_counts_as_a_conv():

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -30,6 +30,11 @@ def is_ordinary(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).raw_repr() in _ordinary_dispatch_keys()
 
 
+def is_dense(value: object) -> TypeGuard[Tensor]:
+    """Whether it is a tensor with a shape and strides."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def shares_memory(one: Tensor, other: Tensor) -> bool:
     strided = one.layout is other.layout is torch.strided
     return one is other or (strided and torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
@@ -46,13 +51,13 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """True only where it makes a difference: with one channel, the two layouts are the same."""
-    dense = tensor.dim() in FORMATS and tensor.layout == torch.strided and not tensor.is_nested
+    dense = is_dense(tensor) and tensor.dim() in FORMATS
     return dense and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
 
 
 def has_channels_innermost(tensor: Tensor) -> bool:
     """As a channels-last conv of any rank leaves its output, or a slice of that."""
-    if tensor.dim() < 3 or tensor.is_nested or tensor.layout != torch.strided:
+    if tensor.dim() < 3 or not is_dense(tensor):
         return False
     return tensor.stride(1) == 1 and tensor.shape[1] > 1 and not tensor.is_contiguous()
 

@@ -6,10 +6,7 @@ import json
 import math
 import pickle
 import shutil
-import struct
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,29 +39,18 @@ _SAFETENSORS = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, ArithmeticError)
-_LIBRARY_ERRORS = (
-    pickle.UnpicklingError,
-    zipfile.BadZipFile,
-    zlib.error,
-    struct.error,
-    # NumPy parses an array's header as Python source.
-    SyntaxError,
-    tokenize.TokenError,
-    RuntimeError,
-    MemoryError,
-)
 
 
 @contextmanager
-def explained(path: Path, *also: type[Exception]) -> Iterator[None]:
-    """Turn whatever reading `path` raises into an error that names the file."""
-    damage: tuple[type[Exception], ...] = (*_DAMAGE, *_LIBRARY_ERRORS, *also)
+def explained(path: Path, passing: type[Exception] = ImportError) -> Iterator[None]:
+    """Turn whatever reading `path` raises, other than `passing`, into an error that names it."""
     try:
         yield
     except TorchmedicError as error:
         raise TorchmedicError(f"cannot read '{path}': {error.message}", error.hint) from None
-    except damage as error:
+    except passing:
+        raise
+    except Exception as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise TorchmedicError(
             f"'{path}' is damaged, cut short or not a file of tensors: {cause:.200}",
@@ -73,7 +59,7 @@ def explained(path: Path, *also: type[Exception]) -> Iterator[None]:
 
 
 def format_of(path: Path) -> Format:
-    with explained(path, OSError):
+    with explained(path):
         with path.open("rb") as file:
             head = file.read(512)
         if head.startswith(npy.MAGIC_PREFIX):
@@ -115,7 +101,7 @@ def _archive_format(path: Path) -> Format:
 def read_contents(path: Path) -> Any:
     """What the file holds, as `contents.py` describes it. No tensor's values are read."""
     kind = format_of(path)
-    with explained(path, OSError), path.open("rb") as file:
+    with explained(path), path.open("rb") as file:
         if kind == "npy":
             return _array(file, path.stem, None, path.stat().st_size)
         if kind == "safetensors":
@@ -139,11 +125,8 @@ def _safetensors(path: Path, file: IO[bytes]) -> dict[str, Stored]:
     import safetensors  # A worker under another Python needs it only for such a file.
 
     # The library checks the header against the file, but keeps the offsets to itself.
-    try:
-        with safetensors.safe_open(path, "numpy") as checked:
-            names = checked.keys()
-    except safetensors.SafetensorError as error:
-        raise ValueError(error) from error
+    with safetensors.safe_open(path, "numpy") as checked:
+        names = checked.keys()
     length = int.from_bytes(file.read(8), "little")
     header, tensors = json.loads(file.read(length)), {}
     for name in names:
@@ -221,7 +204,7 @@ class Reader:
 
 
 def count(path: Path, tensors: Sequence[Stored]) -> Iterator[tuple[Stored, dict[str, int]]]:
-    with explained(path, OSError), path.open("rb") as file:
+    with explained(path), path.open("rb") as file:
         reader = Reader(file)
         for tensor in tensors:
             yield tensor, reader.count(tensor)
@@ -233,7 +216,7 @@ def write_flushed(source: Path, destination: Path, tensors: Sequence[Stored]) ->
     for tensor in tensors:
         if tensor.storage.member:
             changes.setdefault(tensor.storage.member, []).append(tensor)
-    with explained(source):
+    with explained(source, passing=OSError):
         if changes:
             archives.flush(source, destination, changes)
             return

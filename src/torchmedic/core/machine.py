@@ -13,17 +13,11 @@ from torchmedic.core.errors import TorchmedicError
 
 # Variables that change how torch or the allocator behaves. No others are recorded, since an
 # environment may hold secrets.
-_PREFIXES: tuple[str, ...] = (
-    "OMP_",
-    "GOMP_",
-    "KMP_",
-    "MKL_",
-    "OPENBLAS_",
-    "ONEDNN_",
-    "DNNL_",
-    "MALLOC_",
+_PREFIXES = (
+    *("OMP_", "GOMP_", "KMP_"),
+    *("MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "LRU_CACHE_", "ATEN_CPU_"),
+    *("MALLOC_", "MIMALLOC_", "THP_MEM_", "LD_PRELOAD", "GLIBC_TUNABLES"),
 )
-_PREFIXES += ("LRU_CACHE_", "THP_MEM_", "ATEN_CPU_", "LD_PRELOAD", "GLIBC_TUNABLES", "MIMALLOC_")
 _FEATURES = ("avx2", "avx512f", "avx512_bf16", "avx512_fp16", "amx_tile", "asimd", "sve", "bf16")
 
 

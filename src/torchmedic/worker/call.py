@@ -8,15 +8,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from torchmedic.calls.trees import leaves
-from torchmedic.records.model_info import is_generating as is_generating
+from torchmedic.records.model_info import is_generating
 from torchmedic.worker import privacy
 from torchmedic.workloads.shapes import InputSpec
 
 _IMMUTABLE = (bool, int, float, str, bytes, type(None))
 
 
-def _clone(tensor: Tensor) -> Tensor:
+def own_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
+
+
+class Enough(BaseException):
+    """Ends a call from within. No `except Exception` in the model's code can swallow it."""
 
 
 class Call(NamedTuple):
@@ -42,7 +46,7 @@ class Call(NamedTuple):
             privacy.note_keys(output)
         return output
 
-    def copy(self, change: Callable[[Tensor], Tensor] = _clone) -> "Call":
+    def copy(self, change: Callable[[Tensor], Tensor] = own_copy) -> "Call":
         """Containers are copied too, since a model may write to a cache or a list.
 
         A module among the arguments, such as an assistant model, is shared.
@@ -82,6 +86,10 @@ class Requests:
 
     def probe(self, kind: str, size: str) -> Call:
         raise NotImplementedError
+
+    def own(self, size: str) -> Call:
+        """One of the user's requests, or a random one if there are none."""
+        return self.probe("data" if self.has_data else "random", size)
 
     def shapes_of(self, call: Call) -> list[list[int] | None]:
         """The shape that `call` has for each of `specs`; None for an input that it lacks."""

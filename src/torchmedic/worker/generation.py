@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchmedic.calls.trees import map_tensors, tensors
-from torchmedic.worker.call import Call
+from torchmedic.worker.call import Call, Enough
 from torchmedic.worker.hooks import wrapped
 
 # Gets the logits of a step, and may return others for `generate` to choose from.
@@ -51,10 +51,6 @@ def _logits_in(output: Any, call: Call) -> Tensor | None:
     return logits if is_scores and logits.dim() in (2, 3) else None
 
 
-class _Enough(BaseException):
-    """Ends a call from within. No `except Exception` in the model's code can swallow it."""
-
-
 def first_steps(call: Call, count: int) -> Call:
     """`call`, but ended after `count` steps. It then returns None."""
 
@@ -65,9 +61,9 @@ def first_steps(call: Call, count: int) -> Call:
             nonlocal left
             left -= 1
             if not left:
-                raise _Enough
+                raise Enough
 
-        with suppress(_Enough), watching_steps(model, count_down):
+        with suppress(Enough), watching_steps(model, count_down):
             return inner._replace(runner=call.runner).to(model)
         return None
 

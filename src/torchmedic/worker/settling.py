@@ -13,7 +13,6 @@ from torchmedic.runtime.context import MISMATCH, Policy
 from torchmedic.runtime.model import runtime_of
 from torchmedic.worker.call import Call
 from torchmedic.worker.generation import first_steps
-from torchmedic.worker.state import State
 
 if TYPE_CHECKING:
     from torchmedic.graph.ir import Node
@@ -57,10 +56,6 @@ def settled(model: nn.Module, call: Callable[[], Result]) -> Result:
         if runtime.attempts == before or counts.in_parts + counts.reasons.total() == not_whole:
             break
     return result
-
-
-def typical_request(state: State) -> Call:
-    return state.requests.probe("data" if state.requests.has_data else "random", "typical")
 
 
 def switches_of(model: nn.Module) -> list[Callable[[], AbstractContextManager[Any]]]:

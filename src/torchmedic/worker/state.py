@@ -33,6 +33,10 @@ class State:
         self.in_training: list[str] = []
         self.memory: dict[str, int] = {}
 
+    def hold(self, model: nn.Module) -> None:
+        self.model = model
+        self.origins = {module: name for name, module in model.named_modules()}
+
     def note(self, **info: Any) -> None:
         """Tell the parent now, since a crash leaves no later chance."""
         self.channel.send({"note": info})

@@ -6,7 +6,8 @@ from torch import nn
 
 import torchmedic
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.worker.load.requests import Call, Given, require_method
+from torchmedic.worker.call import Call
+from torchmedic.worker.load.requests import Given, require_method
 
 ENCODER = """
 import torch

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.profile.padding import measure_padding
 
 # 62 real positions of 120. Sorted into four batches, they need 75.

@@ -2,7 +2,6 @@
 
 import io
 import os
-import random
 import threading
 import time
 import uuid
@@ -11,14 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
+from torchmedic.calls.generators import Generators
 from torchmedic.capture.record import pickling, samples
 from torchmedic.capture.record.arguments import replayable
-from torchmedic.capture.record.digest import Digest, digest
+from torchmedic.capture.record.digest import digest
 from torchmedic.capture.record.models import skips_hooks
 from torchmedic.capture.record.snapshots import Snapshots
 from torchmedic.records.recording import MOST_BYTES, NO_ROOM, Sample
@@ -26,21 +25,12 @@ from torchmedic.runtime.identity import Identity
 from torchmedic.runtime.interception import Call
 
 
-class Outcome(NamedTuple):
-    """What a call returned, and the state of the random generators that it began with."""
-
-    digest: Digest
-    torch_state: torch.Tensor
-    python_state: Any
-    numpy_state: Any
-
-
 @dataclass(frozen=True)
 class Arguments:
     """A call's arguments and the random generators, as they were before it."""
 
     pickled: bytes
-    generators: tuple[torch.Tensor, Any, Any]
+    generators: Generators
 
 
 @dataclass(frozen=True)
@@ -96,8 +86,7 @@ class Saver:
         buffer = io.BytesIO()
         with self._charging(slot.reservoir if slot else None):
             pickling.save(replayable(call.args, call.kwargs), buffer, MOST_BYTES)
-            generators = torch.get_rng_state(), random.getstate(), np.random.get_state()
-            return Arguments(buffer.getvalue(), generators)
+            return Arguments(buffer.getvalue(), Generators())
 
     def write(self, slot: Slot, arguments: Arguments, output: Any) -> Sample:
         call_file = self._folder / f"{uuid.uuid4().hex}.call"
@@ -106,7 +95,7 @@ class Saver:
             if len(arguments.pickled) > self._room.bytes:
                 raise pickling.TooLarge(NO_ROOM)
             call_file.write_bytes(arguments.pickled)
-            torch.save(Outcome(digest(output), *arguments.generators), output_file)
+            torch.save((digest(output), arguments.generators), output_file)
             size = len(arguments.pickled)
             self._room.bytes -= size + output_file.stat().st_size
             sample = Sample(slot.model_file, str(call_file), str(output_file), size, slot.exact)

@@ -17,6 +17,7 @@ from torchmedic.calls.layout import (
     OutputLayout,
     has_channels_innermost,
     is_channels_last,
+    is_dense,
     with_plain_strides,
 )
 from torchmedic.calls.trees import map_tensors, tensors
@@ -168,8 +169,7 @@ class _ChannelsLastConv:
         return output
 
     def _is_batch(self, value: Any) -> bool:
-        dense = isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided
-        return dense and not value.is_nested and value.dim() == len(self.conv.kernel_size) + 2
+        return is_dense(value) and value.is_cpu and value.dim() == len(self.conv.kernel_size) + 2
 
 
 class _OutputLayout(OutputLayout):

@@ -15,7 +15,8 @@ from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.checkpoints.contents import Unbuilt, walk
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.runtime.structure import dtype_name, float_dtype
-from torchmedic.worker.load.requests import Call, as_calls, parameters
+from torchmedic.worker.call import Call
+from torchmedic.worker.load.requests import as_calls, parameters
 from torchmedic.worker.load.tensorfiles import from_numpy, load_tensors
 from torchmedic.workloads.shapes import InputSpec, as_arguments
 

@@ -25,12 +25,11 @@ from torchmedic.records.recording import BUILD_IT_INSTEAD, RECORDED
 from torchmedic.records.run import Knobs
 from torchmedic.runtime.structure import CONVS, dtype_name, float_dtype, structure_hash
 from torchmedic.worker import memory
+from torchmedic.worker.call import Call, Requests, count_elements
 from torchmedic.worker.failures import running_module, summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
 from torchmedic.worker.load import variant
-from torchmedic.worker.load.requests import Call, Requests, count_elements
-from torchmedic.worker.load.sizes import check_sizes
 from torchmedic.worker.load.training import time_step
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
@@ -43,16 +42,11 @@ _COMPARABLE = (torch.Tensor, np.ndarray, np.number, str, int, float)
 class _Inspection:
     """Follows one call of the user's own model."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self) -> None:
         self.kinds: Counter[str] = Counter()
         self.largest_input = self.largest_unfolded = 0
 
-    def run(self, call: Call) -> Any:
-        with intercepted(self.model.modules(), self._intercept):
-            return call.to(self.model)
-
-    def _intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
+    def intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         inputs = [tensor for tensor in tensors(call) if not tensor.is_nested]
         self.kinds[parametrize.type_before_parametrizations(module).__name__] += 1
         sizes = [tensor.numel() * tensor.element_size() for tensor in inputs]
@@ -63,10 +57,10 @@ class _Inspection:
         return call.to(forward)
 
 
-def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
+def _try(state: State, call: Call) -> Any:
     shapes = ", ".join("x".join(map(str, tensor.shape)) for tensor in tensors(call))
     try:
-        return model(call)
+        return call.to(state.original)
     except Exception as error:
         where = running_module(error, state)
         cause = f"{f'{where} raised ' if where else ''}{summarise(error)}"
@@ -88,6 +82,8 @@ def _try(state: State, call: Call, model: Callable[[Call], Any]) -> Any:
             ) from error
         at = f" at {shapes}" if ".." in given or state.workload.replay else ""
         hint = "give each argument with all its dimensions, the batch too, and :int64 for indices"
+        if ".." in given:
+            hint += "; narrow a range, or give it a step, as in 96..384/32 for 96, 128 and so on"
         if "[" in given:
             hint = "brackets make a list of tensors; leave them out if the model takes one tensor"
         raise TorchmedicError(
@@ -114,17 +110,18 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
         from torchmedic.worker.load.recorded import reproduce
 
         reproduce(state)
-    check_sizes(state)
     model, requests = state.original, state.requests
-    kind = "data" if requests.has_data else "random"
-    inspection, generator = _Inspection(model), torch.get_rng_state()
+    inspection, generator = _Inspection(), torch.get_rng_state()
     with torch.inference_mode():
         if requests.varying:
-            _try(state, requests.probe(kind, "small"), lambda call: call.to(model))
-        call = requests.probe(kind, "typical")
-        returned = _try(state, call.copy(), inspection.run)
+            _try(state, requests.own("small"))
+        if requests.varying and not requests.has_data:
+            _try(state, requests.own("odd"))  # A model with strides may take only their multiples.
+        call = requests.own("typical")
+        with intercepted(model.modules(), inspection.intercept):
+            returned = _try(state, call.copy())
         begin = time.perf_counter()
-        _try(state, call.copy(), lambda call: call.to(model))
+        _try(state, call.copy())
         latency = time.perf_counter() - begin
     if workload.tunes_for_training:
         latency = time_step(model, call)
@@ -163,11 +160,11 @@ def describe(state: State, workload: Workload, knobs: Knobs) -> ModelInfo:
     )
     if requests.varying:
         # The top of a range may pass a limit of the model's. Where that is quick, find out now.
-        large = requests.probe(kind, "large")
+        large = requests.own("large")
         sizes = [_elements(each) for each in (large, call)]
         if latency * sizes[0] < sizes[1]:
             with torch.inference_mode():
-                _try(state, large, lambda call: call.to(model))
+                _try(state, large)
     return info
 
 

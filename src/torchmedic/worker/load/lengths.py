@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from torchmedic.worker.call import Call, is_generating
+from torchmedic.records.model_info import is_generating
+from torchmedic.worker.call import Call
 
 # For a made-up prompt. The end token is ruled out, so that every variant does the same work.
 _NEW_TOKENS = 32

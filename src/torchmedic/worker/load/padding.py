@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchmedic.calls.layout import is_dense
 from torchmedic.calls.trees import leaves, tensors
-from torchmedic.worker.load.requests import Call, parameters
+from torchmedic.worker.call import Call
+from torchmedic.worker.load.requests import parameters
 from torchmedic.workloads.shapes import is_companion
 
 _DECLARED_AS = ("pad_token_id", "padding_idx", "pad_idx", "pad_id", "pad_index")
@@ -23,7 +25,7 @@ def _named_tensors(model: nn.Module, call: Call) -> Iterator[tuple[str, Tensor]]
     arguments = [*((next(names, ""), value) for value in call.args), *call.kwargs.items()]
     for name, argument in arguments:
         for path, value in leaves(argument, name):
-            if isinstance(value, Tensor) and _is_dense(value) and value.dim() > 1 and value.numel():
+            if is_dense(value) and value.dim() > 1 and value.numel():
                 yield path.lower(), value
 
 
@@ -146,9 +148,5 @@ def pad(model: nn.Module, call: Call, padding_id: int | None) -> Call | None:
             sample[..., length - 1] = sample[..., -1].clone()  # A text keeps its end token.
             sample[..., length:] = padding_id or 0
     pairs = zip(tensors(padded), tensors(call), strict=True)
-    changed = any(_is_dense(new) and not torch.equal(new, old) for new, old in pairs)
+    changed = any(is_dense(new) and not torch.equal(new, old) for new, old in pairs)
     return padded if changed else None
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested

@@ -16,7 +16,7 @@ from torchmedic.runtime.copying import RECIPE_ATTRIBUTE
 from torchmedic.runtime.model import runtime_of
 from torchmedic.runtime.switches import fastpath_off
 from torchmedic.runtime.tuning import Tuning, tune
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.settling import UNCHECKED
 from torchmedic.workloads.shapes import InputSpec
 

@@ -6,20 +6,17 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
 from torchmedic.capture.record import pickling
 from torchmedic.capture.record.digest import digest, mismatch
-from torchmedic.capture.record.saving import Outcome
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.records.channel import decode
 from torchmedic.records.recording import BUILD_IT_INSTEAD, RECORDED, Manifest, RecordedCall
 from torchmedic.worker.call import Call
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.hubs import Target
-from torchmedic.worker.repeatable import Generators
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 
@@ -82,11 +79,8 @@ def reproduce(state: State) -> None:
 def _replay(state: State, recorded: RecordedCall) -> tuple[str | None, bool]:
     assert recorded.sample
     call = _load_call(recorded)
-    outcome: Outcome = pickling.load(recorded.sample.output)
-    torch.set_rng_state(outcome.torch_state)
-    random.setstate(outcome.python_state)
-    np.random.set_state(outcome.numpy_state)
-    generators = Generators()
+    expected, generators = pickling.load(recorded.sample.output)
+    generators.restore()
     try:
         with torch.set_grad_enabled(recorded.grad):
             output = call.to(state.original)
@@ -96,7 +90,7 @@ def _replay(state: State, recorded: RecordedCall) -> tuple[str | None, bool]:
             f"a recorded call of {state.workload.name} raises {summarise(error)}",
             BUILD_IT_INSTEAD,
         ) from error
-    return mismatch(digest(output), outcome.digest), generators.drawn()
+    return mismatch(digest(output), expected), generators.drawn()
 
 
 def _not_reproduced(

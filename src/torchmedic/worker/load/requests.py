@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torchmedic.calls.trees import tensors
 from torchmedic.core.callbacks import without_callbacks
 from torchmedic.core.errors import TorchmedicError, unknown
+from torchmedic.records.model_info import is_generating
 from torchmedic.runtime.structure import dtype_name, float_dtype
 from torchmedic.worker.call import Call as Call
 from torchmedic.worker.call import Requests as Requests
 from torchmedic.worker.call import count_elements as count_elements
-from torchmedic.worker.call import is_generating
 from torchmedic.worker.load import lengths
 from torchmedic.worker.load.hubs import Target
 from torchmedic.workloads.replay import Listed, Packed, Shapes, pick

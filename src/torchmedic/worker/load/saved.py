@@ -7,9 +7,9 @@ import torch
 
 from torchmedic.checkpoints.reading import format_of, read_contents
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.worker.call import Call
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load.hubs import Target
-from torchmedic.worker.load.requests import Call
 
 _LIMIT = "shows no layers to profile or to check; the model's Python source may gain more."
 

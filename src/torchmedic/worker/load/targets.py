@@ -3,17 +3,15 @@
 import importlib
 import importlib.util
 import inspect
-import random
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
+from torchmedic.calls.generators import seed_all
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.records.recording import RECORDED
 from torchmedic.worker.failures import summarise
@@ -36,9 +34,7 @@ _POINT_TO_GENERATE = (
 
 def load_target(workload: Workload) -> Target:
     # Every worker must build the same weights, also where the user's code sets no seed.
-    random.seed(workload.seed)
-    np.random.seed(workload.seed)
-    torch.manual_seed(workload.seed)
+    seed_all(workload.seed)
     target = _named(workload)
     require_method(target.model, workload.call)
     if (

@@ -36,7 +36,7 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
 
 def _load_file(path: Path) -> Any:
     contents = read_contents(path)
-    with explained(path, OSError), path.open("rb") as file:
+    with explained(path), path.open("rb") as file:
         return _Builder(Reader(file)).build(contents)
 
 

@@ -20,17 +20,11 @@ from torchmedic.runtime.tuning import Tuning, tune
 from torchmedic.worker import memory
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import raw
-from torchmedic.worker.load.requests import Requests, make_requests
+from torchmedic.worker.load.requests import make_requests
 from torchmedic.worker.load.targets import load_target
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.repeatable import buffers_kept
-from torchmedic.worker.settling import (
-    UNCHECKED,
-    mismatches,
-    refusals,
-    typical_request,
-    versions_for,
-)
+from torchmedic.worker.settling import UNCHECKED, mismatches, refusals, versions_for
 from torchmedic.worker.state import State
 from torchmedic.workloads.workload import Workload
 
@@ -44,9 +38,9 @@ def build(state: State, workload: Workload) -> None:
     state.remarks = [target.remark] if target.remark else []
     state.requests = make_requests(state.workload, target)
     state.in_training = [name for name, module in target.model.named_modules() if module.training]
-    state.model = state.original = _set_mode(target.model, workload)
+    state.original = _set_mode(target.model, workload)
+    state.hold(state.original)
     state.prepare = lambda call: call
-    state.origins = {module: name for name, module in state.model.named_modules()}
 
 
 def _set_mode(model: nn.Module, workload: Workload) -> nn.Module:
@@ -64,17 +58,16 @@ def rewrite(state: State, variant: Variant) -> None:
     require_in_effect(knobs)
     if state.workload.raw:
         raw.require_effect(state.original, state.requests.specs, knobs, state.workload.train)
-        state.model = raw.build(state.original, variant)
+        state.hold(raw.build(state.original, variant))
         if state.workload.train:
             state.model.train()
         state.prepare = lambda call: raw.convert_input(call, knobs.get("layout"))
     elif active(knobs, process=False):
-        state.model = tuned(state, variant)
+        state.hold(tuned(state, variant))
     else:
         return
     runtime = runtime_of(state.model)
     assert runtime
-    state.origins = {module: name for name, module in state.model.named_modules()}
     for knob, reason in (runtime.skipped or _make_graphs(state, runtime, variant)).items():
         error = Unavailable(f"{knob}={knobs[knob]} has no effect: {reason}")
         error.knob = knob
@@ -86,7 +79,7 @@ def _make_graphs(state: State, runtime: Runtime, variant: Variant) -> dict[str, 
     if not runtime.wants_graphs:
         return {}
     with buffers_kept(state.model):
-        versions = versions_for(state.model, state.prepare(typical_request(state)))
+        versions = versions_for(state.model, state.prepare(state.requests.own("typical")))
     # A graph that is wrong is for the accuracy check to name.
     if (versions or mismatches(state.model)) and not runtime.context.off:
         return {}
@@ -100,13 +93,7 @@ def apply_empty_recipe(state: State) -> None:
     """A variant without rewrites is timed as the user's own model, but `apply` gives a copy."""
     # For a model that cannot be copied, `apply` too returns the original.
     with suppress(Unavailable):
-        state.model = tuned(state, Variant())
-        state.origins = {module: name for name, module in state.model.named_modules()}
-
-
-def forward_inputs(requests: Requests) -> list[str]:
-    """The shapes that `forward` gets. Another method gives it shapes of its own making."""
-    return [str(spec) for spec in requests.specs] if requests.methods == {"forward"} else []
+        state.hold(tuned(state, Variant()))
 
 
 def tuned(state: State, variant: Variant) -> nn.Module:
@@ -116,7 +103,9 @@ def tuned(state: State, variant: Variant) -> nn.Module:
         return model
     # `run` converts nothing of a program's model.
     converts = not state.workload.target.startswith(RECORDED)
-    tuning = Tuning(variant, forward_inputs(state.requests), policy=UNCHECKED, converts=converts)
+    # Another method gives `forward` shapes of its own making.
+    specs = state.requests.specs if state.requests.methods == {"forward"} else []
+    tuning = Tuning(variant, list(map(str, specs)), policy=UNCHECKED, converts=converts)
     return tune(state.original, tuning)
 
 

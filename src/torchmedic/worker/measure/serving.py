@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import torch
 
 from torchmedic.records.protocol.measure import Footprint, ReadFootprint, ServeWindow, Window
 from torchmedic.worker import memory
+from torchmedic.worker.call import Call
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
@@ -41,14 +41,24 @@ def _until(end: float, start: int) -> Iterator[int]:
             return
 
 
-def _window_on_threads(state: State, begin: float, indices: Iterator[int]) -> Window:
+def _on_threads(state: State, indices: Iterator[int]) -> tuple[list[float], float]:
     """Each input is made while the calls before it run, so that gives no pause."""
     calls = (state.prepare(state.requests.get(index)) for index in indices)
-    time.sleep(max(0, begin - time.monotonic()))
-    latencies = callers_of(state.workload).map(partial(serve, state), calls)
-    elapsed = time.monotonic() - begin
-    settle()
-    return Window(latencies, elapsed)
+    return callers_of(state.workload).map(partial(serve, state), calls), 0.0
+
+
+@torch.inference_mode()
+def _in_turn(state: State, indices: Iterator[int], same: Call | None) -> tuple[list[float], float]:
+    """The latencies, and the seconds that went into making inputs."""
+    latencies, making = [], 0.0
+    for index in indices:
+        asked = time.monotonic()
+        call = same.copy() if same else state.prepare(state.requests.get(index))
+        ready = time.monotonic()
+        call.to(state.model)
+        latencies.append(time.monotonic() - ready)
+        making += ready - asked
+    return latencies, making
 
 
 @handles(ServeWindow)
@@ -56,28 +66,16 @@ def window(
     state: State, begin: float, seconds: float, queue: str, start: int, count: int | None
 ) -> Window:
     indices = _until(begin + seconds, start) if count is None else _tickets(queue, start, count)
-    serve_all = _window_on_threads if state.workload.callers > 1 else _window
-    before = attempts(state.model)
-    served = serve_all(state, begin, indices)
-    return replace(served, made_graphs=attempts(state.model) > before)
-
-
-def _window(state: State, begin: float, indices: Iterator[int]) -> Window:
-    latencies, making = [], 0.0
+    before, is_threaded = attempts(state.model), state.workload.callers > 1
     # Making an input would give the other workers a pause that a busy server does not.
     same = state.prepare(state.requests.get(0)) if state.requests.repeats else None
     time.sleep(max(0, begin - time.monotonic()))
-    with torch.inference_mode():
-        for index in indices:
-            asked = time.monotonic()
-            call = same.copy() if same else state.prepare(state.requests.get(index))
-            ready = time.monotonic()
-            call.to(state.model)
-            latencies.append(time.monotonic() - ready)
-            making += ready - asked
-    elapsed = time.monotonic() - begin - making
+    latencies, pause = (
+        _on_threads(state, indices) if is_threaded else _in_turn(state, indices, same)
+    )
+    elapsed = time.monotonic() - begin - pause
     settle()
-    return Window(latencies, elapsed)
+    return Window(latencies, elapsed, made_graphs=attempts(state.model) > before)
 
 
 @handles(ReadFootprint)

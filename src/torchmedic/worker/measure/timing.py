@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from torchmedic.calls.trees import tensors
+from torchmedic.records.model_info import is_generating
 from torchmedic.records.protocol.measure import Samples, ServeLargest, TimeBlock, WarmUp
 from torchmedic.worker import memory
-from torchmedic.worker.call import is_generating
+from torchmedic.worker.call import Call, count_elements
 from torchmedic.worker.handlers import handles
-from torchmedic.worker.load.requests import Call, count_elements
 from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
 from torchmedic.worker.measure.tokens import time_generation

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import nn
 
+from torchmedic.calls.generators import seed_all
 from torchmedic.worker.call import Call
 from torchmedic.worker.generation import watching_steps
-from torchmedic.worker.repeatable import seed_all
 
 
 class TimedGeneration(NamedTuple):

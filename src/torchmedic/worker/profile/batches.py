@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmedic.calls.trees import leaves
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 
 
 def numbers(output: Any) -> list[Tensor]:

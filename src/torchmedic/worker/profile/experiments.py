@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.calls.trees import tensors
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.profile.batches import across
 from torchmedic.worker.profile.cures.compare import Candidate
 from torchmedic.worker.profile.cures.recording import Experiment

@@ -1,13 +1,11 @@
 """Names the kernels that a call ran on."""
 
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
-from torchmedic.worker.profile.native_output import output_to
-from torchmedic.worker.profile.onednn_log import parse
+from torchmedic.worker.profile.onednn_log import listening
 
 _MOST = 3
 
@@ -19,15 +17,9 @@ def watch_kernels(wanted: bool = True) -> Iterator[list[str]]:
     if not wanted:
         yield names
         return
-    with tempfile.TemporaryFile() as log:
-        with ExitStack() as stack:
-            if torch.backends.mkldnn.is_available():
-                stack.enter_context(output_to(log))
-                stack.enter_context(torch.backends.mkldnn.verbose(1))
-            profile = stack.enter_context(torch.autograd.profiler.profile())
-            yield names
-        log.seek(0)
-        runs = parse(log.read().decode(errors="replace"))
+    with listening() as logged, torch.autograd.profiler.profile() as profile:
+        yield names
+        runs = [event for event in logged() if event.action == "exec"]
     found = [f"oneDNN {run.primitive} {run.kernel}" for run in runs if run.primitive != "reorder"]
     events = [event for event in profile.function_events if "::" in event.name]
     # A fused path is the outermost operator; a conv's backend is the innermost that does the work.

@@ -8,7 +8,8 @@ from torch import nn
 
 from torchmedic.calls.trees import tensors
 from torchmedic.records.observation import Leak
-from torchmedic.worker.profile.memory_tracker import MemoryTracer, MemoryTracker, size_of
+from torchmedic.worker.profile.memory_tracker import MemoryTracker, size_of
+from torchmedic.worker.profile.timer import time_once
 from torchmedic.worker.profile.tracing import Subject
 
 # Fewer calls cannot tell a leak from a state that is replaced, or a short history.
@@ -30,7 +31,7 @@ def _repeat(subject: Subject, memory: MemoryTracker, deadline: float) -> Leak | 
     while len(totals) <= _LEAST_REPEATS or (
         len(totals) <= _MOST_REPEATS and time.perf_counter() < deadline
     ):
-        MemoryTracer(subject, memory).trace()
+        time_once(subject, memory)
         if len(totals) <= _LEAST_REPEATS:
             gc.collect()
         totals.append(memory.total)

@@ -1,40 +1,36 @@
 """Which positions of a batch are real, going by a mask, the lengths or a padding token."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# An argument's position, or its keyword.
-Key = int | str
-Arguments = dict[Key, Any]
+from torchmedic.calls.layout import is_dense
+from torchmedic.worker.call import Call
+from torchmedic.worker.load.requests import parameters
 
 
-def find_real_positions(
-    model: nn.Module, requests: list[Arguments], parameters: Sequence[str]
-) -> tuple[str, list[Tensor]] | None:
-    """The argument that tells, and for each request a batch x length mask that is true if real."""
+def find_real_positions(model: nn.Module, calls: Sequence[Call]) -> tuple[str, list[Tensor]]:
+    """The argument that tells, and for each call a batch x length mask that is true if real.
+
+    There are no masks if nothing tells.
+    """
+    names = [*parameters(model, calls[0].method), *map(str, range(len(calls[0].args)))]
+    requests = [dict(zip(names, call.args, strict=False)) | call.kwargs for call in calls]
     if any(request.keys() != requests[0].keys() for request in requests):
-        return None
-    columns: dict[str, list[Tensor]] = {}
-    for key in requests[0]:
-        values = [request[key] for request in requests]
-        if all(_is_dense(value) for value in values):
-            named = isinstance(key, int) and key < len(parameters)
-            columns[parameters[int(key)] if named else str(key)] = values
+        return "", []
+    columns = {
+        name: [request[name] for request in requests]
+        for name in requests[0]
+        if all(is_dense(request[name]) and request[name].numel() for request in requests)
+    }
     for name, values in columns.items():
         if masks := _from_mask(name, values):
             return name, masks
     for name, values in columns.items():
         if masks := _from_lengths(name, values, columns) or _from_tokens(values, model):
             return name, masks
-    return None
-
-
-def _is_dense(value: Any) -> bool:
-    ordinary = isinstance(value, Tensor) and value.layout == torch.strided
-    return ordinary and not value.is_nested and value.numel() > 0
+    return "", []
 
 
 def _are_padded(masks: list[Tensor]) -> bool:

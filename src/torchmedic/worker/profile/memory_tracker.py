@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
+from torchmedic.worker.profile.tracing import OperatorCall
 
 
 def blocks(tensor: Tensor) -> list[tuple[Any, int]]:
@@ -67,16 +67,3 @@ class MemoryTracker:
         self._known.discard(key)
         self.live[module] -= size
         self.total -= size
-
-
-class MemoryTracer(OperatorTracer):
-    """Runs a request with nothing but its memory followed."""
-
-    def __init__(self, subject: Subject, memory: MemoryTracker) -> None:
-        super().__init__(subject)
-        self.memory = memory
-
-    def on_operator(self, site: Site, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = OperatorCall(site, function, args, kwargs, function(*args, **kwargs))
-        self.memory.add(call)
-        return call.result

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.calls.difference import sensitivity_limit
+from torchmedic.calls.layout import is_dense
 from torchmedic.calls.trees import leaves, tensors
 from torchmedic.records.program import Mixing
 from torchmedic.records.protocol.profile import FindMixing
 from torchmedic.runtime.structure import float_dtype
+from torchmedic.worker.call import Call
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.recorded import calls_in_order
-from torchmedic.worker.load.requests import Call, parameters
 from torchmedic.worker.profile.batches import across, is_texts, numbers
-from torchmedic.worker.profile.cures.compare import difference
+from torchmedic.worker.profile.cures.compare import likeness
 from torchmedic.worker.profile.masks import find_real_positions
 from torchmedic.worker.state import State
 
@@ -86,12 +87,12 @@ def _rows(model: nn.Module, call: Call) -> list[Tensor]:
 def _error(expected: list[Tensor], got: list[Tensor]) -> float:
     """An output that loses some padding along with its neighbours is not compared."""
     pairs = [(a, b) for a, b in zip(expected, got, strict=True) if a.shape == b.shape]
-    return max(difference([a], [b])[1] for a, b in pairs)
+    return max(likeness([a], [b])[1] for a, b in pairs)
 
 
 def _are_samples(model: nn.Module, calls: list[Call], call: Call, outputs: list[Tensor]) -> bool:
     """The first dimension may also be time, or the members of a set, which are meant to mix."""
-    if not tensors(call) or _masks(model, calls):
+    if not tensors(call) or find_real_positions(model, calls)[1]:
         return True
     sizes, first = Counter(map(_size, calls)), tensors(call)[0]
     few = len(sizes) <= _MOST_BATCH_SIZES
@@ -102,7 +103,7 @@ def _are_samples(model: nn.Module, calls: list[Call], call: Call, outputs: list[
     if first.dim() > 1 and outputs[0].shape[1:2] == first.shape[1:2]:
         with suppress(Exception):
             column = call.copy(lambda t: t[:, -1:] if t.shape[:2] == first.shape[:2] else t)
-            if difference([outputs[0][:, -1:]], _rows(model, column)[:1])[0]:
+            if likeness([outputs[0][:, -1:]], _rows(model, column)[:1])[0]:
                 return False  # The samples lie along the second dimension.
     return first.dim() > 2 or (few and sizes[max(sizes)] > 1)
 
@@ -116,15 +117,9 @@ def _regrouped(batches: list[Tensor]) -> bool:
     return any(small < large for small in groups for large in groups)
 
 
-def _masks(model: nn.Module, calls: list[Call]) -> list[Tensor]:
-    arguments: list[Any] = [dict([*enumerate(call.args), *call.kwargs.items()]) for call in calls]
-    found = find_real_positions(model, arguments, list(parameters(model, calls[0].method)))
-    return found[1] if found else []
-
-
 def _padding_error(model: nn.Module, calls: list[Call]) -> float:
     """The most padded sample, against itself without padding. Padding to one length is steady."""
-    masks = _masks(model, calls)
+    masks = find_real_positions(model, calls)[1]
     if len({mask.shape[1] for mask in masks}) < 2:
         return 0.0
     call, mask = max(zip(calls, masks, strict=True), key=lambda pair: int((~pair[1]).sum(1).max()))
@@ -146,9 +141,7 @@ def _blame(model: nn.Module, call: Call) -> str | None:
     runs: list[list[tuple[str, Tensor, Tensor]]] = []
 
     def keep(name: str, args: Any, output: Any) -> None:
-        given, made = (
-            next((t for _, t in leaves(v) if _is_dense(t)), None) for v in (args, output)
-        )
+        given, made = (next((t for _, t in leaves(v) if is_dense(t)), None) for v in (args, output))
         if given is not None and made is not None:
             runs[-1].append((name, given.clone(), made.clone()))
 
@@ -167,7 +160,3 @@ def _blame(model: nn.Module, call: Call) -> str | None:
             if survives(old[0], new[0]) and not survives(old[1], new[1]):
                 return name
     return None
-
-
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_nested

@@ -29,6 +29,7 @@ from torchmedic.worker.profile.patterns.views import ViewFinder
 from torchmedic.worker.profile.sparse_weights import time_formats
 from torchmedic.worker.profile.timer import time_once, time_operators
 from torchmedic.worker.profile.tracing import Subject
+from torchmedic.worker.settling import refusals
 from torchmedic.worker.state import State
 
 # The share of the allowance that each part may take. Few models need more than the first four.
@@ -43,14 +44,9 @@ _MOST_MACHINE_SECONDS = 0.15
 def observe(
     state: State, seconds: float, baseline: bool, latency: float, check_mode: bool
 ) -> Profile:
-    request = state.requests.probe("data" if state.requests.has_data else "random", "typical")
+    request = state.requests.own("typical")
     modules = dict(state.original.named_modules())
-    if baseline:
-        names = {module: name for name, module in modules.items()}
-        subject = Subject(state.original, names, request)
-    else:
-        names = dict(state.origins)
-        subject = Subject(state.model, names, request)
+    subject = Subject(state.original if baseline else state.model, request)
     slow = latency > _EXAMINING * seconds
     if not slow:
         rates.fastest(lambda: request.copy().to(subject.model), _WARM_UP * seconds)
@@ -87,7 +83,8 @@ def observe(
         drops=drops.seconds(),
     )
     if not baseline:
-        seen = replace(seen, unreached=reach.unreached(subject.model))
+        reasons = refusals(subject.model).items()
+        seen = replace(seen, unreached={n: f"it has no graph, because {why}" for n, why in reasons})
     seen = _with_machine(seen, state.original, _MACHINE * seconds, baseline)
     if causes:
         seen = _with_checks(seen, state, profiler, seconds, slow)
@@ -102,8 +99,7 @@ def observe(
 
 
 def _weights(subject: Subject, original: nn.Module) -> list[Tensor]:
-    modules = [*subject.model.modules(), *subject.names]
-    found = [tensor for module in modules for _, tensor in own_tensors(module)]
+    found = [tensor for module in subject.model.modules() for _, tensor in own_tensors(module)]
     # A quantized layer shows its weights only when it is saved.
     return found + [tensor for tensor in tensors(original.state_dict()) if tensor.is_quantized]
 
@@ -135,7 +131,7 @@ def _with_checks(
     seen: Observation, state: State, profiler: OperatorProfiler, seconds: float, slow: bool
 ) -> Observation:
     """A slow model's first call stands for the further calls that a quick one gets."""
-    model, _, request = profiler.subject
+    model, request = profiler.subject
     short, long = _SMALL_CHECK * seconds, _LARGE_CHECK * seconds
     repeated = fresh = [(profiler.events, seen.seconds)]
     if profiler.events and not slow:

@@ -9,7 +9,7 @@ from torch import nn
 
 from torchmedic.calls.trees import tensors
 from torchmedic.records.observation import KernelBuilds
-from torchmedic.worker.load.requests import Call, Requests
+from torchmedic.worker.call import Call, Requests
 from torchmedic.worker.profile import onednn_log, rates
 from torchmedic.worker.profile.onednn_log import Event
 

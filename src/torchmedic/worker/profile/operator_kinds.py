@@ -1,8 +1,5 @@
 """What kind of work an operator does, and which kernel does it."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -26,6 +23,8 @@ _HEAVY_WORDS = (
     *("mm", "einsum", "tensordot", "inner", "bilinear", "attention", "layer_fwd", "conv"),
 )
 
+_CONV_ARGUMENTS = "input weight bias stride padding dilation transposed output_padding groups"
+
 
 def kind_of(call: OperatorCall, arithmetic: float) -> OperatorKind:
     """For an operator that gave more than a view."""
@@ -46,7 +45,7 @@ def kernel_of(call: OperatorCall, executed: list[Event]) -> str:
         event = max(computed, key=lambda event: event.seconds)
         return f"oneDNN {'reorder' if event.primitive == 'reorder' else event.kernel}"
     if flops.is_conv(call.name):
-        return f"torch {_conv_backend(call.name, call.args)}"
+        return f"torch {_conv_backend(call)}"
     kernel = f"torch {call.name.strip('_')}"
     if flops.is_packed_sequence(call.name, call.args):
         return f"{kernel} PackedSequence"
@@ -63,20 +62,13 @@ def format_of(tensor: Tensor) -> str:
     return "dense" if name == "strided" else name
 
 
-def _conv_backend(name: str, args: Sequence[Any]) -> str:
-    """torch's own name, such as `slow2d`, for the kernel that the operator `name` takes."""
-    select: Any = getattr(torch._C, "_select_conv_backend", None)
-    given = list(args[2:])
-    if name.startswith("conv_transpose"):
-        given += [None, [1], [0], [0], 1, [1]][len(given) :]
-        bias, stride, padding, extra, groups, dilation = given
-        args = [*args[:2], bias, stride, padding, dilation, True, extra, groups]
-    elif name in ("conv1d", "conv2d", "conv3d"):
-        given += [None, [1], [0], [1], 1][len(given) :]
-        bias, stride, padding, dilation, groups = given
-        padding = [0] if isinstance(padding, str) else padding
-        args = [*args[:2], bias, stride, padding, dilation, False, [0], groups]
+def _conv_backend(call: OperatorCall) -> str:
+    """torch's own name, such as `slow2d`, for the kernel that a conv takes."""
+    given = {"transposed": "transpose" in call.name, "output_padding": [0]} | call.arguments
+    if isinstance(given.get("padding"), str):
+        given["padding"] = [0]
     try:
-        return str(select(*args[:9]).name).lower()
-    except (TypeError, RuntimeError):
-        return name
+        settings = (given[name] for name in _CONV_ARGUMENTS.split())
+        return str(torch._C._select_conv_backend(*settings).name).lower()
+    except (KeyError, TypeError, RuntimeError):
+        return call.name

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchmedic.records.observation import OperatorKind
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.profile import flops, onednn_log
 from torchmedic.worker.profile.cures.alternatives import alternatives
 from torchmedic.worker.profile.memory_tracker import MemoryTracker

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from torchmedic.calls.trees import tensors
 from torchmedic.records.observation import Cure, Padding
-from torchmedic.worker.load.requests import Call, parameters
+from torchmedic.worker.call import Call
 from torchmedic.worker.profile import rates
-from torchmedic.worker.profile.cures.compare import difference
-from torchmedic.worker.profile.masks import Arguments, Key, find_real_positions
+from torchmedic.worker.profile.batches import across
+from torchmedic.worker.profile.cures.compare import likeness
+from torchmedic.worker.profile.masks import find_real_positions
 
 # With less padding than this there is nothing worth timing.
 _LEAST_SHARE = 0.1
@@ -44,8 +45,8 @@ class _Sample:
 class _Batches:
     """The user's requests, from whose rows new batches are made."""
 
-    def __init__(self, requests: list[Arguments], masks: list[Tensor]) -> None:
-        self.requests, self.masks = requests, masks
+    def __init__(self, calls: Sequence[Call], masks: list[Tensor]) -> None:
+        self.calls, self.masks = calls, masks
         self.samples = []
         for request, mask in enumerate(masks):
             for row, real in enumerate(mask):
@@ -53,37 +54,27 @@ class _Batches:
                 self.samples.append(_Sample(request, row, slice(places[0], places[-1] + 1)))
         self.on_the_left = any(sample.span.start for sample in self.samples)
 
-    def _starts_like_the_mask(self, key: Key, dims: int) -> bool:
-        return all(
-            isinstance(request[key], Tensor) and request[key].shape[:dims] == mask.shape[:dims]
-            for request, mask in zip(self.requests, self.masks, strict=True)
-        )
-
-    def _filler(self, key: Key) -> Any:
-        """What the user's own padding holds."""
-        pairs = zip(self.requests, self.masks, strict=True)
-        return next(request[key][~mask][0] for request, mask in pairs if not mask.all())
-
     def span_in(self, batch: list[_Sample], sample: _Sample) -> slice:
         width = max(each.length for each in batch)
         return slice(width - sample.length, width) if self.on_the_left else slice(sample.length)
 
     def join(self, batch: list[_Sample]) -> Call:
         """`batch` as one request, padded to its own longest sample."""
-        joined, width = dict(self.requests[0]), max(sample.length for sample in batch)
-        for key in joined:
-            if not self._starts_like_the_mask(key, 1):
-                continue
-            rows = [self.requests[sample.request][key][sample.row] for sample in batch]
-            if self._starts_like_the_mask(key, 2):
-                filler = self._filler(key)
-                joined[key] = filler.expand(len(batch), width, *filler.shape).clone()
-                for target, row, sample in zip(joined[key], rows, batch, strict=True):
-                    target[self.span_in(batch, sample)] = row[sample.span]
-            else:
-                joined[key] = torch.stack(rows)
-        args = tuple(value for key, value in joined.items() if isinstance(key, int))
-        return Call(args, {key: value for key, value in joined.items() if isinstance(key, str)})
+        return across(functools.partial(self._join_argument, batch), self.calls)
+
+    def _join_argument(self, batch: list[_Sample], values: Sequence[Any]) -> Any:
+        pairs = list(zip(values, self.masks, strict=True))
+        if not all(isinstance(v, Tensor) and v.shape[:1] == mask.shape[:1] for v, mask in pairs):
+            return values[0]
+        rows = [values[sample.request][sample.row] for sample in batch]
+        if any(value.shape[:2] != mask.shape for value, mask in pairs):
+            return torch.stack(rows)
+        # What the user's own padding holds.
+        filler = next(value[~mask][0] for value, mask in pairs if not mask.all())
+        joined = filler.expand(len(batch), max(s.length for s in batch), *filler.shape).clone()
+        for target, row, sample in zip(joined, rows, batch, strict=True):
+            target[self.span_in(batch, sample)] = row[sample.span]
+        return joined
 
 
 def measure_padding(
@@ -91,16 +82,12 @@ def measure_padding(
 ) -> Padding | None:
     if any(call.method != "forward" for call in calls):
         return None  # Batches are regrouped as arguments of `forward`.
-    requests: list[Arguments] = [dict([*enumerate(c.args), *c.kwargs.items()]) for c in calls]
-    found = find_real_positions(model, requests, list(parameters(model)))
-    if found is None:
-        return None
-    argument, masks = found
+    argument, masks = find_real_positions(model, calls)
     positions = sum(mask.numel() for mask in masks)
     real = sum(int(mask.sum()) for mask in masks)
-    if real > (1 - _LEAST_SHARE) * positions:
+    if not masks or real > (1 - _LEAST_SHARE) * positions:
         return None
-    batches = _Batches(requests, masks)
+    batches = _Batches(calls, masks)
     ordered = sorted(batches.samples, key=lambda sample: sample.length)
     count = min(len(ordered), max(len(calls), _LEAST_BATCHES))
     edges = [len(ordered) * index // count for index in range(count + 1)]
@@ -113,7 +100,7 @@ def measure_padding(
         return padding
     change = "sort the samples by length, and pad each batch only to its own longest"
     try:
-        equal, error = _check(model, calls, batches, groups)
+        equal, error = _check(model, batches, groups)
         if not equal:
             return replace(padding, cure=Cure(change, equal=False, error=error))
         jobs = [(mask.numel(), call) for mask, call in zip(masks, calls, strict=True)]
@@ -125,9 +112,7 @@ def measure_padding(
     return replace(padding, cure=Cure(change, speedup, error=error), estimated=estimated)
 
 
-def _check(
-    model: nn.Module, calls: Sequence[Call], batches: _Batches, groups: list[list[_Sample]]
-) -> tuple[bool, float]:
+def _check(model: nn.Module, batches: _Batches, groups: list[list[_Sample]]) -> tuple[bool, float]:
     """Whether a sample that loses much of its padding keeps its outputs, at its real positions."""
 
     def loss_for_the_cost(pair: tuple[list[_Sample], _Sample]) -> float:
@@ -138,7 +123,7 @@ def _check(
     group, sample = max(pairs, key=loss_for_the_cost)
     rows, width = batches.masks[sample.request].shape
     expected, got = [], []
-    old_outputs = tensors(calls[sample.request].copy().to(model))
+    old_outputs = tensors(batches.calls[sample.request].copy().to(model))
     for old, new in zip(old_outputs, tensors(batches.join(group).to(model)), strict=True):
         if old.shape[:1] == (rows,) and new.shape[:1] == (len(group),):
             old, new = old[sample.row], new[group.index(sample)]
@@ -151,7 +136,7 @@ def _check(
                 got.append(new)
     if not expected:
         raise ValueError("no output has a row for each sample")
-    return difference(expected, got)
+    return likeness(expected, got)
 
 
 def _time_all(

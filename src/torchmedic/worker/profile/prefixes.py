@@ -7,15 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.profile.cures.compare import difference
+from torchmedic.worker.call import Call, Enough
+from torchmedic.worker.profile.cures.compare import likeness
 
 # A prefix has to come back this often before it is a habit, and need not be followed longer.
 _LEAST_ROUNDS, _MOST_ROUNDS = 4, 64
-
-
-class _Enough(BaseException):
-    """Not an `Exception`, so that the model's own handlers let it through."""
 
 
 def repeated_share(model: nn.Module, calls: Sequence[Call], seconds: float) -> float:
@@ -40,10 +36,10 @@ def repeated_share(model: nn.Module, calls: Sequence[Call], seconds: float) -> f
             rounds[layer] = rounds.get(layer, 0) + (share > 0)
             late = time.perf_counter() > deadline and not 0 < max(rounds.values()) < _LEAST_ROUNDS
             if late or rounds[layer] >= _MOST_ROUNDS:
-                raise _Enough
+                raise Enough
         last[layer] = args[0].clone()
 
-    with ExitStack() as stack, suppress(_Enough, Exception):
+    with ExitStack() as stack, suppress(Enough, Exception):
         for layer in model.modules():
             if layer._parameters and not any(child._modules for child in layer.children()):
                 stack.enter_context(layer.register_forward_pre_hook(before))
@@ -58,5 +54,5 @@ def _share_of(old: Tensor, new: Tensor) -> float:
     longer = [dim for dim, (a, b) in enumerate(zip(old.shape, new.shape, strict=False)) if a != b]
     if old.dim() != new.dim() or len(longer) != 1 or old.numel() >= new.numel():
         return 0.0
-    same, _ = difference([old], [new.narrow(longer[0], 0, old.shape[longer[0]])])
+    same, _ = likeness([old], [new.narrow(longer[0], 0, old.shape[longer[0]])])
     return old.numel() / new.numel() if same else 0.0

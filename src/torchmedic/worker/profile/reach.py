@@ -3,13 +3,11 @@
 import time
 from dataclasses import replace
 
-from torch import nn
-
 from torchmedic.kernels.kernel import Kernel
 from torchmedic.worker.profile.operators import OperatorProfiler, SiteInfo
 from torchmedic.worker.profile.timer import PYTHON, Cost, Timings
 from torchmedic.worker.profile.tracing import Site, Subject
-from torchmedic.worker.settling import operator_of, refusals, time_nodes, versions_for
+from torchmedic.worker.settling import operator_of, time_nodes, versions_for
 
 _MOST_CALLS = 25
 _PRODUCTS = ("matmul", "packed_linear", "layers", "attention")
@@ -48,8 +46,3 @@ def time_graphs(
         costs[site].seconds += taken
     costs[Site("", PYTHON, "")] = Cost(max(0.0, total - sum(by_node.values())), 1)
     return replace(timings, costs=costs, spans=[("", 0.0, total)])
-
-
-def unreached(model: nn.Module) -> dict[str, str]:
-    """By module: why it has no graph."""
-    return {name: f"it has no graph, because {why}" for name, why in refusals(model).items()}

@@ -38,7 +38,7 @@ def _work(profiler: OperatorProfiler, timings: Timings, sites: list[Site]) -> tu
 def operator_groups(profiler: OperatorProfiler, timings: Timings) -> list[list[Site]]:
     """The sites that share an operator and a line. The costliest comes first, at both levels."""
     groups: defaultdict[tuple[str, str], list[Site]] = defaultdict(list)
-    modules = {name: module for module, name in profiler.subject.names.items()}
+    modules = dict(profiler.subject.model.named_modules())
     for site in sorted(timings.costs, key=lambda site: -timings.costs[site].seconds):
         groups[site.operator, _line(site, modules)].append(site)
     return sorted(groups.values(), key=lambda sites: -timings.of(set(sites)))
@@ -52,7 +52,7 @@ def _line(site: Site, modules: Mapping[str, nn.Module]) -> str:
 
 
 def by_operator(profiler: OperatorProfiler, timings: Timings) -> list[OperatorProfile]:
-    modules = {name: module for module, name in profiler.subject.names.items()}
+    modules = dict(profiler.subject.model.named_modules())
     rows = []
     for sites in operator_groups(profiler, timings):
         worst, costs = sites[0], [timings.costs[site] for site in sites]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.profile import rates
 from torchmedic.worker.profile.memory_tracker import MemoryTracker
 from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
@@ -126,7 +126,7 @@ def _untraced(subject: Subject) -> float:
 
 def _calibrate(timer: Timer) -> tuple[float, dict[Site, float]]:
     """The time of a trivial operator, and what tracing added to each site if it adds as much."""
-    trivial = Subject(_TrivialOperators(), {}, Call((torch.zeros(1),), {}))
+    trivial = Subject(_TrivialOperators(), Call((torch.zeros(1),), {}))
     traced = min((time_once(trivial) for _ in range(3)), key=lambda timer: timer.seconds)
     between = traced.costs[Site("", PYTHON, "")].seconds
     untraced = min(_untraced(trivial) for _ in range(3))

@@ -1,7 +1,7 @@
 """Runs a model and sees each module and each operator that it calls."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchmedic.calls.layout import is_dense
+from torchmedic.worker.call import Call
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.source import current_line
 
 
 class Subject(NamedTuple):
-    """A model to profile, the user's name for each of its modules, and one request."""
+    """A model to profile, and one request."""
 
     model: nn.Module
-    names: Mapping[nn.Module, str]
     request: Call
 
 
@@ -32,15 +33,8 @@ class Site(NamedTuple):
     line: str
 
 
-def flat_tensors(values: Iterable[Any]) -> list[Tensor]:
-    """An operator takes and returns tensors either alone or in plain lists."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += flat_tensors(value)
-    return found
+def flat_tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 @dataclass
@@ -53,14 +47,13 @@ class OperatorCall:
 
     def __post_init__(self) -> None:
         self.name = self.site.operator
-        self.inputs = flat_tensors([*self.args, *self.kwargs.values()])
-        self.outputs = flat_tensors([self.result])
+        self.inputs = flat_tensors((self.args, self.kwargs))
+        self.outputs = flat_tensors(self.result)
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether all its tensors are ordinary ones, with a shape and strides."""
-        tensors = (*self.inputs, *self.outputs)
-        return all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+        return all(map(is_dense, (*self.inputs, *self.outputs)))
 
     def has_tag(self, tag: torch.Tag) -> bool:
         return tag in getattr(self.function, "tags", ())
@@ -69,16 +62,19 @@ class OperatorCall:
     def in_place(self) -> bool:
         return self.name.endswith("_") or "out" in self.kwargs
 
-    def repeat(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
-        """Call the operator again, with `change` applied to each tensor."""
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """By name, with the defaults."""
+        schema = self.function._schema.arguments
+        defaults = {each.name: each.default_value for each in schema if each.has_default_value()}
+        given = zip((each.name for each in schema), self.args, strict=False)
+        return defaults | dict(given) | self.kwargs
 
-        def changed(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [changed(item) for item in value]
-            return change(value) if isinstance(value, Tensor) else value
-
-        kwargs = {name: changed(value) for name, value in self.kwargs.items()}
-        return self.function(*changed(self.args), **kwargs)
+    def repeat(self, change: Callable[[Tensor], Tensor] | None = None) -> Any:
+        """Call the operator again, perhaps with `change` applied to each tensor."""
+        given = self.args, self.kwargs
+        args, kwargs = tree_map_only(Tensor, change, given) if change else given
+        return self.function(*args, **kwargs)
 
 
 class OperatorTracer(TorchDispatchMode):
@@ -93,6 +89,7 @@ class OperatorTracer(TorchDispatchMode):
     def __init__(self, subject: Subject) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.subject = subject
+        self._names = {module: name for name, module in subject.model.named_modules()}
         # The names of the modules that are running, the innermost last.
         self.running = [""]
         self._caller: FrameType | None = None
@@ -109,7 +106,7 @@ class OperatorTracer(TorchDispatchMode):
         """Run the request once, and return the model's output."""
         request, self._caller = self.subject.request.copy(), sys._getframe()
         try:
-            with intercepted(self.subject.names, self._call_module), self:
+            with intercepted(self._names, self._call_module), self:
                 return self.on_request(request)
         finally:
             self._caller = None
@@ -127,7 +124,7 @@ class OperatorTracer(TorchDispatchMode):
         raise NotImplementedError
 
     def _call_module(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
-        self.running.append(self.subject.names[module])
+        self.running.append(self._names[module])
         try:
             return self.on_module(self.running[-1], forward, call)
         finally:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.records.observation import TrainingMode
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.profile.memory_tracker import size_of
 from torchmedic.worker.profile.rates import fastest
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.generators import seed_all
 from torchmedic.calls.trees import tensors
 from torchmedic.core.machine import usable_cores
 from torchmedic.records.observation import Cure
@@ -20,9 +21,9 @@ from torchmedic.records.program import Replays
 from torchmedic.records.protocol.profile import TryCures
 from torchmedic.records.recording import Tool
 from torchmedic.runtime.structure import float_dtype
+from torchmedic.worker.call import Call
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.recorded import calls_in_order
-from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.batches import numbers
 from torchmedic.worker.profile.cures.batching import best_batch
 from torchmedic.worker.profile.cures.compare import Candidate, compare, race
@@ -72,7 +73,7 @@ def try_cures(
 
 def _run(model: nn.Module, call: Call) -> list[Tensor]:
     """With a backward pass, in training. Each run draws the same random numbers."""
-    torch.default_generator.manual_seed(0)
+    seed_all()
     outputs = numbers(call.copy().to(model))
     if ends := [output.sum() for output in outputs if output.requires_grad]:
         model.zero_grad()

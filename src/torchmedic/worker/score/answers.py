@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.calls.difference import flatten
+from torchmedic.calls.generators import seed_all
 from torchmedic.calls.trees import tensors
 from torchmedic.catalog.metrics import Answer
 from torchmedic.worker.call import Call
 from torchmedic.worker.load.padded_outputs import output_masks
-from torchmedic.worker.repeatable import buffers_kept, seed_all
+from torchmedic.worker.repeatable import buffers_kept
 from torchmedic.worker.settling import settled
 from torchmedic.worker.verify.generation import Generated, Steps, recording, teacher_forced
 

@@ -1,11 +1,11 @@
 """Saves the original's answers to the user's requests, and scores a variant's against them."""
 
+import functools
 import hashlib
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from weakref import WeakKeyDictionary
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -41,35 +41,19 @@ from torchmedic.worker.state import State
 from torchmedic.worker.verify.generation import Steps
 
 
-@dataclass
-class _Known:
-    """What a worker has learnt of the user's model."""
-
-    padding_id: int | None
-    # The few requests that harm is measured on, again and again, with the original's answers.
-    harm_references: dict[int, tuple[Call, Answer, Steps]] = field(default_factory=dict)
-    metrics: dict[str, Metric] = field(default_factory=dict)
+@functools.cache
+def _padding_id(state: State) -> int | None:
+    return find_padding_id(state.original, state.requests.get(0))
 
 
-_known: WeakKeyDictionary[State, _Known] = WeakKeyDictionary()
-
-
-def _known_to(state: State) -> _Known:
-    if state not in _known:
-        _known[state] = _Known(find_padding_id(state.original, state.requests.get(0)))
-    return _known[state]
-
-
+@functools.cache
 def _metric(state: State, name: str) -> Metric:
-    metrics = _known_to(state).metrics
-    if name not in metrics:
-        metrics[name] = UserMetric(name) if is_users_own(name) else get_metric(name)
-    return metrics[name]
+    """A worker imports the user's file once."""
+    return UserMetric(name) if is_users_own(name) else get_metric(name)
 
 
 def _asker(state: State, request: int, follows_tokens: bool) -> Asker:
-    call = state.requests.get(request)
-    return Asker(state.original, call, _known_to(state).padding_id, follows_tokens)
+    return Asker(state.original, state.requests.get(request), _padding_id(state), follows_tokens)
 
 
 def _digest(call: Call) -> bytes:
@@ -152,18 +136,21 @@ def score_call(state: State, metric: str, request: int, path: str) -> list[Sampl
         return judge.compare(reference, judge.extract(answer), answer.request)
 
 
+@functools.cache
+def _harm_reference(state: State, request: int) -> tuple[Asker, Answer, Steps]:
+    """Harm is measured on the same few requests again and again."""
+    asker = _asker(state, request, follows_tokens=True)
+    answer, steps = asker.ask_original()
+    if one_pass := as_one_pass(answer):
+        asker.call = one_pass
+        answer, steps = asker.ask_original()
+    # The model may write its next output over this one.
+    copies = {path: tensor.clone() for path, tensor in answer.tensors.items()}
+    return asker, replace(answer, tensors=copies), steps
+
+
 @handles(MeasureHarm)
 @torch.inference_mode()
 def measure_harm(state: State, metric: str, request: int) -> list[float]:
-    judge, references = _metric(state, metric), _known_to(state).harm_references
-    asker = _asker(state, request, follows_tokens=True)
-    if request not in references:
-        answer, steps = asker.ask_original()
-        if one_pass := as_one_pass(answer):
-            asker.call = one_pass
-            answer, steps = asker.ask_original()
-        # The model may write its next output over this one.
-        copies = {path: tensor.clone() for path, tensor in answer.tensors.items()}
-        references[request] = asker.call, replace(answer, tensors=copies), steps
-    asker.call, reference, steps = references[request]
-    return judge.harm(reference, asker.ask(state.model, steps, state.prepare))
+    asker, reference, steps = _harm_reference(state, request)
+    return _metric(state, metric).harm(reference, asker.ask(state.model, steps, state.prepare))

@@ -19,7 +19,7 @@ from torchmedic.worker.state import State
 @handles(InspectWeights)
 def inspect_weights(state: State) -> Weights:
     """The size is that of the weights which a call reads, packed or not."""
-    probe = state.requests.probe("data" if state.requests.has_data else "random", "small")
+    probe = state.requests.own("small")
     layers = [layer for each in versions_for(state.model, probe) for layer in each.lowered.layers]
     sizes = {
         id(weight): weight.numel() * weight.element_size() for weight in state.model.parameters()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from torchmedic.calls.difference import floor
+from torchmedic.calls.generators import seed_all
 from torchmedic.core.faults import Fault
 from torchmedic.records.protocol.verify import (
     CheckGradients,
@@ -25,23 +26,15 @@ from torchmedic.records.protocol.verify import (
     RunOriginal,
     SecondReference,
 )
+from torchmedic.worker.call import Call
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.padding import padded_share
-from torchmedic.worker.load.requests import Call
 from torchmedic.worker.load.variant import apply_empty_recipe
-from torchmedic.worker.repeatable import seed_all
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.dropout import find_dropout
 from torchmedic.worker.verify.expected import Expected, ask_original, summarise_outputs
-from torchmedic.worker.verify.generation import (
-    Steps,
-    load_steps,
-    recording,
-    save_steps,
-    teacher_forced,
-    with_tokens,
-)
+from torchmedic.worker.verify.generation import Steps, recording, teacher_forced, with_tokens
 from torchmedic.worker.verify.precision import find_precision_loss
 from torchmedic.worker.verify.probes import make_call, plan_probes
 from torchmedic.worker.verify.reference import References
@@ -61,10 +54,10 @@ def references_of(state: State) -> References:
     return _references(state.original, getattr(torch, str(next(floats, "float32"))))
 
 
-def _call(state: State, probe: ProbeInput, path: str | None = None) -> Call:
-    """With the `path` of its reference, a generating call follows the original's tokens."""
+def _call(state: State, probe: ProbeInput, expected: Expected | None = None) -> Call:
+    """With what is `expected`, a generating call follows the original's tokens."""
     call = make_call(state.requests, state.original, probe)
-    return teacher_forced(call, load_steps(path)) if path and call.generates else call
+    return teacher_forced(call, expected.steps) if expected and call.generates else call
 
 
 @handles(PlanProbes)
@@ -85,21 +78,21 @@ def run_original(state: State, probe: ProbeInput, path: str, plain: bool = False
         expected = Expected(outputs, floor(references.dtype), {}, random=random)
     else:
         expected = ask_original(state.original, call, references.dtype, probe.padding_id)
-    expected.save(path)
-    size = Path(path).stat().st_size + (save_steps(steps, path) if call.generates else 0)
+    replace(expected, steps=steps).save(path)
     return OriginalRun(
         expected.random,
         padded=probe.kind == "padded" or padded_share(state.original, call, probe.padding_id) > 0,
         shapes=state.requests.shapes_of(call),
         outputs=summarise_outputs(expected),
-        file_size=size,
+        file_size=Path(path).stat().st_size,
     )
 
 
 @handles(ConfirmReference)
 def confirm_reference(state: State, probe: ProbeInput, path: str, float64: bool) -> SecondReference:
-    references, call = references_of(state), _call(state, probe, path)
-    expected, confirmation = confirm(references, call, Expected.load(path), float64)
+    original = Expected.load(path)
+    references, call = references_of(state), _call(state, probe, original)
+    expected, confirmation = confirm(references, call, original, float64)
     expected.save(path)
     if confirmation.agreement == "sensitive" and confirmation.float64 and probe.kind == "data":
         loss = find_precision_loss(references, call, expected.masks)
@@ -109,13 +102,14 @@ def confirm_reference(state: State, probe: ProbeInput, path: str, float64: bool)
 
 @handles(FindDropout)
 def look_for_dropout(state: State, probe: ProbeInput, path: str) -> Fault | None:
-    return find_dropout(references_of(state), _call(state, probe, path), Expected.load(path))
+    expected = Expected.load(path)
+    return find_dropout(references_of(state), _call(state, probe, expected), expected)
 
 
 def variant_check(
-    state: State, probe: ProbeInput, options: CheckOptions, path: str | None = None
+    state: State, probe: ProbeInput, options: CheckOptions, expected: Expected | None = None
 ) -> VariantCheck:
-    references, call = references_of(state), _call(state, probe, path)
+    references, call = references_of(state), _call(state, probe, expected)
     return VariantCheck(
         state.model, state.origins, references, call, options, state.prepare, state.note
     )
@@ -128,18 +122,16 @@ def check_outputs(
     expected = Expected.load(path)
     if state.workload.raw or expected.types is None:
         # A switch that is set by hand makes no promise to be a drop-in.
-        check = variant_check(state, probe, replace(options, same_layout=False), path)
+        check = variant_check(state, probe, replace(options, same_layout=False), expected)
         expected = replace(expected, types=None)
     else:
         if state.model is state.original:
             apply_empty_recipe(state)
-        check = variant_check(state, probe, options, path)
+        check = variant_check(state, probe, options, expected)
         if state.model is not state.original:
             check.side_effects = _side_effects.setdefault(state.model, SideEffects(state.original))
     report = check.outputs(expected)
-    if check.call.generates:
-        return with_tokens(report, check, load_steps(path), expected)
-    return report
+    return with_tokens(report, check, expected) if check.call.generates else report
 
 
 @handles(CheckGradients)

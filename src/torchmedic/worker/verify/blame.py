@@ -23,10 +23,10 @@ from torchmedic.core.faults import Difference, Fault
 from torchmedic.records.protocol.verify import CheckOptions
 from torchmedic.runtime.denormals import denormal_mode
 from torchmedic.runtime.structure import is_builtin
+from torchmedic.worker.call import Call
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
-from torchmedic.worker.repeatable import buffers_kept, copy_call
+from torchmedic.worker.repeatable import buffers_kept
 from torchmedic.worker.verify.comparison import Masks, compare
 from torchmedic.worker.verify.reference import References
 
@@ -115,7 +115,7 @@ class LayerCheck:
         self._calls[module] += 1
         try:
             plain, random = self.references.run(origin, call, False, module is self.wrapper)
-            before = copy_call(call)
+            before = call.copy()
         except Exception:  # It cannot run alone. The module around it answers for it.
             return call.to(forward)
         output = call.to(forward)

@@ -10,22 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from torchmedic.calls.layout import FORMATS, dimension_order
+from torchmedic.calls.generators import Generators, seed_all
+from torchmedic.calls.layout import FORMATS, dimension_order, is_dense
 from torchmedic.records.case import Case, script
 from torchmedic.records.protocol.verify import AttemptCase, CaptureCase, ProbeInput
 from torchmedic.runtime.structure import dtype_name
+from torchmedic.worker.call import Call, Enough
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.repeatable import Generators, seed_all
 from torchmedic.worker.settling import switches_of
 from torchmedic.worker.state import State
 from torchmedic.worker.verify.gradients import differentiate
 from torchmedic.worker.verify.probes import make_call
-
-
-class _Found(BaseException):
-    """Ends the model's call. Its own `except Exception` must not catch this."""
 
 
 @handles(AttemptCase)
@@ -70,7 +66,7 @@ def _encode(value: Any, found: list[Tensor], backward: bool) -> Any:
     """`value` as a case holds it. Only the kind of a tensor's values is kept."""
     if isinstance(value, Tensor):
         plain = value.detach().to_dense() if value.is_mkldnn else value.detach()
-        if plain.layout != torch.strided or plain.is_nested or plain.is_complex():
+        if not is_dense(plain) or plain.is_complex():
             raise TypeError(value.layout)
         found.append(plain)
         values: Any = [0, 1]
@@ -136,7 +132,7 @@ class _Search(TorchFunctionMode):
         self.state.note(case=case, testing=False)
         generators = Generators()
         if attempt(self.state, case, self.data) > 1:
-            raise _Found(case)
+            raise Enough(case)
         generators.restore()
 
 
@@ -163,7 +159,7 @@ def capture(state: State, probe: ProbeInput, module: str, backward: bool, data: 
                 differentiate(state.model, call, [], hooks=True)
             else:
                 call.to(state.model)
-    except _Found as found:
+    except Enough as found:
         case: Case = found.args[0]
         return case
     return None

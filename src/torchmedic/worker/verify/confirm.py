@@ -13,10 +13,10 @@ from torchmedic.calls.difference import (
     is_discrete,
     sensitivity_limit,
 )
+from torchmedic.calls.generators import seed_all
 from torchmedic.core.faults import Difference
 from torchmedic.records.protocol.verify import Agreement, CheckOptions, SecondReference
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.repeatable import seed_all
+from torchmedic.worker.call import Call
 from torchmedic.worker.verify.comparison import compare, with_masked_from
 from torchmedic.worker.verify.expected import Expected
 from torchmedic.worker.verify.reference import References

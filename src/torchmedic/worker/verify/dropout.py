@@ -4,10 +4,8 @@ Noise that a model draws on purpose, as a VAE or a sampler does, is none of this
 one of torch's dropout operators, or a random mask that is laid over the model's values by hand.
 """
 
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from torchmedic.calls.trees import tensors
 from torchmedic.core.faults import Fault
+from torchmedic.worker.call import Call
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.profile.source import current_line
 from torchmedic.worker.repeatable import run_once
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.comparison import compare
@@ -31,7 +30,6 @@ _THRESHOLDS = {"gt", "ge", "lt", "le", "greater", "less", "floor"}
 _MASKING = {"mul", "imul", "rmul", "multiply", "masked_fill", "where"}
 # A mask over whole samples drops nothing in most calls, so several seeds are tried.
 _SEEDS = (1, 2, 3)
-_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 
 class _DropoutWatch(TorchFunctionMode):
@@ -85,18 +83,11 @@ class _DropoutWatch(TorchFunctionMode):
 
     def _report(self) -> None:
         if self.found is None and self.running and not self.running[-1].training:
-            self.found = self.running[-1], _calling_line()
+            self.found = self.running[-1], current_line(None) or None
 
 
 def _varies(tensor: Tensor) -> bool:
     return bool((tensor != tensor.flatten()[:1]).any())
-
-
-def _calling_line() -> str | None:
-    for frame in reversed(traceback.extract_stack()):
-        if not any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
-            return f"{frame.filename}:{frame.lineno}"
-    return None
 
 
 @torch.inference_mode()

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmedic.calls.generators import Generators
 from torchmedic.calls.trees import tensors
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Fault
 from torchmedic.records.protocol.verify import CheckOptions
-from torchmedic.worker.load.requests import Call, as_calls
-from torchmedic.worker.repeatable import Generators, run_once
+from torchmedic.worker.call import Call
+from torchmedic.worker.load.requests import as_calls
+from torchmedic.worker.repeatable import run_once
 from torchmedic.worker.verify.confirm import confirm
 from torchmedic.worker.verify.expected import Expected, ask_original, types_of
 from torchmedic.worker.verify.reference import References

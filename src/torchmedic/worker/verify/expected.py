@@ -2,19 +2,20 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchmedic.calls.difference import Flat, floor, is_discrete, largest
+from torchmedic.calls.generators import Generators, seed_all
 from torchmedic.calls.layout import dimension_order
 from torchmedic.calls.trees import tensors
 from torchmedic.records.protocol.verify import Agreement, OutputSummary
+from torchmedic.worker.call import Call
 from torchmedic.worker.load.padded_outputs import output_masks
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.repeatable import Generators, run_once, seed_all
+from torchmedic.worker.repeatable import run_once
 
 _SAMPLED = 64
 
@@ -30,6 +31,8 @@ class Expected:
     random: bool = False
     # What a second reference said of `outputs`; None if none was asked.
     agreement: Agreement | None = None
+    # Of a generation: the original's logits at each step, which steer every other model.
+    steps: list[Tensor] = field(default_factory=list)
 
     def save(self, path: str) -> None:
         torch.save(vars(self), path)

@@ -7,7 +7,6 @@ path, while the model fills its own cache.
 """
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,18 +31,6 @@ class Generated:
     logits: Tensor
     # What `generate` returned.
     tokens: Any
-
-
-def save_steps(steps: Steps, reference_path: str) -> int:
-    """Beside the reference, whose own logits may give way to float64's. Returns the bytes."""
-    path = Path(f"{reference_path}.steps")
-    torch.save(steps, path)
-    return path.stat().st_size
-
-
-def load_steps(reference_path: str) -> Steps:
-    steps: Steps = torch.load(f"{reference_path}.steps", weights_only=True)
-    return steps
 
 
 def _last_position(logits: Tensor) -> Tensor:
@@ -100,21 +87,19 @@ def teacher_forced(call: Call, original: Steps) -> Call:
 
 
 @torch.inference_mode()
-def with_tokens(
-    report: OutputReport, check: VariantCheck, original: Steps, expected: Expected
-) -> OutputReport:
+def with_tokens(report: OutputReport, check: VariantCheck, expected: Expected) -> OutputReport:
     """Add whether the variant, left to itself, writes the original's text.
 
     Unless it is lossy, it may write another only where the original all but tied two tokens.
     """
-    if report.faults or not _can_compare(original):
+    if report.faults or not _can_compare(expected.steps):
         return report
     model, references, call = check.model, check.references, check.call
     returned = run_once(model, call._replace(runner=None))[1]
     _, *their_output = expected.outputs  # The logits come first.
     theirs = [(path.removeprefix(".tokens"), value) for path, value in their_output]
     apart = difference(returned, theirs)
-    logits = torch.cat(original).float()
+    logits = torch.cat(expected.steps).float()
     if not (apart.problem or apart.mismatched):
         return replace(report, tokens=TokenReport(same_text=True, positions=len(logits)))
 

@@ -19,12 +19,14 @@ from torchmedic.calls.difference import (
     difference,
     largest,
 )
+from torchmedic.calls.generators import Generators
+from torchmedic.calls.layout import is_dense
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.faults import Difference, Fault
+from torchmedic.worker.call import Call, own_copy
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
 from torchmedic.worker.profile.kernels import watch_kernels
-from torchmedic.worker.repeatable import Generators, buffers_kept, copy_call
+from torchmedic.worker.repeatable import buffers_kept
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.reference import (
     References,
@@ -37,10 +39,6 @@ from torchmedic.worker.verify.reference import (
 Replies = list[tuple[str, Any]]
 # A gradient that should be 0 holds rounding errors, up to this share of the module's largest.
 _NOISE = 1e-5
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
 
 
 def _weighted_sum(output: Tensor, number: int) -> Tensor:
@@ -71,7 +69,7 @@ def differentiate(
     module: nn.Module,
     call: Call,
     replies: Replies,
-    convert: Callable[[Tensor], Tensor] = _own_copy,
+    convert: Callable[[Tensor], Tensor] = own_copy,
     hooks: bool = False,
 ) -> dict[str, Tensor]:
     """The gradients of the inputs, the weights and the `replies`, which stand in for children."""
@@ -82,7 +80,7 @@ def differentiate(
     def source(label: str) -> Callable[[Tensor], Tensor]:
         def make(tensor: Tensor) -> Tensor:
             tensor = convert(tensor)
-            if not tensor.is_floating_point() or not (tensor.is_mkldnn or _strided(tensor)):
+            if not tensor.is_floating_point() or not (tensor.is_mkldnn or is_dense(tensor)):
                 return tensor
             taken = sum(name.startswith(label) for name in sources)
             sources[f"{label} {taken}" if taken else label] = tensor.requires_grad_()
@@ -98,7 +96,7 @@ def differentiate(
     children = {module.get_submodule(name) for name, _ in replies}
     with torch.enable_grad(), _trainable(module) as weights, buffers_kept(module):
         with intercepted(children, reply):
-            output = copy_call(call, source("input")).to(module if hooks else without_hooks(module))
+            output = call.copy(source("input")).to(module if hooks else without_hooks(module))
         sinks += [tensor for tensor in tensors(output) if tensor.requires_grad]
         sources |= weights
         if not (sinks and sources):
@@ -117,10 +115,6 @@ def _in_the_state_of(module: nn.Module, twin: nn.Module) -> Iterator[None]:
             if name in theirs and theirs[name].shape == buffer.shape:
                 theirs[name].copy_(buffer.detach())
         yield
-
-
-def _strided(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 @dataclass
@@ -146,12 +140,12 @@ class GradientCheck:
     def _intercept(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> Any:
         if self._busy:
             return call.to(forward)
-        before = copy_call(call)
+        before = call.copy()
         self._stack.append([])
         output = call.to(forward)
         names = {child: name for name, child in module.named_modules() if name}
         replies = [(names[child], reply) for child, reply in self._stack.pop() if child in names]
-        self._stack[-1].append((module, map_tensors(_own_copy, output)))
+        self._stack[-1].append((module, map_tensors(own_copy, output)))
         if type(module) is not nn.Sequential:
             self._busy = True
             self._check(module, before, replies)

@@ -17,9 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torchmedic.calls.difference import difference, flatten, is_discrete, sensitivity_limit
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.faults import Difference, Fault
+from torchmedic.worker.call import Call
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.repeatable import copy_call
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.comparison import Masks, compare
 from torchmedic.worker.verify.reference import References
@@ -87,7 +86,7 @@ def _calls_of_parts(references: References, name: str, call: Call) -> list[tuple
 
     def record(part: nn.Module, forward: Callable[..., Any], given: Call) -> Any:
         if not running:
-            calls.append((names[part], copy_call(given)))
+            calls.append((names[part], given.copy()))
         running.append(part)
         try:
             return given.to(forward)

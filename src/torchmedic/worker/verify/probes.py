@@ -10,8 +10,9 @@ from torch import nn
 from torchmedic.calls.difference import dense, largest
 from torchmedic.calls.trees import tensors
 from torchmedic.records.protocol.verify import PlannedProbe, ProbeInput, ProbePlan
+from torchmedic.worker.call import Call, Requests, count_elements
 from torchmedic.worker.load.padding import find_padding_id, pad, padded_share
-from torchmedic.worker.load.requests import Call, Drawn, Given, Requests, count_elements
+from torchmedic.worker.load.requests import Drawn, Given
 from torchmedic.worker.verify.unequal import unequal_shapes
 from torchmedic.workloads.replay import pick
 
@@ -26,7 +27,7 @@ def make_call(requests: Requests, model: nn.Module, probe: ProbeInput) -> Call:
         assert isinstance(requests, Drawn)
         return requests.at(probe.shapes, probe.kind)
     if probe.kind == "padded":
-        call = requests.probe("data" if requests.has_data else "random", probe.size)
+        call = requests.own(probe.size)
         return pad(model, call, probe.padding_id) or call
     return requests.probe(probe.kind, probe.size)
 
@@ -34,7 +35,7 @@ def make_call(requests: Requests, model: nn.Module, probe: ProbeInput) -> Call:
 def plan_probes(requests: Requests, model: nn.Module) -> ProbePlan:
     """The first two are small, and differ as much as they can: a search checks only those."""
     own = "data" if requests.has_data else "random"
-    small, typical = requests.probe(own, "small"), requests.probe(own, "typical")
+    small, typical = requests.own("small"), requests.own("typical")
     padding_id = find_padding_id(model, small)
     extremes: list[ProbeInput] = [ProbeInput(own)]
     ordinary: list[ProbeInput] = []

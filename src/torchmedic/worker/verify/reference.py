@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchmedic.calls.difference import Flat, agrees, dense, flatten, snapshot
+from torchmedic.calls.generators import Generators
+from torchmedic.calls.layout import is_dense
 from torchmedic.calls.trees import map_tensors
 from torchmedic.runtime.copying import clone
 from torchmedic.runtime.denormals import denormal_mode
 from torchmedic.runtime.structure import float_dtype
 from torchmedic.runtime.switches import fastpath_off, onednn_off
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.repeatable import Generators, buffers_kept, copy_call, run_once
+from torchmedic.worker.call import Call
+from torchmedic.worker.repeatable import buffers_kept, run_once
 from torchmedic.worker.verify.widening import staying_wide
 
 
@@ -43,7 +45,7 @@ def plain_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         dtype = tensor.dtype
     if tensor.is_mkldnn:
         tensor = dense(tensor)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         return tensor.to(dtype, copy=True)
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -129,7 +131,7 @@ class References:
         twin, dtype, generators = self.twin(origin, exact), self.compute_dtype(exact), Generators()
         try:
             with plain_kernels(), buffers_kept(twin):
-                converted = copy_call(call, lambda tensor: plain_tensor(tensor, dtype))
+                converted = call.copy(lambda tensor: plain_tensor(tensor, dtype))
                 with staying_wide(self.dtype) if exact else nullcontext(), watcher or nullcontext():
                     is_whole = hooks or call.method != "forward"
                     returned = converted.to(twin if is_whole else without_hooks(twin))

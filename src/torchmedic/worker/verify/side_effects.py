@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from torchmedic.calls.difference import Flat, difference, flatten
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.repeatable import buffers_kept, copy_call, run_once
+from torchmedic.worker.call import Call
+from torchmedic.worker.repeatable import buffers_kept, run_once
 
 # This many outputs are kept: enough to see a variant that takes turns between a few buffers.
 _KEPT = 3
@@ -50,7 +50,7 @@ class SideEffects:
     def _overwritten_input(self, call: Call, used: Call) -> str | None:
         if _changed(used, flatten(call)) is None:
             return None
-        theirs = copy_call(call)
+        theirs = call.copy()
         with buffers_kept(self.original):
             theirs.to(self.original)
         return "it writes to its input" if _changed(theirs, flatten(call)) is None else None

@@ -12,10 +12,10 @@ from torchmedic.core.errors import Unavailable
 from torchmedic.core.faults import Fault
 from torchmedic.records.protocol.verify import CheckOptions, ProbeInput, Sweep, SweptVariant
 from torchmedic.records.run import Variant
+from torchmedic.worker.call import Call
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.load import variant
-from torchmedic.worker.load.requests import Call
 from torchmedic.worker.state import State
 from torchmedic.worker.verify import accuracy
 from torchmedic.worker.verify.expected import Expected

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from torchmedic.calls.difference import Flat, difference, flatten, snapshot
+from torchmedic.calls.generators import seed_all
+from torchmedic.calls.layout import is_dense
 from torchmedic.calls.trees import leaves, tensors
 from torchmedic.core.faults import Difference
 from torchmedic.records.protocol.verify import CheckOptions, GradientReport, OutputReport, Strides
 from torchmedic.runtime.context import MISMATCH
+from torchmedic.worker.call import Call
 from torchmedic.worker.generation import first_steps
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.load.requests import Call
-from torchmedic.worker.repeatable import buffers_kept, copy_call, seed_all
+from torchmedic.worker.repeatable import buffers_kept
 from torchmedic.worker.settling import graphs_of, mismatches, settled, switches_of, versions_for
 from torchmedic.worker.verify.blame import LayerCheck, innermost, new_fault
 from torchmedic.worker.verify.comparison import compare
@@ -40,7 +42,7 @@ def origins_of(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _describe_strides(tensor: Tensor) -> Strides:
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         layout = "blocked" if tensor.is_mkldnn else "nested" if tensor.is_nested else "sparse"
         return {"shape": None, "strides": None, "layout": layout}
     last = tensor.dim() > 2 and tensor.movedim(1, -1).is_contiguous()
@@ -72,7 +74,7 @@ class VariantCheck:
 
     def _input(self) -> Call:
         seed_all()
-        return self.prepare(copy_call(self.call))
+        return self.prepare(self.call.copy())
 
     @contextmanager
     def _announced(self) -> Iterator[None]:
@@ -226,7 +228,7 @@ class VariantCheck:
         origins = origins_of(original)
         check = LayerCheck(self.references, origins, self.options)
         seed_all()
-        check.run(original, copy_call(self.call), innermost(origins))
+        check.run(original, self.call.copy(), innermost(origins))
         return bool(check.faults)
 
     def gradients(self) -> GradientReport:

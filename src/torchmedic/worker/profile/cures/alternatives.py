@@ -29,18 +29,9 @@ def alternatives(call: OperatorCall) -> list[Candidate]:
     return [candidate for way in ways for candidate in way(call)]
 
 
-def _arguments(call: OperatorCall) -> dict[str, Any]:
-    """By name, with the defaults."""
-    schema = call.function._schema.arguments
-    defaults = {each.name: each.default_value for each in schema if each.has_default_value()}
-    return (
-        defaults | dict(zip((each.name for each in schema), call.args, strict=False)) | call.kwargs
-    )
-
-
 def _max_for_argmax(call: OperatorCall) -> Iterator[Candidate]:
-    if call.name in ("argmax", "argmin") and (dim := _arguments(call)["dim"]) is not None:
-        method, keep = call.name.removeprefix("arg"), _arguments(call)["keepdim"]
+    if call.name in ("argmax", "argmin") and (dim := call.arguments["dim"]) is not None:
+        method, keep = call.name.removeprefix("arg"), call.arguments["keepdim"]
         reduce = getattr(call.inputs[0], method)
         change = f"write .{method}({dim}{', keepdim=True' if keep else ''}).indices"
         yield Candidate(change, call.repeat, lambda: reduce(dim, keep).indices)
@@ -49,7 +40,7 @@ def _max_for_argmax(call: OperatorCall) -> Iterator[Candidate]:
 def _innermost_dimension(call: OperatorCall) -> Iterator[Candidate]:
     if call.name not in _ALONG_A_DIMENSION:
         return
-    x, arguments = call.inputs[0], _arguments(call)
+    x, arguments = call.inputs[0], call.arguments
     dim = arguments.get("dim")
     if not isinstance(dim, int) or x.dim() < 2 or x.stride(dim) == 1:
         return
@@ -57,7 +48,7 @@ def _innermost_dimension(call: OperatorCall) -> Iterator[Candidate]:
     def cured() -> list[Tensor]:
         others = {name: value for name, value in arguments.items() if name != "self"}
         result = call.function(x.movedim(dim, -1).contiguous(), **others | {"dim": -1})
-        return [t.movedim(-1, dim) if t.dim() == x.dim() else t for t in flat_tensors([result])]
+        return [t.movedim(-1, dim) if t.dim() == x.dim() else t for t in flat_tensors(result)]
 
     yield Candidate(
         f"take it over the last dimension of .movedim({dim}, -1).contiguous()", call.repeat, cured

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from torchmedic.calls.trees import tensors
 from torchmedic.records.observation import Cure
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call
 from torchmedic.worker.profile.batches import across, cropped, is_texts, numbers
-from torchmedic.worker.profile.cures.compare import difference, race
+from torchmedic.worker.profile.cures.compare import likeness, race
 
 _SIZES = (4, 16, 64, 256)
 # One sample has a first dimension of 1, or is a bare vector or image, as torch's layers allow.
@@ -54,7 +54,7 @@ def _try_batch(model: nn.Module, calls: list[Call], stacks: bool, seconds: float
         for whole, alone in zip(together, numbers(call.copy().to(model)), strict=True):
             expected.append(alone)
             got.append(_row(whole, index, alone))
-    equal, error = difference(expected, got)
+    equal, error = likeness(expected, got)
     lengths_differ = len({tuple(t.shape for t in tensors(call)) for call in calls}) > 1
     change = "padded batches" if lengths_differ else "batches"
     if not equal:

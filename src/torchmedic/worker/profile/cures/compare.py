@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from torchmedic.calls.difference import difference, flatten
+from torchmedic.calls.trees import tensors
 from torchmedic.records.observation import Cure
 from torchmedic.worker.profile import rates
-from torchmedic.worker.profile.tracing import flat_tensors
 
 # The difference, relative to the largest value, that another order of summing may make.
 _ROUNDING = 1e-4
@@ -29,27 +29,13 @@ class Candidate(NamedTuple):
     cured: Callable[[], Any]
 
 
-def difference(expected: list[Tensor], got: list[Tensor]) -> tuple[bool, float]:
+def likeness(expected: list[Tensor], got: list[Tensor]) -> tuple[bool, float]:
     """Whether rounding explains the difference, and its size. 1 stands for no likeness at all."""
-    if not expected or [t.shape for t in expected] != [t.shape for t in got]:
+    is_half = any(t.is_floating_point() and t.element_size() < 4 for t in expected)
+    found = difference(flatten(got), flatten(expected))
+    if not expected or found.mismatched or not math.isfinite(found.error):
         return False, 1.0
-    equal, largest = True, 0.0
-    for reference, tensor in zip(expected, got, strict=True):
-        if not reference.is_floating_point():
-            error, allowed = float(not torch.equal(reference, tensor)), 0.0
-        else:
-            error = _relative_error(reference, tensor)
-            allowed = _HALF_ROUNDING if reference.element_size() < 4 else _ROUNDING
-        equal, largest = equal and error <= allowed, max(largest, error)
-    return equal, largest
-
-
-def _relative_error(reference: Tensor, tensor: Tensor) -> float:
-    finite = reference.isfinite()
-    if not finite.any() or not torch.equal(finite, tensor.isfinite()):
-        return float(reference.numel() > 0)
-    scale = float(reference.where(finite, 0).abs().max())
-    return float((reference - tensor).where(finite, 0).abs().max()) / (scale or 1.0)
+    return found.error <= (_HALF_ROUNDING if is_half else _ROUNDING), found.error
 
 
 def compare(candidate: Candidate, seconds: float, in_model: float = math.inf) -> Cure:
@@ -59,9 +45,7 @@ def compare(candidate: Candidate, seconds: float, in_model: float = math.inf) ->
     The shorter time counts, so that this does not flatter the cure.
     """
     start = time.perf_counter()
-    equal, error = difference(
-        *(flat_tensors([run()]) for run in (candidate.original, candidate.cured))
-    )
+    equal, error = likeness(tensors(candidate.original()), tensors(candidate.cured()))
     if not equal:
         return Cure(candidate.change, equal=False, error=error)
     before, after = race(candidate.original, candidate.cured, start + seconds - time.perf_counter())

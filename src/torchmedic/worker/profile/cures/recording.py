@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchmedic.records.observation import Cure
-from torchmedic.worker.load.requests import Call
+from torchmedic.worker.call import Call, Enough
 from torchmedic.worker.profile.cures.compare import Candidate, compare
 from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
 
@@ -31,10 +31,6 @@ class Experiment:
         raise NotImplementedError
 
 
-class _AllRecorded(BaseException):
-    """Not an `Exception`, so that the model's own handlers let it through."""
-
-
 class _Recorder(OperatorTracer):
     def __init__(self, subject: Subject, experiments: Sequence[Experiment]) -> None:
         super().__init__(subject)
@@ -45,7 +41,7 @@ class _Recorder(OperatorTracer):
 
     def on_module(self, name: str, forward: Callable[..., Any], call: Call) -> Any:
         if not self._waiting():
-            raise _AllRecorded
+            raise Enough
         for experiment in self._waiting():
             experiment.see_module(name, call)
         return call.to(forward)
@@ -61,7 +57,7 @@ def run_experiments(subject: Subject, experiments: Sequence[Experiment], seconds
     """Set each one's `cure`. The model may be left in the middle of a call, so do this last."""
     if not experiments:
         return
-    with suppress(_AllRecorded):
+    with suppress(Enough):
         _Recorder(subject, experiments).trace()
     each = seconds / len(experiments) / 2
     for experiment in experiments:

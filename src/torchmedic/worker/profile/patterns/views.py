@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchmedic.calls.layout import is_dense
 from torchmedic.calls.trees import leaves
 from torchmedic.records.observation import PinnedOutput
 from torchmedic.worker.profile.memory_tracker import MemoryTracker, owner, size_of
@@ -32,8 +32,7 @@ class ViewFinder:
         """The output that holds the most beyond its size. Others may use the rest of its memory."""
         sharing: defaultdict[int, list[tuple[str, Tensor]]] = defaultdict(list)
         for path, leaf in leaves(output):
-            dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
-            if dense and not leaf.is_nested and memory.made(leaf):
+            if is_dense(leaf) and memory.made(leaf):
                 sharing[id(owner(leaf))].append((path, leaf))
         found = []
         for views in sharing.values():

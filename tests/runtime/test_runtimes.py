@@ -20,8 +20,8 @@ import torchmedic
 from torchmedic.calls.trees import tensors
 from torchmedic.records.run import Variant
 from torchmedic.runtime.fork import end_threads_before_fork
+from torchmedic.runtime.runtimes.builders import export_onnx
 from torchmedic.runtime.runtimes.engines import OpenVino
-from torchmedic.runtime.runtimes.export import export_onnx
 from torchmedic.runtime.tuning import Tuning, tune
 from torchmedic.workloads.shapes import parse_input
 

@@ -1,7 +1,6 @@
 """Giving freed memory back to the system, under whichever allocator runs."""
 
 import ctypes
-import gc
 import sys
 
 # The calls of glibc, tcmalloc, mimalloc and jemalloc. For jemalloc, arena 4096 is all of them.
@@ -13,13 +12,8 @@ _RELEASES = {
 }
 
 
-def release_free_memory() -> None:
-    gc.collect()
-    trim_heap()
-
-
 def trim_heap() -> None:
-    """Without the collection, which takes a good part of a second in a large program."""
+    """It collects no garbage, which takes a good part of a second in a large program."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     for name, arguments in _RELEASES.items():
         if hasattr(libc, name):

@@ -1,11 +1,13 @@
 """A call of `generate`, seen as its steps. Each is one forward pass that gives the next logits."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from torchmedic.calls.generators import seed_all
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.worker.call import Call, Enough
 from torchmedic.worker.hooks import wrapped
@@ -68,3 +70,22 @@ def first_steps(call: Call, count: int) -> Call:
         return None
 
     return call._replace(runner=run)
+
+
+class TimedGeneration(NamedTuple):
+    latency: float
+    first_token: float
+    # The tokens of one sequence. A step gives each sequence of a batch one more.
+    tokens: int
+
+
+def time_generation(model: nn.Module, call: Call, seed: int) -> TimedGeneration:
+    """Every variant gets the same `seed` for a request, so that they sample alike."""
+    ends: list[float] = []
+    seed_all(seed)
+    watching = watching_steps(model, lambda logits: ends.append(time.perf_counter()))
+    with watching if call.generates else nullcontext():
+        start = time.perf_counter()
+        call.to(model)
+        latency = time.perf_counter() - start
+    return TimedGeneration(latency, ends[0] - start if ends else latency, len(ends))

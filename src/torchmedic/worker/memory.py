@@ -1,13 +1,14 @@
 """This process's resident memory, and the part of its heap that is live."""
 
 import functools
+import gc
 import re
 import resource
 from contextlib import suppress
 from pathlib import Path
 
 from torchmedic.core import malloc
-from torchmedic.core.heap import release_free_memory
+from torchmedic.core.heap import trim_heap
 from torchmedic.records.protocol.measure import ReadMemory
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.state import State
@@ -46,7 +47,8 @@ def begin(state: State) -> None:
     What set-up freed is first given back: requests would reuse it, and seem to need less.
     """
     _glibc_counts_tensors()  # It allocates, so it comes before the mark.
-    release_free_memory()
+    gc.collect()
+    trim_heap()
     state.memory = {"setup": peak(), "initial": resident(), "live": live() or 0}
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.

@@ -10,8 +10,8 @@ from torchmedic.engine.verify.probes import make_probes
 from torchmedic.records.run import Run, Variant
 from torchmedic.report.generation import refused_for_its_text, same_tokens
 from torchmedic.worker.call import Call
+from torchmedic.worker.generation import time_generation
 from torchmedic.worker.load import variant
-from torchmedic.worker.measure.tokens import time_generation
 from torchmedic.worker.verify.generation import recording, teacher_forced
 from torchmedic.workloads.workload import Workload
 

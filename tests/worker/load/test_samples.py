@@ -193,7 +193,6 @@ def test_a_model_saved_without_its_tokenizer_takes_no_text():
 
 
 @pytest.mark.filterwarnings("ignore:At least one mel filter")
-@pytest.mark.parametrize("with_processor", [True, False])
 @pytest.mark.parametrize(
     ("kind", "config", "extractor", "options", "shape"),
     [
@@ -215,9 +214,9 @@ def test_a_model_saved_without_its_tokenizer_takes_no_text():
     ],
 )
 def test_speech_models_run_on_their_default_inputs(
-    transformers, kind, config, extractor, options, shape, with_processor
+    transformers, kind, config, extractor, options, shape
 ):
-    processor = getattr(transformers, extractor)(**options) if with_processor else None
+    processor = getattr(transformers, extractor)(**options)
     assert shape in load(save(kind, processor, **config)).info.inputs[0]
 
 

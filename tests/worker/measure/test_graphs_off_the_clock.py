@@ -10,8 +10,8 @@ from torch import nn
 
 import torchmedic
 from torchmedic.worker.call import Call
+from torchmedic.worker.generation import time_generation
 from torchmedic.worker.measure import timing
-from torchmedic.worker.measure.tokens import time_generation
 from torchmedic.worker.settling import attempts, versions_for
 
 GRAPH = {"graph": "on"}

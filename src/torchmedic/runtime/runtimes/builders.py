@@ -1,19 +1,21 @@
 """Turns a flattened model into a function that a runtime computes."""
 
 import hashlib
+import io
 import threading
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.errors import Unavailable
 from torchmedic.runtime.runtimes.conditions import INTEGER, REASONS, WithConditions
 from torchmedic.runtime.runtimes.engines import ENGINES, Engine, import_runtime
-from torchmedic.runtime.runtimes.export import export_onnx
 from torchmedic.runtime.runtimes.flat import Flat, varying_dims
+from torchmedic.workloads.shapes import InputSpec
 
 # From the input tensors to the model's output. It may raise `Declined`.
 Runner = Callable[[Sequence[Tensor]], Any]
@@ -21,10 +23,6 @@ Runner = Callable[[Sequence[Tensor]], Any]
 
 class Declined(Exception):
     """The runtime cannot give this call's exact answer. The argument says why."""
-
-
-class Builder(Protocol):
-    def build(self, flat: Flat, template: Any) -> Runner: ...
 
 
 class OnnxBuilder:
@@ -116,5 +114,27 @@ class InductorBuilder:
         return run
 
 
-def make_builder(runtime: str) -> Builder:
-    return InductorBuilder() if runtime == "inductor" else OnnxBuilder(runtime)
+def export_onnx(model: nn.Module, specs: Sequence[InputSpec], example: tuple[Tensor, ...]) -> bytes:
+    names = [f"input{index}" for index in range(len(specs))]
+    # Each size has a name of its own, since a runtime takes sizes of one name to be equal.
+    axes = {
+        name: {dim: f"{name}_{dim}" for dim in varying_dims(spec)}
+        for name, spec in zip(names, specs, strict=True)
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            # The older exporter takes a tenth of the time, which every launch has to pay.
+            file: Any = io.BytesIO()
+            torch.onnx.export(
+                model, example, file, input_names=names, dynamic_axes=axes, dynamo=False
+            )
+            return bytes(file.getvalue())
+        except Exception:
+            # The newer one drops what it assumed about sizes, so it is right only if none varies.
+            if any(axes.values()):
+                raise
+            program: Any = torch.onnx.export(
+                model, example, input_names=names, dynamo=True, verbose=False
+            )
+            return bytes(program.model_proto.SerializeToString())

@@ -6,6 +6,7 @@ and its answer is used only if every count is zero.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -158,15 +159,10 @@ class WithConditions(nn.Module):
             if padding is not None and _argument(args, kwargs, 1, "mask") is None:
                 conditions.forbid(BRANCH, padding != 0)
 
-        handles = [
-            module.register_forward_pre_hook(forbid_padding, with_kwargs=True)
-            for module in self.flat.modules()
-            if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
-        ]
-        try:
-            with conditions:
-                outputs: tuple[Tensor, ...] = self.flat(*inputs)
-        finally:
-            for handle in handles:
-                handle.remove()
+        with ExitStack() as stack, conditions:
+            for module in self.flat.modules():
+                if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
+                    hook = module.register_forward_pre_hook(forbid_padding, with_kwargs=True)
+                    stack.enter_context(hook)
+            outputs: tuple[Tensor, ...] = self.flat(*inputs)
         return (*outputs, *conditions.counts())

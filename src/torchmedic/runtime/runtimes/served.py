@@ -22,7 +22,7 @@ from torchmedic.records.run import Variant
 from torchmedic.runtime.context import thread, torch_intervenes
 from torchmedic.runtime.copying import trial_copy
 from torchmedic.runtime.model import Run, Runtime
-from torchmedic.runtime.runtimes.builders import Builder, Declined, Runner, make_builder
+from torchmedic.runtime.runtimes.builders import Declined, InductorBuilder, OnnxBuilder, Runner
 from torchmedic.runtime.runtimes.conditions import INDEX
 from torchmedic.runtime.runtimes.flat import Flat
 from torchmedic.runtime.runtimes.trial import run_trial
@@ -68,7 +68,7 @@ class Served:
 
     def _start_afresh(self) -> None:
         self._process = os.getpid()
-        self._builder: Builder | None = None
+        self._builder: InductorBuilder | OnnxBuilder | None = None
         self._versions: list[_Version] = []
 
     def _name(self, position: int) -> str:
@@ -143,7 +143,9 @@ class Served:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 self._guard(version, State([root], {}))
-                self._builder = self._builder or make_builder(self.runtime)
+                if self._builder is None:
+                    is_inductor = self.runtime == "inductor"
+                    self._builder = InductorBuilder() if is_inductor else OnnxBuilder(self.runtime)
                 flat = Flat(trial_copy(root), self.inputs.specs, values)
                 trial = run_trial(flat)
                 version.runner = self._builder.build(flat, trial.template)

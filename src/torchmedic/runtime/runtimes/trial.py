@@ -77,11 +77,8 @@ def run_trial(flat: Flat) -> TrialRun:
     pairs = zip(tensors(output), again, strict=True)
     if drew or not all(map(_agree, pairs)):
         raise Unavailable("the model draws random numbers, which a runtime would not repeat")
-    return TrialRun(
-        map_tensors(lambda tensor: tensor.new_empty(0), output),
-        lookups.table_sizes,
-        watch.state,
-    )
+    template = map_tensors(lambda tensor: tensor.new_empty(0), output)
+    return TrialRun(template, lookups.table_sizes, watch.state)
 
 
 def _agree(pair: tuple[Tensor, Tensor]) -> bool:

@@ -4,16 +4,20 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchmedic.calls.generators import seed_all
+from torchmedic.checkpoints.reading import format_of, read_contents
 from torchmedic.core.errors import TorchmedicError, unknown
 from torchmedic.records.recording import RECORDED
+from torchmedic.worker.call import Call
 from torchmedic.worker.failures import summarise
 from torchmedic.worker.load import hubs, models
 from torchmedic.worker.load.checkpoint import load_weights
@@ -21,7 +25,6 @@ from torchmedic.worker.load.data import load_data
 from torchmedic.worker.load.hubs import Target
 from torchmedic.worker.load.requests import require_method
 from torchmedic.worker.load.samples import load_samples
-from torchmedic.worker.load.saved import load_saved
 from torchmedic.workloads.samples import find_samples, has_preprocessing
 from torchmedic.workloads.shapes import parse_input
 from torchmedic.workloads.workload import TARGET_FORMS, Workload, packages_above, target_file
@@ -30,6 +33,9 @@ _POINT_TO_GENERATE = (
     "This model generates, and only one pass of its forward was measured. "
     "--call generate measures and checks generation, token by token."
 )
+
+
+_NO_LAYERS = "shows no layers to profile or to check; the model's Python source may gain more."
 
 
 def load_target(workload: Workload) -> Target:
@@ -72,7 +78,7 @@ def _named(workload: Workload) -> Target:
     if rest and prefix in hubs.LOADERS:
         return hubs.LOADERS[prefix](rest, not workload.weights)
     if file and file.suffix != ".py":
-        return load_saved(file)
+        return _load_saved(file)
     source, _, name = text.rpartition(":")
     if not (source and name):
         raise TorchmedicError(f"{text!r} is not a target", f"give {TARGET_FORMS}")
@@ -158,3 +164,35 @@ def _build(text: str, found: Any, params: dict[str, Any]) -> Target:
     if not isinstance(model, nn.Module):
         raise TorchmedicError(f"the target {text!r} gave a {type(model).__name__}", wanted)
     return Target(model, examples=inputs)
+
+
+def _load_saved(path: Path) -> Target:
+    try:
+        kind = format_of(path)
+        # Given a name, torch.export.load would insist on the suffix .pt2.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            if kind == "TorchScript":
+                model = torch.jit.load(file, map_location="cpu")
+                return Target(model, remark=f"TorchScript {_NO_LAYERS}")
+            if kind == "exported":
+                program = torch.export.load(file)
+                example = program.example_inputs and Call(*program.example_inputs)
+                return Target(program.module(), example, remark=f"An exported program {_NO_LAYERS}")
+    except Exception as error:
+        cause = error.message if isinstance(error, TorchmedicError) else summarise(error)
+        raise TorchmedicError(
+            f"cannot load the target '{path}': {cause}",
+            "give a file from torch.export.save or torch.jit.save, or the source as net.py:build",
+        ) from None
+    try:
+        read_contents(path)
+    except TorchmedicError as error:
+        raise TorchmedicError(
+            error.message,
+            "name a function that builds or loads the model, as net.py:build",
+        ) from None
+    raise TorchmedicError(
+        f"the target '{path}' holds tensors, such as a state dict, but no code to run them",
+        f"name what builds the model, and add the file: net.py:build --weights {path}, "
+        f"or torchvision:resnet50 --weights {path}",
+    )

@@ -1,7 +1,7 @@
 """What one untimed call of a variant gives, holds and runs."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.training import TrainingStep
 from torchmedic.worker.measure.heap import heap_peak
 from torchmedic.worker.measure.timing import grad_mode
-from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.profile.onednn_log import watch_kernels
 from torchmedic.worker.settling import graphs_of, operator_of, time_nodes
 from torchmedic.worker.state import State
 
@@ -34,16 +34,17 @@ def _form(output: Tensor) -> dict[str, Any]:
     }
 
 
+def _rows(operators: Iterable[tuple[str, int, float]]) -> list[dict[str, Any]]:
+    longest = sorted(operators, key=lambda row: -row[2])[:_OPERATORS_KEPT]
+    return [{"operator": name, "calls": calls, "self_time": s} for name, calls, s in longest]
+
+
 def _profile(run: Callable[[], object]) -> dict[str, Any]:
     with torch.autograd.profiler.profile() as profiler:
         run()
-    events = sorted(profiler.key_averages(), key=lambda event: -event.self_cpu_time_total)
-    rows = [
-        {"operator": event.key, "calls": event.count, "self_time": event.self_cpu_time_total / 1e6}
-        for event in events[:_OPERATORS_KEPT]
-    ]
     with watch_kernels() as kernels:
         run()
+    rows = _rows((e.key, e.count, e.self_cpu_time_total / 1e6) for e in profiler.key_averages())
     return {"profile": rows, "kernel": ", ".join(kernels)}
 
 
@@ -53,10 +54,7 @@ def _profile_graphs(model: nn.Module, call: Call) -> dict[str, Any]:
     for node, taken in nodes.items():
         seconds[operator_of(node)] += taken
     calls = Counter(map(operator_of, nodes))
-    rows = [
-        {"operator": name, "calls": calls[name], "self_time": taken}
-        for name, taken in seconds.most_common(_OPERATORS_KEPT)
-    ]
+    rows = _rows((name, calls[name], taken) for name, taken in seconds.items())
     return {"profile": rows, "kernel": rows[0]["operator"] if rows else ""}
 
 

@@ -13,10 +13,10 @@ from torchmedic.records.model_info import is_generating
 from torchmedic.records.protocol.measure import Samples, ServeLargest, TimeBlock, WarmUp
 from torchmedic.worker import memory
 from torchmedic.worker.call import Call, count_elements
+from torchmedic.worker.generation import time_generation
 from torchmedic.worker.handlers import handles
 from torchmedic.worker.measure.callers import callers_of
 from torchmedic.worker.measure.idle import settle
-from torchmedic.worker.measure.tokens import time_generation
 from torchmedic.worker.settling import without_set_up
 from torchmedic.worker.state import State
 

@@ -23,9 +23,6 @@ from torchmedic.worker.profile.leak_check import find_leak
 from torchmedic.worker.profile.memory_tracker import size_of
 from torchmedic.worker.profile.operators import OperatorProfiler
 from torchmedic.worker.profile.padding import measure_padding
-from torchmedic.worker.profile.patterns import Finder
-from torchmedic.worker.profile.patterns.layout_drops import LayoutDrops
-from torchmedic.worker.profile.patterns.views import ViewFinder
 from torchmedic.worker.profile.sparse_weights import time_formats
 from torchmedic.worker.profile.timer import time_once, time_operators
 from torchmedic.worker.profile.tracing import Subject
@@ -51,21 +48,14 @@ def observe(
     if not slow:
         rates.fastest(lambda: request.copy().to(subject.model), _WARM_UP * seconds)
 
-    drops, views = LayoutDrops(), ViewFinder()
-    causes = Causes(modules, _weights(subject, state.original)) if baseline else None
-    finders: list[Finder] = [drops, views, *(causes.finders if causes else ())]
-    profiler = OperatorProfiler(subject, finders, sample=slow)
-    output = profiler.profile(_EXAMINING * seconds)
-    pinned = views.pinned(output, profiler.memory)
-    if causes:
-        causes.attention.forget_returned(tensors(output))
-    del output
+    causes = Causes(modules, _weights(subject, state.original))
+    profiler = OperatorProfiler(subject, causes.finders if baseline else [], sample=slow)
+    causes.see_output(profiler.profile(_EXAMINING * seconds), profiler.memory)
     seen = Observation(
         elements=sum(tensor.numel() for tensor in tensors(request)),
         weight_bytes=size_of(_weights(subject, state.original)),
         activation_bytes=profiler.memory.peak + size_of(tensors(request)),
         activation_module=profiler.memory.peak_module,
-        pinned=pinned,
     )
 
     memory, left_alive = profiler.memory, profiler.memory.total if baseline else 0
@@ -80,22 +70,17 @@ def observe(
         seconds=timings.seconds,
         layers=tables.by_layer(profiler, timings, modules, scan=baseline),
         operators=tables.by_operator(profiler, timings),
-        drops=drops.seconds(),
     )
-    if not baseline:
-        reasons = refusals(subject.model).items()
-        seen = replace(seen, unreached={n: f"it has no graph, because {why}" for n, why in reasons})
     seen = _with_machine(seen, state.original, _MACHINE * seconds, baseline)
-    if causes:
-        seen = _with_checks(seen, state, profiler, seconds, slow)
-        if check_mode:
-            limit = _LARGE_CHECK * seconds
-            mode = training_mode.check_mode(
-                subject.model, state.in_training, request, limit, latency
-            )
-            seen = replace(seen, training=mode)
-        seen = causes.add_to(seen, profiler, timings, _LARGE_CHECK * seconds)
-    return Profile(seen, timings.spans)
+    if not baseline:
+        unreached = {n: f"it has no graph, because {w}" for n, w in refusals(state.model).items()}
+        return Profile(replace(seen, unreached=unreached), timings.spans)
+
+    seen, limit = _with_checks(seen, state, profiler, seconds, slow), _LARGE_CHECK * seconds
+    if check_mode:
+        mode = training_mode.check_mode(subject.model, state.in_training, request, limit, latency)
+        seen = replace(seen, training=mode)
+    return Profile(causes.add_to(seen, profiler, timings, limit), timings.spans)
 
 
 def _weights(subject: Subject, original: nn.Module) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""oneDNN's verbose log, which it prints from C to standard output."""
+"""oneDNN's verbose log, which it prints from C to standard output, and the kernels that ran."""
 
 import ctypes
 import os
@@ -12,6 +12,9 @@ import torch
 from torchmedic.worker.profile.native_output import output_to
 
 _libc = ctypes.CDLL(None)
+
+
+_MOST_KERNELS = 3
 
 
 class Event(NamedTuple):
@@ -57,3 +60,22 @@ def listening() -> Iterator[Callable[[], list[Event]]]:
             onednn = torch.backends.mkldnn
             stack.enter_context(onednn.verbose(onednn.VERBOSE_ON_CREATION))
         yield read
+
+
+@contextmanager
+def watch_kernels(wanted: bool = True) -> Iterator[list[str]]:
+    """On exit, the list holds oneDNN's kernels or, if none ran, the operators that took longest."""
+    names: list[str] = []
+    if not wanted:
+        yield names
+        return
+    with listening() as logged, torch.autograd.profiler.profile() as profile:
+        yield names
+        runs = [event for event in logged() if event.action == "exec"]
+    found = [f"oneDNN {run.primitive} {run.kernel}" for run in runs if run.primitive != "reorder"]
+    events = [event for event in profile.function_events if "::" in event.name]
+    # A fused path is the outermost operator; a conv's backend is the innermost that does the work.
+    fused = [event.name for event in events if event.name.endswith(("_layer_fwd", "_attention"))]
+    longest = sorted(events, key=lambda event: -event.self_cpu_time_total)[:1]
+    kernels = fused[:1] or found or [event.name for event in longest]
+    names += list(dict.fromkeys(kernels))[:_MOST_KERNELS]

@@ -13,10 +13,9 @@ from torchmedic.worker.profile import flops, onednn_log
 from torchmedic.worker.profile.cures.alternatives import alternatives
 from torchmedic.worker.profile.memory_tracker import MemoryTracker
 from torchmedic.worker.profile.operator_kinds import kernel_of, kind_of
-from torchmedic.worker.profile.patterns import Finder
 from torchmedic.worker.profile.patterns.loops import LEAST_REPEATS, LoopFinder
 from torchmedic.worker.profile.subnormals import count_subnormals
-from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
+from torchmedic.worker.profile.tracing import Finder, OperatorCall, OperatorTracer, Site, Subject
 
 # Once the time is up, this many calls of a site stand for the rest.
 _ENOUGH_CALLS = 2 * LEAST_REPEATS
@@ -41,12 +40,6 @@ class SiteInfo:
     @property
     def kernel(self) -> str:
         return self.kernels.most_common(1)[0][0] if self.kernels else ""
-
-
-def bytes_of(call: OperatorCall) -> int:
-    """What an operator reads and writes, at most."""
-    stored = [flops.stored_values(tensor) for tensor in (*call.inputs, *call.outputs)]
-    return sum(tensor.numel() * tensor.element_size() for tensor in stored)
 
 
 class OperatorProfiler(OperatorTracer):
@@ -101,7 +94,7 @@ class OperatorProfiler(OperatorTracer):
         return result
 
     def _count(self, call: OperatorCall, info: SiteInfo, executed: list[onednn_log.Event]) -> None:
-        arithmetic, size = flops.count(call.name, call.args, call.outputs[0]), bytes_of(call)
+        arithmetic, size = flops.count(call.name, call.args, call.outputs[0]), call.size
         subnormal, examined = count_subnormals(call.outputs[:1], self._sample)
         info.kind = kind_of(call, arithmetic)
         info.flops += arithmetic

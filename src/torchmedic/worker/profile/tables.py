@@ -41,7 +41,7 @@ def operator_groups(profiler: OperatorProfiler, timings: Timings) -> list[list[S
     modules = dict(profiler.subject.model.named_modules())
     for site in sorted(timings.costs, key=lambda site: -timings.costs[site].seconds):
         groups[site.operator, _line(site, modules)].append(site)
-    return sorted(groups.values(), key=lambda sites: -timings.of(set(sites)))
+    return sorted(groups.values(), key=lambda sites: -timings.of(sites))
 
 
 def _line(site: Site, modules: Mapping[str, nn.Module]) -> str:
@@ -89,7 +89,7 @@ def by_layer(
     layers, total = [], timings.seconds
     for name, sites in own_sites.items():
         infos = [_info(profiler, site) for site in sites]
-        seconds, (flops, _) = timings.of(set(sites)), _work(profiler, timings, sites)
+        seconds, (flops, _) = timings.of(sites), _work(profiler, timings, sites)
         kernel = _main_kernel(profiler, timings, sites)
         subnormal, values = count_subnormals(weights[name])
         layer = LayerProfile(

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,7 @@ class Timings:
     def seconds(self) -> float:
         return sum(cost.seconds for cost in self.costs.values())
 
-    def of(self, sites: set[Site] | frozenset[Site]) -> float:
+    def of(self, sites: Iterable[Site]) -> float:
         return sum(self.costs[site].seconds for site in sites if site in self.costs)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchmedic.calls.layout import is_dense
 from torchmedic.worker.call import Call
 from torchmedic.worker.hooks import intercepted
+from torchmedic.worker.profile.flops import stored_values
 from torchmedic.worker.profile.source import current_line
 
 
@@ -54,6 +55,12 @@ class OperatorCall:
     def is_plain(self) -> bool:
         """Whether all its tensors are ordinary ones, with a shape and strides."""
         return all(map(is_dense, (*self.inputs, *self.outputs)))
+
+    @property
+    def size(self) -> int:
+        """The bytes that it reads and writes, at most."""
+        stored = map(stored_values, (*self.inputs, *self.outputs))
+        return sum(tensor.numel() * tensor.element_size() for tensor in stored)
 
     def has_tag(self, tag: torch.Tag) -> bool:
         return tag in getattr(self.function, "tags", ())
@@ -133,3 +140,8 @@ class OperatorTracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         site = Site(self.running[-1], getattr(func, "overloadpacket", func).__name__, self.line())
         return self.on_operator(site, func, args, kwargs or {})
+
+
+class Finder(Protocol):
+    def see(self, call: OperatorCall, computes: bool) -> None:
+        """An operator ran. It `computes` unless it only gave a view, or memory still unwritten."""

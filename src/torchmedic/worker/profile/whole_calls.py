@@ -6,7 +6,6 @@ import sys
 import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -119,11 +118,10 @@ def _fewer_threads(model: nn.Module, call: Call, seconds: float) -> Cure:
     cures = []
     for few in {1, usable_cores()}:
         around = partial(_between, partial(start_pool, many), partial(start_pool, few))
-        before, after = race(step, step, seconds / 2, around)
-        cures.append(Cure(str(few), before / after, seconds=after))
-    best = min(cures, key=lambda cure: cure.seconds)
+        cures.append(race(Candidate(str(few), step, step), seconds / 2, around_original=around))
+    best = min(cures, key=lambda cure: cure.seconds / cure.speedup)
     torch.set_num_threads(int(best.change))
-    return replace(best, seconds=best.seconds * best.speedup)
+    return best
 
 
 @contextmanager
@@ -162,8 +160,7 @@ def _without_tools(model: nn.Module, call: Call, seconds: float, tools: list[Too
 
     step = partial(_run, model, call)
     step()
-    before, after = race(step, step, seconds, around_original=turned_on)
-    return Cure("turn it off", before / after, seconds=before)
+    return race(Candidate("turn it off", step, step), seconds, around_original=turned_on)
 
 
 def _tables(model: nn.Module) -> dict[str, int]:
@@ -201,5 +198,4 @@ def _sparse_gradients(
 
     step(dense)
     step(sparse)
-    before, after = race(lambda: step(dense), lambda: step(sparse), seconds)
-    return Cure(sparse_name, before / after, seconds=before)
+    return race(Candidate(sparse_name, lambda: step(dense), lambda: step(sparse)), seconds)

@@ -29,7 +29,7 @@ class Backend:
 
     def store(self, source: Any, stype: str) -> Any:
         """From a SciPy CSR or COO array, `Rows` or a NumPy array, as `stype` has it."""
-        raise NotImplementedError
+        return source
 
     def storage_bytes(self, matrix: Any) -> int:
         raise NotImplementedError
@@ -38,7 +38,7 @@ class Backend:
         raise NotImplementedError
 
     def to_numpy(self, product: Any) -> Any:
-        return product
+        return np.asarray(product)
 
     def fallback(self, lhs: Any, rhs: Any, first_call: Callable[[], object]) -> str | None:
         """What the product makes dense on each call."""
@@ -46,16 +46,8 @@ class Backend:
         return None
 
 
-def _scatter(zeros: Any, indices: Any, block: Any) -> Any:
-    zeros[indices] = block
-    return zeros
-
-
 class Scipy(Backend):
     version = scipy.__version__
-
-    def store(self, source: Any, stype: str) -> Any:
-        return source
 
     def storage_bytes(self, matrix: Any) -> int:
         if isinstance(matrix, Rows):
@@ -72,8 +64,9 @@ class Scipy(Backend):
             _, ours, theirs = np.intersect1d(lhs.indices, rhs.indices, return_indices=True)
             return lhs.block[ours].T @ rhs.block[theirs]
         if isinstance(lhs, Rows):
-            zeros = np.zeros((lhs.shape[0], rhs.shape[1]), np.float32)
-            return _scatter(zeros, lhs.indices, self.multiply(lhs.block, rhs, False))
+            product = np.zeros((lhs.shape[0], rhs.shape[1]), np.float32)
+            product[lhs.indices] = self.multiply(lhs.block, rhs, False)
+            return product
         lhs = lhs.T if transpose else lhs
         if isinstance(rhs, Rows):
             lhs = lhs.tocsr() if getattr(lhs, "format", "") == "coo" else lhs
@@ -118,10 +111,7 @@ class Torch(Backend):
         rows, block = lhs.indices()[0], lhs.values()
         if transpose:
             return block.t() @ rhs[rows]
-        return _scatter(self.torch.zeros(lhs.shape[0], rhs.shape[1]), rows, block @ rhs)
-
-    def to_numpy(self, product: Any) -> Any:
-        return product.numpy()
+        return self.torch.zeros(lhs.shape[0], rhs.shape[1]).index_put_((rows,), block @ rhs)
 
     def fallback(self, lhs: Any, rhs: Any, first_call: Callable[[], object]) -> str | None:
         first_call()

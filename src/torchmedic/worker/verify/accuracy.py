@@ -20,9 +20,7 @@ from torchmedic.records.protocol.verify import (
     GradientReport,
     OriginalRun,
     OutputReport,
-    PlanProbes,
     ProbeInput,
-    ProbePlan,
     RunOriginal,
     SecondReference,
 )
@@ -36,7 +34,7 @@ from torchmedic.worker.verify.dropout import find_dropout
 from torchmedic.worker.verify.expected import Expected, ask_original, summarise_outputs
 from torchmedic.worker.verify.generation import Steps, recording, teacher_forced, with_tokens
 from torchmedic.worker.verify.precision import find_precision_loss
-from torchmedic.worker.verify.probes import make_call, plan_probes
+from torchmedic.worker.verify.probes import make_call
 from torchmedic.worker.verify.reference import References
 from torchmedic.worker.verify.side_effects import SideEffects
 from torchmedic.worker.verify.verdict import VariantCheck
@@ -58,11 +56,6 @@ def _call(state: State, probe: ProbeInput, expected: Expected | None = None) -> 
     """With what is `expected`, a generating call follows the original's tokens."""
     call = make_call(state.requests, state.original, probe)
     return teacher_forced(call, expected.steps) if expected and call.generates else call
-
-
-@handles(PlanProbes)
-def plan(state: State) -> ProbePlan:
-    return plan_probes(state.requests, state.original)
 
 
 @handles(RunOriginal)

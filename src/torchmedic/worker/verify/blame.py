@@ -25,7 +25,7 @@ from torchmedic.runtime.denormals import denormal_mode
 from torchmedic.runtime.structure import is_builtin
 from torchmedic.worker.call import Call
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.profile.onednn_log import watch_kernels
 from torchmedic.worker.repeatable import buffers_kept
 from torchmedic.worker.verify.comparison import Masks, compare
 from torchmedic.worker.verify.reference import References

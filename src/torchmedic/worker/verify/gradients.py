@@ -25,7 +25,7 @@ from torchmedic.calls.trees import map_tensors, tensors
 from torchmedic.core.faults import Difference, Fault
 from torchmedic.worker.call import Call, own_copy
 from torchmedic.worker.hooks import intercepted
-from torchmedic.worker.profile.kernels import watch_kernels
+from torchmedic.worker.profile.onednn_log import watch_kernels
 from torchmedic.worker.repeatable import buffers_kept
 from torchmedic.worker.verify.blame import new_fault
 from torchmedic.worker.verify.reference import (

@@ -9,10 +9,12 @@ from torch import nn
 
 from torchmedic.calls.difference import dense, largest
 from torchmedic.calls.trees import tensors
-from torchmedic.records.protocol.verify import PlannedProbe, ProbeInput, ProbePlan
+from torchmedic.records.protocol.verify import PlannedProbe, PlanProbes, ProbeInput, ProbePlan
 from torchmedic.worker.call import Call, Requests, count_elements
+from torchmedic.worker.handlers import handles
 from torchmedic.worker.load.padding import find_padding_id, pad, padded_share
 from torchmedic.worker.load.requests import Drawn, Given
+from torchmedic.worker.state import State
 from torchmedic.worker.verify.unequal import unequal_shapes
 from torchmedic.workloads.replay import pick
 
@@ -32,8 +34,10 @@ def make_call(requests: Requests, model: nn.Module, probe: ProbeInput) -> Call:
     return requests.probe(probe.kind, probe.size)
 
 
-def plan_probes(requests: Requests, model: nn.Module) -> ProbePlan:
+@handles(PlanProbes)
+def plan_probes(state: State) -> ProbePlan:
     """The first two are small, and differ as much as they can: a search checks only those."""
+    requests, model = state.requests, state.original
     own = "data" if requests.has_data else "random"
     small, typical = requests.own("small"), requests.own("typical")
     padding_id = find_padding_id(model, small)

@@ -16,7 +16,7 @@ from torchmedic.calls.difference import Flat, agrees, dense, flatten, snapshot
 from torchmedic.calls.generators import Generators
 from torchmedic.calls.layout import is_dense
 from torchmedic.calls.trees import map_tensors
-from torchmedic.runtime.copying import clone
+from torchmedic.runtime.copying import clone, is_torch_hook
 from torchmedic.runtime.denormals import denormal_mode
 from torchmedic.runtime.structure import float_dtype
 from torchmedic.runtime.switches import fastpath_off, onednn_off
@@ -72,7 +72,6 @@ class References:
         # start from the same state, so the unchanged copy shows how faithful the other two are.
         with torch.inference_mode(False):
             self._unchanged, self._for_plain, self._for_exact = (clone(model) for _ in range(3))
-        self._twins: dict[tuple[str, bool], nn.Module] = {}
 
     def compute_dtype(self, exact: bool) -> torch.dtype:
         return torch.float64 if exact else torch.float32 if self.narrow else self.dtype
@@ -110,11 +109,9 @@ class References:
         return model
 
     def twin(self, origin: str, exact: bool) -> nn.Module:
-        if (origin, exact) not in self._twins:
-            model = self.exact if exact else self.plain
-            # TorchScript has no get_submodule, and is only ever checked whole.
-            self._twins[origin, exact] = model.get_submodule(origin) if origin else model
-        return self._twins[origin, exact]
+        model = self.exact if exact else self.plain
+        # TorchScript has no get_submodule, and is only ever checked whole.
+        return model.get_submodule(origin) if origin else model
 
     def run(
         self,
@@ -168,6 +165,6 @@ class References:
 def without_hooks(module: nn.Module) -> Callable[..., Any]:
     """The module's forward function, with the weights that weight_norm or pruning would set."""
     for hook in module._forward_pre_hooks.values():
-        if type(hook).__module__.startswith("torch.nn.utils."):
+        if is_torch_hook(hook):
             hook(module, ())
     return module.forward

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchmedic.worker.hooks import replaced
+
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
@@ -58,9 +60,5 @@ def staying_wide(own_dtype: torch.dtype) -> Iterator[None]:
     def own_finfo(dtype: torch.dtype = own_dtype) -> Any:
         return finfo(own_dtype if dtype == torch.float64 else dtype)
 
-    vars(torch)["finfo"] = own_finfo
-    try:
-        with _StayWide():
-            yield
-    finally:
-        vars(torch)["finfo"] = finfo
+    with replaced(vars(torch), "finfo", own_finfo), _StayWide():
+        yield

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torchmedic.calls.trees import tensors
 from torchmedic.records.observation import Cure
 from torchmedic.worker.call import Call
 from torchmedic.worker.profile.batches import across, cropped, is_texts, numbers
-from torchmedic.worker.profile.cures.compare import likeness, race
+from torchmedic.worker.profile.cures.compare import Candidate, likeness, race
 
 _SIZES = (4, 16, 64, 256)
 # One sample has a first dimension of 1, or is a bare vector or image, as torch's layers allow.
@@ -59,10 +60,8 @@ def _try_batch(model: nn.Module, calls: list[Call], stacks: bool, seconds: float
     change = "padded batches" if lengths_differ else "batches"
     if not equal:
         return Cure(change, equal=False, error=error)
-    before, after = race(
-        lambda: [call.to(model) for call in calls], lambda: batch.to(model), seconds
-    )
-    return Cure(change, before / after, error=error, seconds=before)
+    both = Candidate(change, lambda: [call.to(model) for call in calls], lambda: batch.to(model))
+    return replace(race(both, seconds), error=error)
 
 
 def _row(whole: Tensor, index: int, alone: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,11 +32,16 @@ class Candidate(NamedTuple):
 
 def likeness(expected: list[Tensor], got: list[Tensor]) -> tuple[bool, float]:
     """Whether rounding explains the difference, and its size. 1 stands for no likeness at all."""
-    is_half = any(t.is_floating_point() and t.element_size() < 4 for t in expected)
-    found = difference(flatten(got), flatten(expected))
-    if not expected or found.mismatched or not math.isfinite(found.error):
+    if not expected or len(expected) != len(got):
         return False, 1.0
-    return found.error <= (_HALF_ROUNDING if is_half else _ROUNDING), found.error
+    equal, largest = True, 0.0
+    for reference, tensor in zip(expected, got, strict=True):
+        found = difference(flatten(tensor), flatten(reference))
+        if found.mismatched or not math.isfinite(found.error):
+            return False, 1.0
+        allowed = _HALF_ROUNDING if reference.element_size() < 4 else _ROUNDING
+        equal, largest = equal and found.error <= allowed, max(largest, found.error)
+    return equal, largest
 
 
 def compare(candidate: Candidate, seconds: float, in_model: float = math.inf) -> Cure:
@@ -48,24 +54,22 @@ def compare(candidate: Candidate, seconds: float, in_model: float = math.inf) ->
     equal, error = likeness(tensors(candidate.original()), tensors(candidate.cured()))
     if not equal:
         return Cure(candidate.change, equal=False, error=error)
-    before, after = race(candidate.original, candidate.cured, start + seconds - time.perf_counter())
-    before = min(in_model, before)
-    return Cure(candidate.change, before / after, error=error, seconds=before)
+    return replace(race(candidate, start + seconds - time.perf_counter(), in_model), error=error)
 
 
 def race(
-    original: Callable[[], object],
-    cured: Callable[[], object],
+    candidate: Candidate,
     seconds: float,
+    in_model: float = math.inf,
     around_original: Callable[[], AbstractContextManager[object]] = nullcontext,
-) -> tuple[float, float]:
-    """The shortest time of each, in turns. Both must have run before."""
+) -> Cure:
+    """By the shortest time of each side, in turns. Both must have run before."""
     clock, deadline = rates.steady_clock(), time.perf_counter() + seconds
-    before, after = math.inf, math.inf
+    before, after = in_model, math.inf
     for rounds in range(1, _MOST_ROUNDS + 1):
         with around_original():
-            before = min(before, rates.once(original, clock))
-        after = min(after, rates.once(cured, clock))
+            before = min(before, rates.once(candidate.original, clock))
+        after = min(after, rates.once(candidate.cured, clock))
         if time.perf_counter() > deadline and (rounds >= _LEAST_ROUNDS or before > _LONG_SECONDS):
             break
-    return before, after
+    return Cure(candidate.change, before / after, seconds=before)

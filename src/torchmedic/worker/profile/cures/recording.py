@@ -10,6 +10,8 @@ from torchmedic.worker.call import Call, Enough
 from torchmedic.worker.profile.cures.compare import Candidate, compare
 from torchmedic.worker.profile.tracing import OperatorCall, OperatorTracer, Site, Subject
 
+Offer = Callable[[OperatorCall], Iterable[Candidate]]
+
 
 class Experiment:
     """One suspected cause. A subclass records what it needs, and then offers its candidates."""
@@ -68,3 +70,18 @@ def run_experiments(subject: Subject, experiments: Sequence[Experiment], seconds
                 with suppress(Exception):
                     cures.append(compare(candidate, each, experiment.in_model))
         experiment.cure = max(cures, key=lambda cure: (cure.equal, cure.speedup), default=None)
+
+
+class OneOperator(Experiment):
+    """Records the first call at `site` that has `size` bytes, and asks `offer` for cures."""
+
+    def __init__(self, site: Site, size: int, in_model: float, offer: Offer) -> None:
+        self._site, self._size, self.in_model, self._offer = site, size, in_model, offer
+        self._call: OperatorCall | None = None
+
+    def see_operator(self, call: OperatorCall) -> None:
+        if call.site == self._site and call.size >= self._size:
+            self._call, self.ready = call, True
+
+    def candidates(self) -> Iterable[Candidate]:
+        return self._offer(self._call) if self._call else []

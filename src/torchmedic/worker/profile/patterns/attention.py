@@ -1,13 +1,16 @@
 """Attention that is written out: a product, a softmax of it, and a product with the result."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchmedic.records.observation import Attention
 from torchmedic.worker.profile.timer import Timings
 from torchmedic.worker.profile.tracing import OperatorCall, Site
 
@@ -94,3 +97,14 @@ class AttentionFinder:
 
 def _is_step(call: OperatorCall) -> bool:
     return call.name.removesuffix("_") in _STEPS or call.has_tag(torch.Tag.pointwise)
+
+
+def describe(
+    chains: list[AttentionSteps], timings: Timings, modules: Mapping[str, nn.Module]
+) -> Attention:
+    assert chains[0].softmax
+    module, _, line = chains[0].softmax
+    seconds = timings.of({site for chain in chains for site in chain.sites})
+    count = len({chain.first.module for chain in chains})
+    builtin = isinstance(modules.get(module), nn.MultiheadAttention)
+    return Attention(module, line, seconds, count, builtin)

@@ -1,11 +1,19 @@
 """Many tiny operators, the loop that calls them, and whether its rounds need each other."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchmedic.calls.trees import tensors
 from torchmedic.records.observation import TinyOperators
+from torchmedic.worker.call import Call
+from torchmedic.worker.profile.batches import across
+from torchmedic.worker.profile.cures.compare import Candidate
+from torchmedic.worker.profile.cures.recording import Experiment
 from torchmedic.worker.profile.memory_tracker import owner
 from torchmedic.worker.profile.timer import PYTHON, Timings
 from torchmedic.worker.profile.tracing import OperatorCall, Site
@@ -82,3 +90,32 @@ class LoopFinder:
 
     def _needs_earlier_rounds(self, site: Site) -> bool:
         return self._deepened[site] >= min(LEAST_REPEATS, self._seen[site]) - 1 > 0
+
+
+class Batching(Experiment):
+    """Calls a module once on all the inputs that a loop gave it one at a time."""
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self._name, self._module = name, module
+        self._calls: list[Call] = []
+
+    def see_module(self, name: str, call: Call) -> None:
+        if name == self._name:
+            self._calls.append(call)
+
+    def candidates(self) -> Iterator[Candidate]:
+        # A sample may or may not have a batch dimension of its own.
+        yield self._candidate(torch.cat)
+        yield self._candidate(torch.stack)
+
+    def _candidate(self, join: Callable[..., Tensor]) -> Candidate:
+        def original() -> list[Tensor]:
+            outputs = (tensors(call.to(self._module)) for call in self._calls)
+            return [join(column) for column in zip(*outputs, strict=True)]
+
+        def cured() -> list[Tensor]:
+            batch = across(lambda v: join(v) if isinstance(v[0], Tensor) else v[0], self._calls)
+            return tensors(batch.to(self._module))
+
+        change = f"call module {self._name} once, on the torch.{join.__name__} of its inputs"
+        return Candidate(change, original, cured)

@@ -1,12 +1,19 @@
 """Rows that are gathered, perhaps scaled, and added up by index, which is a sparse product."""
 
+import math
+import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchmedic.records.observation import OperatorProfile
+from torchmedic.worker.profile.cures.compare import Candidate
+from torchmedic.worker.profile.cures.recording import Experiment
 from torchmedic.worker.profile.memory_tracker import owner
+from torchmedic.worker.profile.timer import Timings
 from torchmedic.worker.profile.tracing import OperatorCall, Site
 
 _GATHERS = ("index", "index_select", "gather")
@@ -51,6 +58,13 @@ class MessageFinder:
         if computes and (found := self.follow(call)):
             self.sites |= dict.fromkeys((*found[0].sites, call.site))
 
+    def found(self, timings: Timings) -> OperatorProfile | None:
+        if not self.sites:
+            return None
+        module, operator, line = next(iter(self.sites))
+        calls = sum(timings.costs[s].calls for s in self.sites if s[1:] == (operator, line))
+        return OperatorProfile(operator, line, module, calls=calls, seconds=timings.of(self.sites))
+
     def follow(self, call: OperatorCall) -> tuple[Messages, Tensor] | None:
         """Where `call` adds messages up: those, and the row that each goes to."""
         if not call.is_plain or len(call.inputs) < 2:
@@ -75,3 +89,32 @@ class MessageFinder:
     def _messages(self, tensor: Tensor) -> Messages | None:
         made: Messages | None = self._made.get(owner(tensor))
         return made if made and tensor.shape == (len(made.sources), made.table.shape[1]) else None
+
+
+class SparseProduct(Experiment):
+    """Multiplies by a CSR matrix, in place of making one row for each edge and adding those up."""
+
+    def __init__(self, in_model: float) -> None:
+        self.in_model, self._finder = in_model, MessageFinder()
+        self._found: tuple[Messages, Tensor, int] | None = None
+
+    def see_operator(self, call: OperatorCall) -> None:
+        if found := self._finder.follow(call):
+            self._found, self.ready = (*found, len(call.outputs[0])), True
+
+    def candidates(self) -> Iterator[Candidate]:
+        assert self._found
+        (table, sources, weights, _), targets, rows = self._found
+
+        def original() -> Tensor:
+            messages = math.prod((weight[:, None] for weight in weights), start=table[sources])
+            return table.new_zeros(rows, table.shape[1]).index_add_(0, targets, messages)
+
+        def cured() -> Tensor:
+            values = math.prod(weights, start=table.new_ones(len(sources)))
+            with warnings.catch_warnings(action="ignore"):  # torch calls CSR a beta.
+                edges = torch.stack([targets, sources])
+                links = torch.sparse_coo_tensor(edges, values, (rows, len(table))).to_sparse_csr()
+            return links @ table
+
+        yield Candidate("multiply by a CSR matrix of the edges", original, cured)

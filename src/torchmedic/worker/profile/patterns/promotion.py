@@ -1,12 +1,15 @@
 """Where float64 creeps into a model that works in a narrower type."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
 
 from torchmedic.kernels.sparse import own_tensors
+from torchmedic.records.observation import Promotion
+from torchmedic.worker.profile.cures.compare import Candidate
 from torchmedic.worker.profile.memory_tracker import owner
+from torchmedic.worker.profile.timer import Timings
 from torchmedic.worker.profile.tracing import OperatorCall, Site
 
 
@@ -37,3 +40,19 @@ class PromotionFinder:
             self.origin, self._widened = call.site, widened
             names = [self._names.get(id(owner(tensor)), "") for tensor in wide]
             self.source = max(names)
+
+    def found(self, timings: Timings) -> Promotion | None:
+        if self.origin is None:
+            return None
+        module, operator, line = self.origin
+        return Promotion(module, line, timings.of(self.sites), operator, self.source)
+
+
+def in_float32(call: OperatorCall) -> Iterator[Candidate]:
+    narrowed = {id(t): t.float() for t in call.inputs if t.dtype == torch.float64}
+
+    def cured() -> object:
+        return call.repeat(lambda tensor: narrowed.get(id(tensor), tensor))
+
+    if narrowed and not call.in_place:
+        yield Candidate(f"{call.name} in float32", call.repeat, cured)

@@ -19,13 +19,13 @@ class ViewFinder:
         self._cut_at = WeakIdKeyDictionary()
 
     def see(self, call: OperatorCall, computes: bool) -> None:
-        if not call.inputs or not call.is_plain:
+        if computes or not call.inputs or not call.is_plain:
             return
         base = call.inputs[0]
         for output in call.outputs:
-            if not computes and output.numel() < base.numel():
+            if output.numel() < base.numel():
                 self._cut_at[output] = call.site
-            elif not computes and base in self._cut_at:
+            elif base in self._cut_at:
                 self._cut_at[output] = self._cut_at[base]
 
     def pinned(self, output: Any, memory: MemoryTracker) -> PinnedOutput | None:

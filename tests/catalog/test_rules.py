@@ -298,8 +298,8 @@ def test_only_what_the_recipe_holds_is_called_a_fix():
     assert finding.message.endswith("Fix: allocator=glibc-tuned, in the recipe.")
 
 
-def test_reorders_are_thrash_and_a_drop_under_the_recipe_is_found_too():
-    evidence = replace(seen(reorder_share=0.3), after=replace(SEEN, drops={"mix": 0.001}))
+def test_reorders_are_thrash_and_so_is_a_drop():
+    evidence = seen(reorder_share=0.3, drops={"mix": 0.001})
     assert [(f.module, f.evidence["cost"]["share"]) for f in diagnose(evidence)] == [
         (None, 0.3),
         ("mix", pytest.approx(0.1)),

@@ -5,8 +5,7 @@ weight and output on every call. Channels-last spares the activations, until a c
 contiguous() or reshape() drops that layout and the next conv has to restore it.
 
 Evidence: the reorders in oneDNN's log, and each module after which a conv gets contiguous input
-that was channels-last. It fires where reorders take 15% of the time, or a drop takes 2%. The
-recipe's own model is searched for drops too.
+that was channels-last. It fires where reorders take 15% of the time, or a drop takes 2%.
 
 Cost: the time of the reorders, and of restoring the layout.
 
@@ -25,27 +24,24 @@ INFERENCE_ONLY = True
 _LEAST_REORDER_SHARE, _LEAST_DROP_SHARE = 0.15, 0.02
 
 
-def _drops(seen: Observation, prefix: str, scale: float) -> Iterator[Symptom]:
+def _drops(seen: Observation) -> Iterator[Symptom]:
     seconds = sum(seen.drops.values())
     if seconds and seconds >= _LEAST_DROP_SHARE * seen.seconds:
         worst = max(seen.drops, key=lambda module: seen.drops[module])
         more = f" (and {len(seen.drops) - 1} more)" if len(seen.drops) > 1 else ""
         message = (
-            f"{prefix}{place(worst)}{more} drops channels-last before a conv; restoring it takes "
+            f"{place(worst)}{more} drops channels-last before a conv; restoring it takes "
             f"{seconds / seen.seconds:.0%} of the time"
         )
         advice = "Keep the layout there."
-        yield Symptom(worst, message, {"drops": seen.drops}, seconds / scale, advice=advice)
+        yield Symptom(worst, message, {"drops": seen.drops}, seconds / seen.seconds, advice=advice)
 
 
 def check(evidence: Evidence) -> Iterator[Symptom]:
-    before, after = evidence.before, evidence.after
+    before = evidence.before
     if before.reorder_share >= _LEAST_REORDER_SHARE:
         share = before.reorder_share
         message = f"oneDNN reorders {before.reorders} tensors a request, in {share:.0%} of the time"
         details = {"reorders": before.reorders, "reorder_share": share}
         yield Symptom(None, message, details, share, fixes=[DEFAULTS])
-    if before.drops:
-        yield from _drops(before, "", before.seconds)
-    elif after and before.seconds:
-        yield from _drops(after, "under the recipe, ", before.seconds)
+    yield from _drops(before)

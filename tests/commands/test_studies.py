@@ -14,7 +14,6 @@ from torchmedic.core.units import MIB
 from torchmedic.records.protocol.measure import TimeBlock
 from torchmedic.records.protocol.verify import CheckOutputs
 from torchmedic.report.assemble import view_of
-from torchmedic.report.views.bench.shapes import levels_off
 from torchmedic.worker.verify import gradients
 
 
@@ -67,12 +66,6 @@ def test_a_budget_shortens_the_replay_and_the_report_says_so():
     assert f"shortened --n from 1000 to {served}" in str(view.blocks)
     curve = next(block for block in view.blocks if block.title == "Resident growth")
     assert [row[:2] for row in curve.rows[:2]] == [["100", "100 MiB"], ["200", "200 MiB"]]
-
-
-def test_levelling_off_needs_a_flat_last_third():
-    assert levels_off([min(n, 40) * MIB for n in range(90)]) is True
-    assert levels_off([n * MIB for n in range(90)]) is False
-    assert levels_off([0] * 5) is None
 
 
 def test_denormals_are_kept_or_flushed_on_the_kernel_that_was_asked_for():

@@ -36,11 +36,9 @@ _SHOWN = {
 def view_of(run: Run) -> View:
     named = entries(run)
     if "program" in run.summary:
-        own = program.view(run, lambda part: _own_view(part) or _plain_view(part, entries(part)))
-        common_plots = program.plots(run)
+        own, drawn = program.view(run, _own_view), program.plots(run)
     else:
-        own = _own_view(run) or _plain_view(run, named)
-        common_plots = plots(run, named)
+        own, drawn = _own_view(run), plots(run, named)
     if not run.complete and "ended early" not in own.conclusion:
         own = replace(own, conclusion=f"The run ended early. {own.conclusion}")
     findings = phrases.findings(run.findings, _MOST_ROWS)
@@ -57,8 +55,8 @@ def view_of(run: Run) -> View:
         own,
         blocks=filled(own.blocks),
         details=filled(own.details),
-        plots=own.plots + common_plots,
-        appendix=filled(own.appendix + appendix),
+        plots=drawn,
+        appendix=filled(appendix),
         entries=named,
         origin="; ".join(filter(None, [*measured_on, run.started])),
     )
@@ -69,22 +67,20 @@ def _origin(machine: dict[str, Any]) -> str:
     return ", ".join(filter(None, [machine.get("cpu"), *versions]))
 
 
-def _own_view(run: Run) -> View | None:
-    """None for an unknown command, or for a run that lacks the summary which its view reads."""
-    if run.command not in _VIEWS:
-        return None
+def _own_view(run: Run) -> View:
+    """A plain one for an unknown command, or for a run without the summary that its view reads."""
     try:
-        return _VIEWS[run.command](run)
+        return _VIEWS.get(run.command, _plain_view)(run)
     except (LookupError, StopIteration):
         if run.complete and run.summary:
             raise
-        return None
+        return _plain_view(run)
 
 
-def _plain_view(run: Run, named: list[Entry]) -> View:
+def _plain_view(run: Run) -> View:
     done = sum(result.status == "ok" for result in run.results)
     conclusion = f"{done} of {phrases.count(len(run.results), 'result')} ran to the end."
-    table = _results("", [entry for entry in named if entry.reported])
+    table = _results("", [entry for entry in entries(run) if entry.reported])
     return View(
         run.command, conclusion, [table, phrases.findings(run.findings), Text("", run.notes)]
     )

@@ -92,18 +92,12 @@ def _name(row: LayerProfile) -> str:
 
 def _operators(seen: Observation) -> Table:
     rows = [
-        [
-            row.operator,
-            _time(row.seconds, seen),
-            str(row.calls or "-"),
-            row.line or "-",
-        ]
+        [row.operator, _time(row.seconds, seen), str(row.calls or "-"), row.line or "-"]
         for row in seen.operators[:_TOP_OPERATORS]
         if row.seconds >= _LEAST_SHARE * seen.seconds
     ]
-    return Table(
-        "The slowest operators, as the model is", ["operator", "time", "calls", "line"], rows
-    )
+    columns = ["operator", "time", "calls", "line"]
+    return Table("The slowest operators, as the model is", columns, rows)
 
 
 def _kinds(seen: Observation) -> str:

@@ -6,8 +6,6 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 import matplotlib.style
 from matplotlib import axis as mpl_axis
@@ -50,35 +48,22 @@ _WIDEST = 2.0
 # An axis spans at least this share of its values, so that noise does not look like a change.
 _NARROWEST = 0.15
 _LONGEST_LABEL = 90
-# The inches that one line of a label or a legend takes.
-_LINE_HEIGHT = 0.19
+_INCHES = (9, 3.4)
+# The characters in one line of a name.
+_ROW_WIDTH, _LEGEND_WIDTH = 40, 30
 
 
-@dataclass(frozen=True)
-class _Canvas:
-    inches: tuple[float, float]
-    # The characters in one line of a name.
-    label_width: int
-    legend: Literal["outside right upper", "outside upper left"]
-
-
-_WIDE = _Canvas((9, 3.4), 40, "outside right upper")
-# For a phone, where the wide one would shrink until its text could not be read.
-_NARROW = _Canvas((4.2, 3.4), 22, "outside upper left")
-
-
-def svg(plot: Plot, narrow: bool = False) -> str:
-    canvas = _NARROW if narrow else _WIDE
+def svg(plot: Plot) -> str:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=canvas.inches, layout="constrained")
+        figure = Figure(figsize=_INCHES, layout="constrained")
         axes = figure.subplots()
         if isinstance(plot, Chart):
-            _chart(figure, axes, plot, canvas)
+            _chart(figure, axes, plot)
         elif isinstance(plot, Bars):
-            _bars(figure, axes, plot, canvas)
+            _bars(figure, axes, plot)
         else:
-            _speedups(figure, axes, plot, canvas)
+            _speedups(figure, axes, plot)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type"]))
     return text.getvalue()
@@ -117,7 +102,7 @@ def _log_ticks(drawn: mpl_axis.Axis) -> None:
     drawn.set_minor_locator(ticker.NullLocator())
 
 
-def _chart(figure: Figure, axes: Axes, plot: Chart, canvas: _Canvas) -> None:
+def _chart(figure: Figure, axes: Axes, plot: Chart) -> None:
     axes.set(xscale="log" if plot.x.log else "linear", yscale="log" if plot.y.log else "linear")
     across = _scale(axes.xaxis, plot.x, (x for series in plot.series for x in series.x))
     up = _scale(axes.yaxis, plot.y, (y for series in plot.series for y in series.y))
@@ -146,19 +131,15 @@ def _chart(figure: Figure, axes: Axes, plot: Chart, canvas: _Canvas) -> None:
         elif (spare := (_NARROWEST * high - (high - low)) / 2) > 0:
             axes.set(**{"xlim" if drawn is axes.xaxis else "ylim": (low - spare, high + spare)})
     axes.grid()
-    _legend(figure, lines, [series.name for series in plot.series], canvas)
+    _legend(figure, lines, [series.name for series in plot.series])
 
 
-def _legend(figure: Figure, marks: Sequence[Artist], names: list[str], canvas: _Canvas) -> None:
-    labels = [_label(name, _WIDE.label_width if canvas is _NARROW else 30) for name in names]
-    if canvas is _NARROW:
-        lines = sum(label.count("\n") + 1 for label in labels)
-        figure.set_figheight(figure.get_figheight() + lines * _LINE_HEIGHT)
-    figure.legend(marks, labels, loc=canvas.legend)
+def _legend(figure: Figure, marks: Sequence[Artist], names: list[str]) -> None:
+    figure.legend(marks, [_label(name, _LEGEND_WIDTH) for name in names], loc="outside right upper")
 
 
-def _rows(figure: Figure, axes: Axes, names: list[str], height: float, canvas: _Canvas) -> None:
-    labels = [_label(name, canvas.label_width) for name in names]
+def _rows(figure: Figure, axes: Axes, names: list[str], height: float) -> None:
+    labels = [_label(name, _ROW_WIDTH) for name in names]
     tallest = max(label.count("\n") for label in labels)
     figure.set_figheight(0.7 + len(names) * max(height, 0.22 + 0.15 * tallest))
     axes.set_yticks(range(len(names)), labels)
@@ -167,7 +148,7 @@ def _rows(figure: Figure, axes: Axes, names: list[str], height: float, canvas: _
     axes.grid(axis="x")
 
 
-def _bars(figure: Figure, axes: Axes, plot: Bars, canvas: _Canvas) -> None:
+def _bars(figure: Figure, axes: Axes, plot: Bars) -> None:
     scale = _scale(axes.xaxis, plot.x, (x or 0 for group in plot.groups.values() for x in group))
     thickness, bars = 0.8 / len(plot.groups), []
     for index, (values, colour) in enumerate(zip(plot.groups.values(), _COLOURS, strict=False)):
@@ -175,11 +156,11 @@ def _bars(figure: Figure, axes: Axes, plot: Bars, canvas: _Canvas) -> None:
         bars.append(
             axes.barh(places, [(x or 0) / scale for x in values], thickness, color=colour)[0]
         )
-    _rows(figure, axes, plot.names, 0.15 * len(plot.groups), canvas)
-    _legend(figure, bars, list(plot.groups), canvas)
+    _rows(figure, axes, plot.names, 0.15 * len(plot.groups))
+    _legend(figure, bars, list(plot.groups))
 
 
-def _speedups(figure: Figure, axes: Axes, plot: Speedups, canvas: _Canvas) -> None:
+def _speedups(figure: Figure, axes: Axes, plot: Speedups) -> None:
     comparisons = [comparison for _, comparison in plot.rows]
     points = [1.0, *(comparison.speedup for comparison in comparisons)]
     ends = points + [end for c in comparisons for end in (c.low, c.high) if end]
@@ -195,12 +176,9 @@ def _speedups(figure: Figure, axes: Axes, plot: Speedups, canvas: _Canvas) -> No
             axes.plot([comparison.low, comparison.high], [row, row], color=colour, linewidth=2)
         fill = colour if comparison.launches > 1 else "white"
         axes.plot(comparison.speedup, row, "o", color=colour, markerfacecolor=fill)
-    _rows(figure, axes, [name for name, _ in plot.rows], 0.26, canvas)
+    _rows(figure, axes, [name for name, _ in plot.rows], 0.26)
     figures = axes.secondary_yaxis("right")
-    if canvas is _NARROW:
-        texts = [f"{comparison.speedup:.2f}x" for comparison in comparisons]
-    else:
-        texts = [phrases.speedup(vars(comparison)) for comparison in comparisons]
+    texts = [phrases.speedup(vars(comparison)) for comparison in comparisons]
     figures.set_ticks(range(len(comparisons)), texts)
     figures.tick_params(length=0)
     figures.spines["right"].set_visible(False)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from torchmedic.core.units import digits
-from torchmedic.records.run import Result, Run, Variant, format_knobs
+from torchmedic.records.run import Result, Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
 
@@ -36,10 +36,8 @@ def refused_for_its_text(run: Run) -> str:
     refused = [result for result in run.results if result.details.get("other_text")]
     if not refused:
         return ""
-    fixed = ["threads"] if run.options.get("threads") else []
-    knobs = Variant(refused[0].knobs).without(*fixed).knobs
     return (
-        f"{format_knobs(knobs)} is right within rounding, but was left out "
+        f"{phrases.own_knobs(run, refused[0])} is right within rounding, but was left out "
         "because it changes the text of your calls where two tokens all but tie, as they often do "
         "in bfloat16. --allow lossy accepts that. In a model loaded as float32 it is rare."
     )

@@ -13,11 +13,11 @@ from torchmedic.report.view import Heading, Plot, Table, View
 _ROOM = {0: 42, 760: 85, 1160: 130}
 
 
-def _picture(plot: Plot, narrow: bool = False) -> str:
+def _picture(plot: Plot) -> str:
     """An SVG that is shown as an image can hold no script, and no id that clashes."""
     from torchmedic.report.draw import svg  # matplotlib is slow to import
 
-    return "data:image/svg+xml;base64," + base64.b64encode(svg(plot, narrow).encode()).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(svg(plot).encode()).decode()
 
 
 def _stacks_below(table: Table) -> int | str:

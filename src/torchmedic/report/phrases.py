@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchmedic.core.units import digits, format_size, format_time
-from torchmedic.records.run import Finding, Result, Run
+from torchmedic.records.run import Finding, Result, Run, Variant, format_knobs
 from torchmedic.report.view import Table
 
 
@@ -53,9 +53,17 @@ def title(run: Run) -> str:
     return ", ".join(filter(None, parts))
 
 
-def listed(items: Sequence[str]) -> str:
-    """`a, b and c`."""
+def listed(items: Sequence[str], most: int | None = None) -> str:
+    """`a, b and c`, or `a, b and 3 more`."""
+    if most and items[most:]:
+        items = [*items[:most], f"{len(items) - most} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def own_knobs(run: Run, result: Result) -> str:
+    """Without those that every variant of the run has."""
+    fixed = ["threads"] if run.options.get("threads") else []
+    return format_knobs(Variant(result.knobs).without(*fixed).knobs)
 
 
 def findings(found: list[Finding], most: int = 6) -> Table:

@@ -164,10 +164,7 @@ def _kept_wide(run: Run) -> Table:
     by_precision = defaultdict(list)
     for name, precision in run.summary["scoring"].get("exceptions", {}).items():
         by_precision[precision].append(name or "the model")
-    for names in by_precision.values():
-        if names[_MOST_NAMES:]:
-            names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
-    rows = [[precision, phrases.listed(names)] for precision, names in by_precision.items()]
+    rows = [[kind, phrases.listed(names, _MOST_NAMES)] for kind, names in by_precision.items()]
     return Table("Layers kept in a wider type, the most harmful first", [], rows)
 
 

@@ -7,10 +7,10 @@ from torchmedic.core.units import format_time
 from torchmedic.records.run import Knobs, Run
 from torchmedic.report.causes import causes
 from torchmedic.report.program import models, rerun, time
-from torchmedic.report.program.training import step_estimate
+from torchmedic.report.program.time import step_estimate
 from torchmedic.report.view import Block, Step, Text, View, filled, section
 from torchmedic.report.views.doctor import checked, gain, headline, search, steps
-from torchmedic.report.views.doctor.outcome import adds_nothing
+from torchmedic.report.views.doctor.headline import adds_nothing
 
 Parts = dict[str, Run]
 

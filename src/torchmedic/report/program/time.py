@@ -1,4 +1,4 @@
-"""Where a recorded program's time goes: start-up, each model, and the rest by line."""
+"""Where a recorded program's time goes: start-up, each model, the rest by line, and a step."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ from torchmedic.core.units import format_size, format_time
 from torchmedic.records.run import Run
 from torchmedic.records.summary import Program
 from torchmedic.report import phrases
-from torchmedic.report.program.training import step_blocks
 from torchmedic.report.view import Block, Table, Text
 
 # Below this share of the time, no recipe can do much, and that is the first thing to know.
@@ -49,7 +48,7 @@ def blocks(run: Run) -> list[Block]:
     rows = [[name, format_time(s), f"{s / total:.0%}", detail] for name, s, detail in parts]
     notes = _autograd(program) + _side_by_side(run)
     title = f"The {format_time(total)} of {program['name']}, as recorded"
-    return [Table(title, [], rows), *step_blocks(run), Text("", notes)]
+    return [Table(title, [], rows), *_step_blocks(run), Text("", notes)]
 
 
 def memory(run: Run) -> list[str]:
@@ -108,3 +107,31 @@ def minor_share(run: Run) -> str:
         where = "The rest is spread over the code around the calls."
     whole = "working time" if program["stopped"] else "time"
     return f"{subject} {amount} of this program's {whole}. {where}"
+
+
+def _step_blocks(run: Run) -> list[Block]:
+    step = run.summary["program"].get("step")
+    if not step:
+        return []
+    parts = {name: sum(step[name].values()) for name in ("forward", "backward")}
+    parts["optimizer"] = step["optimizer"]
+    # An optimizer such as L-BFGS runs both passes within its step.
+    if sum(parts.values()) > step["seconds"]:
+        parts["optimizer"] = max(0.0, step["seconds"] - parts["forward"] - parts["backward"])
+    parts["the rest"] = max(0.0, step["seconds"] - sum(parts.values()))
+    rows = [[name, format_time(s), f"{s / step['seconds']:.0%}"] for name, s in parts.items()]
+    steps = phrases.count(step["count"], "training step")
+    return [Table(f"The {format_time(step['seconds'])} of a typical one of its {steps}", [], rows)]
+
+
+def step_estimate(run: Run) -> str:
+    program = run.summary["program"]
+    if not (step := program.get("step")):
+        return ""
+    before = format_time(step["seconds"])
+    if not (after := (program.get("estimate") or {}).get("step")):
+        return f"A training step takes {before}."
+    speed = f"{step['seconds'] / after:.2f}x as fast"
+    return (
+        f"By estimate, a whole training step is {speed}: {format_time(after)} in place of {before}."
+    )

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from torchmedic.records.run import Finding, Result, Run, Variant, format_knobs
+from torchmedic.records.run import Finding, Result, Run, format_knobs
 from torchmedic.records.scores import format_score
 from torchmedic.report import phrases
 from torchmedic.report.coverage import describe_coverage
@@ -53,13 +53,12 @@ def _scores(run: Run) -> list[str]:
 
 def _conclusion(run: Run) -> str:
     judged = [result for result in run.results if result.status == "ok"]
-    text = "" if run.complete else "The run ended early. "
     if run.findings:
-        rules = [finding.rule for finding in run.findings]
-        counts = ", ".join(f"{rules.count(rule)} {rule}" for rule in dict.fromkeys(rules))
-        return f"{text}{phrases.count(len(rules), 'finding')}: {counts}."
+        rules = Counter(finding.rule for finding in run.findings)
+        counts = ", ".join(f"{count} {rule}" for rule, count in rules.items())
+        return f"{phrases.count(rules.total(), 'finding')}: {counts}."
     if run.summary.get("coverage", {}).get("unverified"):
-        return f"{text}Not verified: comparing this model's outputs proves nothing."
+        return "Not verified: comparing this model's outputs proves nothing."
     if run.summary.get("recipe"):
         holds = judged and len(judged) == len(run.results)
         verdict = "still gives right results" if holds else "could not be verified"
@@ -69,7 +68,7 @@ def _conclusion(run: Run) -> str:
                 verdict += ", but on too few samples to trust that"
         if holds and any(result.details.get("changes_answers") for result in judged):
             verdict += ", which are not the answers of the model as it is"
-        return f"{text}The recipe {run.summary['recipe']} {verdict}."
+        return f"The recipe {run.summary['recipe']} {verdict}."
     what = phrases.count(len(judged), "variant")
     if run.summary.get("sweep"):
         # On a cluster, a variant has a result from each host.
@@ -79,12 +78,11 @@ def _conclusion(run: Run) -> str:
         most, what = max(tried.values(), default=0), phrases.count(len(tried), "variant")
         what = f"{phrases.count(most, 'configuration')} under {what}"
     rest = len(run.results) - len(judged)
-    return f"{text}No wrong result in {what}{f'; {rest} more could not run' if rest else ''}."
+    return f"No wrong result in {what}{f'; {rest} more could not run' if rest else ''}."
 
 
 def _label(run: Run, result: Result) -> str:
-    fixed = ["threads"] if run.options.get("threads") else []
-    label = format_knobs(Variant(result.knobs).without(*fixed).knobs)
+    label = phrases.own_knobs(run, result)
     label += f" on {result.host}" if len(run.summary.get("hosts", ())) > 1 else ""
     by_hand = result.details.get("raw") and "layout" in result.knobs
     return f"{label}, set by hand" if by_hand else label
@@ -103,9 +101,8 @@ def _verdict(run: Run, result: Result) -> str:
         return "not verified"
     if score := result.details.get("score"):
         verdict = "scores" if result.details["passed"] else "LOW SCORE:"
-        return (
-            f"{verdict} {format_score(score['mean'])}{', from too few' if score['needed'] else ''}"
-        )
+        doubt = ", from too few" if score["needed"] else ""
+        return f"{verdict} {format_score(score['mean'])}{doubt}"
     words = {"crashed": "CRASHED", "timeout": "HUNG", "failed": "raised", "skipped": "skipped"}
     probes = result.details.get("probes", [])
     amplified = any(float(probe["error"]) > probe["allowed"] for probe in probes)

@@ -8,11 +8,9 @@ from torchmedic.report.view import Table, View
 def view(run: Run) -> View:
     machine, torch = run.machine, run.summary["torch"]
     quota = f"a cgroup quota of {machine['cpu_quota']:g}" if machine["cpu_quota"] else "no quota"
+    usable = f"{machine['affinity']} in the affinity mask and {quota}"
     rows = [
-        [
-            "cores",
-            f"{machine['cores']}, with {machine['affinity']} in the affinity mask and {quota}",
-        ],
+        ["cores", f"{machine['cores']}, with {usable}"],
         ["memory", format_size(machine["memory"])],
         ["huge pages", machine["hugepages"] or "none"],
         ["system", machine["system"]],
@@ -26,8 +24,6 @@ def view(run: Run) -> View:
     blocks = [
         Table("", [], rows),
         Table("Environment", [], [list(item) for item in machine["environment"].items()]),
-        Table(
-            "Unavailable", [], [list(item) for item in sorted(run.summary["unavailable"].items())]
-        ),
+        Table("Unavailable", [], sorted(map(list, run.summary["unavailable"].items()))),
     ]
     return View(f"torchmedic {machine['torchmedic']}", machine["cpu"], [*blocks])

@@ -4,15 +4,7 @@ from torchmedic.catalog.studies.denormals import SUBNORMAL
 from torchmedic.core.units import format_time
 from torchmedic.records.run import Run
 from torchmedic.report.view import Block
-from torchmedic.report.views.bench.rows import (
-    COMPARED,
-    VARIANT,
-    Column,
-    Row,
-    metric,
-    speedup,
-    table,
-)
+from torchmedic.report.views.bench.rows import COMPARED, VARIANT, Row, detail, metric, table
 
 # Where a CPU has the penalty it is many times the work itself, so less than this is none.
 _PENALTY = 1.25
@@ -29,7 +21,7 @@ def _conclusion(rows: list[Row]) -> str:
     if not flushed:
         return "The cost of subnormal weights was not measured."
     figures = " and ".join(
-        f"{speedup(row)} with oneDNN {row.result.knobs['onednn']}" for row, _ in flushed
+        f"{row.speedup} with oneDNN {row.result.knobs['onednn']}" for row, _ in flushed
     )
     if any((comparison.low or 0) > _PENALTY for _, comparison in flushed):
         finding = "This CPU pays for subnormal weights"
@@ -47,9 +39,10 @@ def _profile(row: Row) -> str:
 
 def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
     times = [VARIANT, metric("mean", "latency_mean"), *COMPARED, metric("output_max", "output_max")]
-    kernel: Column = ("kernel", lambda row: row.result.details.get("kernel") or "-")
     return _conclusion(rows), [
         table("Time", rows, times),
-        table("Kernels", rows, [VARIANT, kernel, metric("heap peak", "heap_peak")]),
+        table(
+            "Kernels", rows, [VARIANT, detail("kernel", "kernel"), metric("heap peak", "heap_peak")]
+        ),
         table("Profile of one call", rows, [VARIANT, ("most time in", _profile)]),
     ]

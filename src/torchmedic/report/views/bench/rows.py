@@ -22,6 +22,10 @@ class Row:
     def ok(self) -> bool:
         return self.result.status == "ok"
 
+    @property
+    def speedup(self) -> str:
+        return phrases.speedup(vars(self.comparison)) if self.comparison else "-"
+
 
 Column = tuple[str, Callable[[Row], str]]
 
@@ -52,8 +56,8 @@ def error(heading: str, name: str = "error") -> Column:
     return heading, lambda row: phrases.error(row.result.value(name))
 
 
-def speedup(row: Row) -> str:
-    return phrases.speedup(vars(row.comparison)) if row.comparison else "-"
+def detail(heading: str, name: str) -> Column:
+    return heading, lambda row: row.result.details.get(name) or "-"
 
 
 def _verdict(row: Row) -> str:
@@ -63,7 +67,7 @@ def _verdict(row: Row) -> str:
 
 
 VARIANT: Column = ("variant", lambda row: row.variant)
-COMPARED: list[Column] = [("speed-up", speedup), ("verdict", _verdict)]
+COMPARED: list[Column] = [("speed-up", lambda row: row.speedup), ("verdict", _verdict)]
 
 
 def table(title: str, rows: Sequence[Row], columns: Sequence[Column]) -> Table:

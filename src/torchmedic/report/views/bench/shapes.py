@@ -1,26 +1,16 @@
 """The shapes study."""
 
 import statistics
-from collections.abc import Sequence
 
-from torchmedic.core.units import MIB, format_size
+from torchmedic.core.units import format_size
+from torchmedic.records.noise import levels_off
 from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
-from torchmedic.report.views.bench.rows import COMPARED, VARIANT, Row, error, metric, speedup, table
+from torchmedic.report.views.bench.rows import COMPARED, VARIANT, Row, error, metric, table
 from torchmedic.workloads.buckets import padded_size
 
 _EVERY = 100
-# Fewer requests say nothing of a trend.
-_LEAST_REQUESTS = 30
-
-
-def levels_off(growth: Sequence[int]) -> bool | None:
-    """Whether the last third of the requests raised the highest reading by at most 5%."""
-    if len(growth) < _LEAST_REQUESTS:
-        return None
-    before = max(growth[: 2 * len(growth) // 3])
-    return max(growth) - before <= max(0.05 * before, 2 * MIB)
 
 
 def _growth(row: Row) -> list[int]:
@@ -29,14 +19,14 @@ def _growth(row: Row) -> list[int]:
 
 
 def _heights(heights: list[int], rows: list[Row]) -> Table:
+    import numpy  # slow to import
+
     schemes = dict.fromkeys(
         str(r.result.knobs["bucket"]) for r in rows if "bucket" in r.result.knobs
     )
     lines = []
     for scheme in ("off", *schemes):
         sizes = [padded_size(height, scheme) for height in heights]
-        import numpy  # slow to import
-
         figures = [statistics.fmean(sizes), *map(float, numpy.percentile(sizes, [50, 95]))]
         lines.append(
             [
@@ -62,7 +52,7 @@ def _conclusion(rows: list[Row], served: int) -> str:
     subject = "Memory" if first.variant == "baseline" else f"Under {first.variant}, memory"
     text = (
         f"{subject} grows by {phrases.metric(first.result, 'rss_growth')} over "
-        f"{phrases.count(served, 'request')}{trend[levels_off(_growth(first))]}."
+        f"{phrases.count(served, 'request')}{trend[levels_off(_growth(first), 0)]}."
     )
     if others:
         best = min(others, key=lambda row: row.result.value("rss_growth") or 0)
@@ -70,7 +60,7 @@ def _conclusion(rows: list[Row], served: int) -> str:
         text += (
             f" {'It grows least' if less else 'No variant grows less; the nearest is'} with "
             f"{best.variant}: {phrases.metric(best.result, 'rss_growth')}"
-            f"{f', at {speedup(best)} the speed' if best.comparison else ''}."
+            f"{f', at {best.speedup} the speed' if best.comparison else ''}."
         )
     return text
 
@@ -82,7 +72,7 @@ def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
     words = {True: "yes", False: "no", None: "-"}
     memory = [VARIANT, metric("initial", "rss_initial"), metric("total growth", "rss_growth")]
     memory.append(metric("live at the end", "live_growth"))
-    memory.append(("levels off", lambda row: words[levels_off(_growth(row))]))
+    memory.append(("levels off", lambda row: words[levels_off(_growth(row), 0)]))
     notes = ["Total growth is the peak, which comes during a request, less the initial memory."]
     if served < asked:
         notes.append(f"--budget shortened --n from {asked} to {served}.")

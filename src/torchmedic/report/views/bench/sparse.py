@@ -7,7 +7,7 @@ from torchmedic.core.units import digits, format_size
 from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.view import Block, Table, Text
-from torchmedic.report.views.bench.rows import COMPARED, Column, Row, error, metric, table
+from torchmedic.report.views.bench.rows import COMPARED, Column, Row, detail, error, metric, table
 
 
 def break_even(points: Sequence[tuple[float, float]]) -> str:
@@ -88,7 +88,7 @@ def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
     name: Column = ("variant", _name)
     memory = [name, ("storage_bytes", _storage), metric("building", "build_heap_peak")]
     memory += [metric("multiplying", "heap_peak"), metric("Massif", "massif_peak")]
-    memory.append(("made dense", lambda row: row.result.details.get("fallback") or "-"))
+    memory.append(detail("made dense", "fallback"))
     times = [name, metric("build", "build_time"), metric("product", "latency_mean"), *COMPARED]
     done, break_evens = [row for row in rows if row.ok], _break_evens(rows)
     params = done[0].result.params

@@ -6,16 +6,7 @@ from torchmedic.records.run import Run
 from torchmedic.report import phrases
 from torchmedic.report.generation import speed_blocks
 from torchmedic.report.view import Block, Text
-from torchmedic.report.views.bench.rows import (
-    COMPARED,
-    VARIANT,
-    Column,
-    Row,
-    error,
-    metric,
-    speedup,
-    table,
-)
+from torchmedic.report.views.bench.rows import COMPARED, VARIANT, Row, detail, error, metric, table
 
 _MOST_SENTENCES = 4
 _WORDS = {"same": "the same", "inconclusive": "undecided"}
@@ -26,7 +17,7 @@ def _sentence(variant: str, rows: list[Row], baseline: str, several: bool) -> st
     if not several:
         verdict = {"faster": "faster than", "slower": "slower than", "same": "as fast as"}
         told = verdict.get(compared[0].verdict, "not clearly faster or slower than")
-        return f"{variant} is {told} {baseline}: {speedup(rows[0])}."
+        return f"{variant} is {told} {baseline}: {rows[0].speedup}."
     counts = Counter(comparison.verdict for comparison in compared).most_common()
     told = ", ".join(f"{_WORDS.get(verdict, verdict)} in {count}" for verdict, count in counts)
     ratios = [comparison.speedup for comparison in compared]
@@ -77,24 +68,19 @@ def _memory_note(rows: list[Row]) -> list[str]:
 
 
 def report(run: Run, rows: list[Row]) -> tuple[str, list[Block]]:
-    times: list[Column] = [VARIANT, metric("mean", "latency_mean"), *COMPARED]
+    times = [VARIANT, metric("mean", "latency_mean"), *COMPARED]
     rates = [metric("rate", "flop_rate"), metric("rate", "byte_rate")]
-    heap, errors = (
-        metric("heap peak", "heap_peak"),
-        [error("error"), error("gradients", "gradient_error")],
-    )
+    heap = metric("heap peak", "heap_peak")
+    errors = [error("error"), error("gradients", "gradient_error")]
     blocks: list[Block]
     if run.summary.get("study") == "conv-layouts":
         outputs = [VARIANT, ("output strides", _strides), ("channels-last", _channels_last)]
-        blocks = [
-            table("Time", rows, [*times, heap]),
-            table("Results", rows, [*outputs, *errors]),
-        ]
+        blocks = [table("Time", rows, [*times, heap]), table("Results", rows, outputs + errors)]
     elif any(row.result.details["method"] == "fresh" for row in rows):
         times[2:2] = [metric("p50", "latency_p50"), metric("p95", "latency_p95")]
         memory = [VARIANT, metric("initial", "rss_initial"), metric("growth", "rss_growth")]
         memory += [metric("set-up", "setup_time"), metric("first call", "warmup_time")]
-        memory.append(("torch", lambda row: row.result.details.get("torch", "-")))
+        memory.append(detail("torch", "torch"))
         blocks = [table("Time", rows, times + errors), table("Memory and start", rows, memory)]
     else:
         blocks = [table("", rows, [*times, *rates, heap, *errors])]

@@ -6,12 +6,11 @@ from torchmedic.report.coverage import explain_coverage
 from torchmedic.report.scores import score_method
 from torchmedic.report.view import Block, Text
 from torchmedic.report.views.doctor.headline import assurance
-from torchmedic.report.views.doctor.load import describe_gradients
 
 
 def blocks(run: Run) -> list[Block]:
     lines = explain_coverage(run)
-    lines[1:1] = _errors(run) + describe_gradients(run)
+    lines[1:1] = _errors(run) + _gradients(run)
     lines += score_method(run)
     said_above = assurance(run)
     return [Text("", lines + [note for note in run.notes if note not in said_above])]
@@ -32,3 +31,18 @@ def _errors(run: Run) -> list[str]:
     if not errors:
         return []
     return [f"The worst error, relative to the largest output, is {phrases.listed(errors)}."]
+
+
+def _gradients(run: Run) -> list[str]:
+    summary = run.summary
+    check = summary.get("gate") or summary.get("baseline_gate")
+    if not (summary.get("train") and check):
+        return []
+    error = run.result(check).value("gradient_error")
+    if error is None:
+        return ["No module's gradients could be compared."]
+    side = "with the recipe" if summary.get("gate") else "as the model is"
+    return [
+        "Each module's gradients were compared with float64, on the first two inputs. The worst "
+        f"error is {phrases.error(error)} {side}."
+    ]

@@ -7,8 +7,7 @@ from torchmedic.report import phrases
 from torchmedic.report.generation import speed_blocks
 from torchmedic.report.scores import trade_blocks
 from torchmedic.report.view import Block, Table, Text
-from torchmedic.report.views.doctor.load import describe_load
-from torchmedic.report.views.doctor.outcome import outcome_of, server_setup
+from torchmedic.report.views.doctor.headline import outcome_of, server_setup
 
 # The layers that one row of exceptions names. The recipe has them all.
 _MOST_NAMES = 4
@@ -19,20 +18,21 @@ _EXCEPTIONS = [
 
 
 def blocks(run: Run) -> list[Block]:
-    before, after, timing = outcome_of(run)
-    serves = "workers" in run.summary
-    figures = _serving(run, before, after) if serves else _figures(run, before, after)
-    method = describe_load(run)
+    _, after, timing = outcome = outcome_of(run)
+    sides = outcome.sides
+    figures = (
+        _serving(run, list(sides.items())) if "workers" in run.summary else _figures(run, sides)
+    )
+    method = _load(run)
     if timing:
         pairs = phrases.count(timing.launches, "pair")
         kind = "forked processes" if after.details.get("forked") else "processes"
         method.append(f"Before and after took turns on the same requests, in {pairs} of {kind}.")
-    sides = {"before": before} if after is before else {"before": before, "after": after}
     return [figures, *speed_blocks(sides), Text("", method), _recipe(run), *trade_blocks(run)]
 
 
-def _figures(run: Run, before: Result, after: Result) -> Table:
-    sides = {"before": before} if after is before else {"before": before, "after": after}
+def _figures(run: Run, sides: dict[str, Result]) -> Table:
+    before = sides["before"]
     served = run.result(before.details["memory_result"]).value("requests") or 0
     trains = run.summary.get("train")
     names = {
@@ -50,9 +50,8 @@ def _figures(run: Run, before: Result, after: Result) -> Table:
     return Table("", ["", *names.values()], rows)
 
 
-def _serving(run: Run, before: Result, after: Result) -> Table:
+def _serving(run: Run, sides: list[tuple[str, Result]]) -> Table:
     """The confirmed sides, and then the other set-ups from their one launch."""
-    sides = [("before", before)] + ([] if after is before else [("after", after)])
     shown = [(result.knobs, result.params) for _, result in sides]
     for result in map(run.result, run.summary.get("splits", [])):
         if result.status == "ok" and (result.knobs, result.params) not in shown:
@@ -75,10 +74,8 @@ def _recipe(run: Run) -> Table:
     rows = [[f"{name}={value}", _effect(name)] for name, value in run.recipe["knobs"].items()]
     for key, value, what in _EXCEPTIONS:
         names = [name for name, layer in run.recipe["layers"].items() if layer.get(key) == value]
-        if names[_MOST_NAMES:]:
-            names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
         if names:
-            rows.append([what, phrases.listed(names)])
+            rows.append([what, phrases.listed(names, _MOST_NAMES)])
     return Table("The recipe", [], rows)
 
 
@@ -86,3 +83,19 @@ def _effect(name: str) -> str:
     """The first sentence of the knob's page. A later release may have saved a knob of its own."""
     knob = all_knobs().get(name)
     return " ".join(knob.doc.partition("\n\n")[0].split()) if knob else ""
+
+
+def _load(run: Run) -> list[str]:
+    summary = run.summary
+    if summary.get("train"):
+        return [
+            "A step here is a forward and a backward pass, without the optimizer. The profile "
+            "covers the forward pass."
+        ]
+    if "callers" not in summary:
+        return []
+    at_once = summary["at_once"]
+    text = f"The model was called from {summary['callers']} threads"
+    if at_once == 1:
+        return [f"{text}, one call at a time."]
+    return [f"{text}, {at_once} calls at a time. A latency includes the wait for a core."]

@@ -1,18 +1,52 @@
-"""The first lines of the doctor's report: what was gained, and how far that was checked."""
+"""The two sides that the doctor confirmed, and the first lines of its report on them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.core.units import format_size, format_time
 from torchmedic.records import noise
 from torchmedic.records.goal import Goal, saving
-from torchmedic.records.run import Result, Run, format_knobs
+from torchmedic.records.run import Comparison, Result, Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.coverage import summarise_coverage
 from torchmedic.report.generation import refused_for_its_text, same_tokens
 from torchmedic.report.scores import score_sentence
-from torchmedic.report.views.doctor.outcome import adds_nothing, outcome_of, server_setup
 
 _AS_IT_IS = "the recipe changes nothing"
+
+
+class Outcome(NamedTuple):
+    """With an empty recipe, `after` is `before` and there is no `timing`."""
+
+    before: Result
+    after: Result
+    timing: Comparison | None
+
+    @property
+    def sides(self) -> dict[str, Result]:
+        return {"before": self.before} | (
+            {} if self.after is self.before else {"after": self.after}
+        )
+
+
+def outcome_of(run: Run) -> Outcome:
+    assert run.recipe is not None
+    before, after = run.result(run.recipe["baseline"]), run.result(run.recipe["candidate"])
+    return Outcome(before, after, None if after is before else run.comparison(after.id))
+
+
+def adds_nothing(run: Run) -> bool:
+    """Whether the recipe is what `torchmedic run` does without one, at the threads it was given."""
+    recipe = run.recipe or {"knobs": {}}
+    given = {"threads": run.options.get("threads")}
+    knobs = dict(recipe["knobs"].items() - given.items())
+    return knobs == DEFAULTS and not recipe["layers"]
+
+
+def server_setup(run: Run, result: Result) -> str:
+    threads = int(result.knobs.get("threads", run.summary["threads"]))
+    workers = phrases.count(result.params["workers"], "worker")
+    return f"{workers} of {phrases.count(threads, 'thread')}"
 
 
 def conclusion(run: Run) -> str:

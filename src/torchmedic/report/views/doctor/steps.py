@@ -2,14 +2,14 @@
 
 import shlex
 
-from torchmedic.catalog.knobs import all_knobs
+from torchmedic.catalog.knobs import active, all_knobs
 from torchmedic.records.run import Finding, Knobs, Run, format_knobs
 from torchmedic.report import phrases
 from torchmedic.report.generation import refused_for_its_text
 from torchmedic.report.prospects import prospects
 from torchmedic.report.scores import suggested_flags
 from torchmedic.report.view import Block, Step, Steps, Text
-from torchmedic.report.views.doctor.outcome import adds_nothing, outcome_of, server_setup
+from torchmedic.report.views.doctor.headline import adds_nothing, outcome_of, server_setup
 from torchmedic.report.views.doctor.search import describe_gain
 
 NEEDS_NO_RECIPE = "Start your command through torchmedic. It needs no edit, and no recipe:"
@@ -45,17 +45,13 @@ def _delivery_steps(run: Run, knobs: Knobs) -> list[Step]:
         optimize = Step("Or, in your code:", ["model = torchmedic.optimize(model)"])
         return [Step(NEEDS_NO_RECIPE, ["torchmedic run -- python your_script.py"], optimize)]
     path, found = str(run.summary["recipe"]), []
-    if knobs.keys() - _process_settings(knobs).keys():
+    process = active(knobs, process=True)
+    if knobs.keys() - process.keys():
         code = ["import torchmedic", f"model = torchmedic.apply(model, {path!r})"]
         found.append(Step("In your code, apply the recipe once the model is loaded:", code))
     if run.summary["environment"]:
-        found.append(_start_step(run, knobs, path))
+        found.append(_start_step(run, process, path))
     return found
-
-
-def _process_settings(knobs: Knobs) -> Knobs:
-    known = all_knobs()
-    return {name: value for name, value in knobs.items() if name in known and known[name].process}
 
 
 def _install_steps(knobs: Knobs) -> list[Step]:
@@ -67,18 +63,14 @@ def _install_steps(knobs: Knobs) -> list[Step]:
     ]
 
 
-def _start_step(run: Run, knobs: Knobs, path: str) -> Step:
-    names = phrases.listed([f"{name}={value}" for name, value in _process_settings(knobs).items()])
-    variables = [f"{name}={shlex.quote(text)}" for name, text in run.summary["environment"].items()]
+def _start_step(run: Run, process: Knobs, path: str) -> Step:
+    names = phrases.listed([f"{name}={value}" for name, value in process.items()])
+    variables = [f"ENV {k}={shlex.quote(text)}" for k, text in run.summary["environment"].items()]
     return Step(
         f"Start your program through torchmedic, since {names} must be set before Python starts:",
         [f"torchmedic run {shlex.quote(path)} -- python your_script.py"],
-        Step("In a Dockerfile, this can take the place of that command:", _env_lines(variables)),
+        Step("In a Dockerfile, this can take the place of that command:", variables),
     )
-
-
-def _env_lines(variables: list[str]) -> list[str]:
-    return [f"ENV {variable}" for variable in variables]
 
 
 def edits(run: Run) -> list[Finding]:

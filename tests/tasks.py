@@ -7,13 +7,13 @@ from pathlib import Path
 
 from fakes import FakeLauncher
 
-from torchmedic.commands.bench import try_case
 from torchmedic.commands.doctor_cluster import _tune
 from torchmedic.core.errors import TorchmedicError
+from torchmedic.engine.bench.cases import try_case
 from torchmedic.engine.cluster import host
-from torchmedic.engine.cluster.sweep import _sweep
-from torchmedic.engine.verify import sweep
+from torchmedic.engine.cluster.tasks import _sweep
 from torchmedic.engine.verify.repro import free_name
+from torchmedic.engine.verify.sweep import Sweeper
 from torchmedic.workloads.workload import Workload, target_file
 
 
@@ -61,17 +61,16 @@ def read(workload, session):
 def fake_sweep(*arguments):
     """The real sweep over workers that find one fault, whose script holds their first seed."""
 
-    def run_slice(accuracy, seeds, seconds, variants, hang):
-        tally = {"knobs": {}, "tried": 10, "raised": {}, "problem": None}
+    def try_seeds(sweeper, session, seeds, seconds):
+        sweeper.tallies["baseline"].tried = 10
         failure = {"rule": "wrong-result", "knobs": {}, "seed": seeds[0], "error": 0.5}
-        failure["allowed"] = 1e-4
-        return {"variants": [tally], "failures": [failure]}
+        sweeper.failures.append(failure | {"allowed": 1e-4})
 
-    def reduce(session, operator, finding, group, deadline, hang, repro):
+    def reduce(sweeper, session, finding, group, seconds, repro):
         (path := free_name(repro, "fault")).write_text(str(group[0]["seed"]))
         finding.evidence["repro"] = str(path)
 
-    sweep.run_slice, sweep._reduce = run_slice, reduce
+    Sweeper.try_seeds, Sweeper._reduce = try_seeds, reduce
     return _sweep(*arguments)
 
 
@@ -88,6 +87,6 @@ def fake_doctor(workload, order, session):
     return _tune(workload, order, _fake_workers(session))
 
 
-def fake_case(session, case, seconds):
+def fake_case(case, session):
     platform.node = lambda: f"worker {os.getppid()}"
-    return try_case(_fake_workers(session), case, seconds)
+    return try_case(case, _fake_workers(session))

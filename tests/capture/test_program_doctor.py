@@ -13,8 +13,8 @@ from torchmedic.commands.doctor_program import tune_program
 from torchmedic.commands.tuning import DoctorOptions
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program import timeline
-from torchmedic.engine.program.estimate import estimate
 from torchmedic.engine.program.replays import check_samples
+from torchmedic.engine.program.timeline import estimate
 from torchmedic.records.goal import Goal
 from torchmedic.records.observation import Cure, Observation, OperatorProfile
 from torchmedic.records.program import Mixing, Replays

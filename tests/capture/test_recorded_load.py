@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from torchmedic.commands.program import measure_each, recorded
-from torchmedic.engine.program.callers import Load, load_of
-from torchmedic.engine.program.steps import typical_step
+from torchmedic.engine.program.timeline import typical_step
+from torchmedic.engine.program.usage import Load, load_of
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
 from torchmedic.records.recording import (

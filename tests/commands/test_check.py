@@ -20,13 +20,11 @@ from torchmedic.engine.processes import process
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
-from torchmedic.engine.verify.accuracy import AccuracyCheck
 from torchmedic.engine.verify.repro import Reducer
 from torchmedic.engine.verify.shrink import shrink
-from torchmedic.engine.verify.sweep import run_slice
+from torchmedic.engine.verify.sweep import Sweeper
 from torchmedic.records.case import describe
 from torchmedic.records.channel import Channel
-from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.run import Variant
 from torchmedic.records.runfile import load_run
 from torchmedic.report.assemble import view_of
@@ -159,8 +157,8 @@ def timeouts_only_for_hangs(monkeypatch):
 
 
 def test_a_real_hang_names_its_module(timeouts_only_for_hangs):
-    with Session("check", parse_settings(threads=1)) as session:
-        accuracy = prepare(session, Workload(f"{PLANTED}:hang", raw=True), None, patient=True)
+    with Session("check", parse_settings(threads=1, timeout="10m")) as session:
+        accuracy = prepare(session, Workload(f"{PLANTED}:hang", raw=True), None)
         accuracy.report(accuracy.judge(Variant({"threads": 1, "layout": "channels_last"})))
     [finding] = session.run.findings
     assert (finding.rule, finding.module, finding.evidence["hang"]) == ("kernel-crash", "1", True)
@@ -235,10 +233,11 @@ def test_shrinking_keeps_tied_sizes_valid_and_what_the_fault_needs():
     assert describe(steps[-1]) == "conv2d(<1x2x1x1>, <2x1x1x1>, None, (1, 2), 2)"
 
 
-def sweep_slice(seeds, variants):
+def swept(seeds, variants):
+    sweeper = Sweeper(get_operator("softmax").workload({}), variants, 2e-2, grad=False, hang=10)
     with inprocess.session() as session:
-        accuracy = AccuracyCheck(session, get_operator("softmax").workload({}), ModelInfo(), [])
-        return run_slice(accuracy, seeds, 1000, variants, hang=10)
+        sweeper.try_seeds(session, seeds, 1000)
+    return sweeper
 
 
 @pytest.fixture
@@ -255,8 +254,8 @@ def faulty_softmax(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "softmax", softmax)
 
 
-def test_a_slice_carries_on_after_a_crash_and_finds_each_planted_seed(in_process, faulty_softmax):
-    found = sweep_slice([0, 120], [{}, {"layout": "channels_last"}])
+def test_a_sweep_carries_on_after_a_crash_and_finds_each_planted_seed(in_process, faulty_softmax):
+    found = swept(range(120), [{}, {"layout": "channels_last"}])
     shapes = {seed: get_operator("softmax").sample(Random(seed))["input"] for seed in range(120)}
     rules = {2: "kernel-crash", 3: "wrong-result"}
     planted_at = {
@@ -265,9 +264,9 @@ def test_a_slice_carries_on_after_a_crash_and_finds_each_planted_seed(in_process
         if len(shape) == 4 and shape[1] in rules and shape[2:] != [1, 1]
     }
     assert set(planted_at.values()) == set(rules.values())
-    assert {failure["seed"]: failure["rule"] for failure in found["failures"]} == planted_at
+    assert {failure["seed"]: failure["rule"] for failure in found.failures} == planted_at
     maps = sum(len(shape) > 3 for shape in shapes.values())
-    assert [variant["tried"] for variant in found["variants"]] == [120, maps]
+    assert [tally.tried for tally in found.tallies.values()] == [120, maps]
 
 
 def test_a_sweep_groups_and_shrinks_its_failures(in_process, faulty_softmax, monkeypatch, report):
@@ -330,9 +329,9 @@ def test_a_sweep_believes_a_hang_only_if_it_recurs(in_process, monkeypatch, sile
         worker.notes = {"tally": {"done": stop - start, "failures": [], "raised": []}}
 
     monkeypatch.setattr(inprocess.Worker, "receive", receive)
-    found = sweep_slice([0, 6], [{}])
-    assert [failure["seed"] for failure in found["failures"] if failure["hang"]] == hangs
-    assert found["variants"][0]["tried"] == 6
+    found = swept(range(6), [{}])
+    assert [failure["seed"] for failure in found.failures if failure["hang"]] == hangs
+    assert found.tallies["baseline"].tried == 6
 
 
 def test_a_wrong_backward_kernel_is_cut_down_to_its_operator(in_process, monkeypatch):

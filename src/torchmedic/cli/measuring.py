@@ -9,13 +9,38 @@ from typing import Annotated, Any
 import typer
 
 from torchmedic.catalog.studies import Option, Study, all_studies, flag_of
-from torchmedic.cli.options import Metric, MinScore, option, switch
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.records.run import Run
 from torchmedic.workloads.workload import TARGET_FORMS
 
 _Measure = Callable[..., Run]
 _Command = Callable[..., None]
+
+
+def flag(name: str, metavar: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, show_default=False)
+
+
+def option(name: str, metavar: str, help: str, kind: Any = str) -> Any:
+    """The annotation of a flag that may be left out."""
+    return Annotated[kind | None, flag(name, metavar, help)]
+
+
+def switch(name: str, help: str) -> Any:
+    return Annotated[bool | None, typer.Option(name, help=help)]
+
+
+Metric = Annotated[
+    str | None,
+    flag(
+        "--metric",
+        "NAME",
+        "Judge a loss on real inputs by cosine, agreement, tokens, boxes, ranking or file.py:name.",
+    ),
+]
+MinScore = Annotated[
+    float | None, flag("--min-score", "SCORE", "The least score to accept; 1 is full agreement.")
+]
 Target = Annotated[
     str,
     typer.Argument(metavar="TARGET", help=f"{TARGET_FORMS}. Or, after --, your own command."),

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from torchmedic.cli.measuring import run_and_report
-from torchmedic.cli.options import Metric, MinScore, flag
+from torchmedic.cli.measuring import Metric, MinScore, flag, run_and_report
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.extras import require_doctor_extra
 

@@ -53,7 +53,7 @@ class _Lines(_Asking):
     announce = stage
 
 
-class _Log(_Asking):
+class _Log(_Asking, logging.Handler):
     """Under --verbose, stages go between the decisions, each with its time."""
 
     def stage(self, text: str) -> None:
@@ -61,18 +61,9 @@ class _Log(_Asking):
 
     announce = stage
 
-
-class _LogFormat(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return f"{record.relativeCreated / 1000:6.1f} s  {printable(record.getMessage())}"
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LogFormat())
-    logger = logging.getLogger("torchmedic")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"{record.relativeCreated / 1000:6.1f} s  {printable(record.getMessage())}"
+        print(line, file=sys.stderr, flush=True)
 
 
 class _Live(_Asking):
@@ -102,11 +93,11 @@ class _Live(_Asking):
 @contextmanager
 def progress(verbose: bool = False) -> Iterator[None]:
     live = sys.stderr.isatty() and not verbose
-    if verbose:
-        _log_to_stderr()
-        token = listener.set(_Log())
-    else:
-        token = listener.set(_Live() if live else _Lines())
+    shown = _Log() if verbose else _Live() if live else _Lines()
+    if isinstance(shown, _Log):
+        logging.getLogger("torchmedic").addHandler(shown)
+        logging.getLogger("torchmedic").setLevel(logging.INFO)
+    token = listener.set(shown)
     try:
         yield
     finally:

@@ -11,19 +11,19 @@ from torchmedic.catalog.studies import Study, all_studies, flag_of
 from torchmedic.commands import program
 from torchmedic.commands.outputs import open_session
 from torchmedic.core.errors import TorchmedicError, unknown
-from torchmedic.engine.bench import axes, massif
-from torchmedic.engine.bench.cases import measure_case
+from torchmedic.engine.bench import axes
+from torchmedic.engine.bench.cases import try_case
 from torchmedic.engine.bench.experiment import load_experiment
+from torchmedic.engine.bench.sparse import require_valgrind
 from torchmedic.engine.brackets import settle_brackets
-from torchmedic.engine.cluster.bench import on_hosts
-from torchmedic.engine.processes.process import Failure
+from torchmedic.engine.cluster.tasks import on_hosts
 from torchmedic.engine.program.command import Command, checked_words, is_command
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, Settings, check_outputs, parse_settings
 from torchmedic.engine.workloads import user_workload
 from torchmedic.records.bench_case import BenchCase
 from torchmedic.records.recording import RecordedModel
-from torchmedic.records.run import Knobs, Result, Run
+from torchmedic.records.run import Knobs, Run
 from torchmedic.records.summary import Summary
 from torchmedic.workloads.shapes import parse_input
 from torchmedic.workloads.workload import TARGET_FORMS, Workload, target_file
@@ -51,7 +51,13 @@ def bench(
     flags are: those of every measuring command, and a study's own.
     """
     if is_command(what):
-        return _bench_program(checked_words(what), inputs, vary, params, train, quick, options)
+        words, settings = checked_words(what), parse_settings(**_shared(options, "a command"))
+        program.refuse_flags(settings, input=inputs, param=params, train=train)
+        check_outputs(settings.outputs, tuple(words))
+        variants = axes.variants(axes.parse_vary(vary), settings.threads)
+        with open_session("bench", settings) as session:
+            _bench_program(session, words, variants, quick)
+        return session.run
     settings, cases, summary = plan(what, inputs, vary, params, train, quick, options)
     with open_session("bench", settings) as session:
         session.run.summary |= summary
@@ -60,56 +66,29 @@ def bench(
     return session.run
 
 
-def _bench_program(
-    words: list[str],
-    inputs: Inputs,
-    vary: axes.Given,
-    params: axes.Given,
-    train: bool,
-    quick: bool,
-    options: dict[str, Any],
-) -> Run:
+def _bench_program(session: Session, words: list[str], variants: list[Knobs], quick: bool) -> None:
     """The same variants on each model that the command calls."""
-    _check_own(None, "a command", {k: v for k, v in options.items() if k not in _SHARED_OPTIONS})
-    settings = parse_settings(**options)
-    program.refuse_flags(settings, input=inputs, param=params, train=train)
-    check_outputs(settings.outputs, tuple(words))
-    variants = axes.variants(axes.parse_vary(vary), settings.threads)
 
     def measure(own: Session, model: RecordedModel, workload: Workload) -> None:
         own.run.summary |= {"what": model.name, "train": workload.train, "quick": quick}
         case = BenchCase(model.name, workload, variants, "fresh", seconds=1.0)
         measure_cases(own, [_quick(case) if quick else case])
 
-    with open_session("bench", settings) as session, program.recorded(session, words) as recording:
+    with program.recorded(session, words) as recording:
         models = program.worth_measuring(session, recording)
         program.measure_each(session, recording, models, measure)
-    return session.run
 
 
 def _quick(case: BenchCase) -> BenchCase:
     return replace(case, launches=1, seconds=0.15, reference_seconds=4)
 
 
-def try_case(
-    session: Session, case: BenchCase, seconds: float
-) -> tuple[list[Result], TorchmedicError | None]:
-    try:
-        return measure_case(session, case, seconds), None
-    except TorchmedicError as error:
-        result = session.add_result(case.workload, case.variants[0], "bench")
-        result.details |= {"case": case.label, "method": case.method}
-        late = Failure("skipped", "the budget ran out")
-        session.finish(result, Failure("failed", error.message) if session.patience > 0 else late)
-        return [], error
-
-
 def measure_cases(session: Session, cases: Sequence[BenchCase]) -> None:
     """A case that cannot run is recorded as such, unless none can."""
     if session.settings.cluster:
-        tried = on_hosts(session, cases, try_case)
+        tried = on_hosts(session, cases)
     else:
-        tried = [try_case(session, c, session.left / (len(cases) - n)) for n, c in enumerate(cases)]
+        tried = [try_case(case, session, len(cases) - n) for n, case in enumerate(cases)]
     measured = [result for results, _ in tried for result in results]
     errors = [error for _, error in tried if error]
     session.run.notes = list(dict.fromkeys(session.run.notes))
@@ -146,9 +125,8 @@ def plan(
         varied = axes.parse_vary(data.get("vary", {})) | varied
         given = axes.parse_params(data.get("params", {})) | given
     study = all_studies().get(name.replace("_", "-"))
-    own = {key: value for key, value in options.items() if key not in _SHARED_OPTIONS}
-    shared = {key: value for key, value in options.items() if key not in own}
-    _check_own(study, name, own)
+    shared = _shared(options, name, study)
+    own = {key: value for key, value in options.items() if key not in shared}
     variants = axes.variants(varied, shared.get("threads"))
     summary: Summary = {"what": title, "train": train, "quick": quick}
     if study:
@@ -160,9 +138,8 @@ def plan(
         cases = _operator(all_operators()[name], inputs, variants, given, settings, train)
     else:
         settings = parse_settings(**shared)
-        _refuse(
-            f"a call of {settings.call}", train=train and settings.call not in (None, "forward")
-        )
+        if settings.call not in (None, "forward"):
+            _refuse(f"a call of {settings.call}", train=train)
         cases = _target(name, inputs, variants, given, settings, train)
     check_outputs(settings.outputs, (title, str(own.get("matrix", ""))))
     # A report tells cases apart by their labels, and a repeated one adds nothing.
@@ -184,9 +161,10 @@ def _refuse(subject: str, **flags: Any) -> None:
             raise TorchmedicError(f"{subject} takes no {flag_of(name)}", "see bench --help")
 
 
-def _check_own(study: Study | None, name: str, own: dict[str, Any]) -> None:
+def _shared(options: dict[str, Any], name: str, study: Study | None = None) -> dict[str, Any]:
+    """The options that every measuring command takes. Any other must be the study's own."""
     owners = {option.name: one for one in all_studies().values() for option in one.options}
-    for key in own:
+    for key in sorted(options.keys() - _SHARED_OPTIONS.keys()):
         if key not in owners:
             raise unknown("option", key, [*owners, *_SHARED_OPTIONS])
         if owners[key] is not study:
@@ -194,6 +172,7 @@ def _check_own(study: Study | None, name: str, own: dict[str, Any]) -> None:
                 f"{flag_of(key)} belongs to the study {owners[key].name}, not to {name}",
                 f"leave it out, or run bench {owners[key].name}",
             )
+    return {key: value for key, value in options.items() if key in _SHARED_OPTIONS}
 
 
 def _study(
@@ -213,7 +192,7 @@ def _study(
     settings = parse_settings(**defaults | shared)
     _refuse(f"the study {study.name}", **_target_flags(settings))
     if values.get("massif"):
-        massif.require_valgrind()
+        require_valgrind()
     if "model" in values:
         user_workload(values["model"], (), settings)
     summary |= {"study": study.name, "options": values}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from torchmedic.catalog.knobs import active, all_knobs
+from torchmedic.catalog.knobs import active
 from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.operators import all_operators, get_operator
 from torchmedic.catalog.recipe import Recipe, load_recipe
@@ -17,16 +17,16 @@ from torchmedic.commands.program import refuse_flags
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.bench import axes
 from torchmedic.engine.brackets import settle_brackets
-from torchmedic.engine.cluster.sweep import sweep_on_hosts
+from torchmedic.engine.cluster.tasks import sweep_on_hosts
 from torchmedic.engine.program.command import Command, checked_words, is_command
-from torchmedic.engine.score.min_score import fingerprint, hold_to_score
-from torchmedic.engine.score.scorer import scorer_for
+from torchmedic.engine.score.scorer import fingerprint, hold_to_score, scorer_for
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Options, PathLike, Settings, check_outputs, parse_settings
-from torchmedic.engine.verify import sweep as sweeping
 from torchmedic.engine.verify.accuracy import AccuracyCheck, AccuracyReport
+from torchmedic.engine.verify.bypass import bypasses, name_the_part
 from torchmedic.engine.verify.probes import collect_probes
 from torchmedic.engine.verify.repro import Reducer, check_folder
+from torchmedic.engine.verify.sweep import DEFAULT_BUDGET, HANG, Sweeper
 from torchmedic.engine.workloads import user_workload
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.run import Finding, Knobs, Run, Variant, format_knobs
@@ -62,7 +62,7 @@ def check(
 
     A list of words is a command. The arguments are the flags of `torchmedic check`.
     """
-    settings = parse_settings(sweeping.DEFAULT_BUDGET if sweep else None, **options)
+    settings = parse_settings(DEFAULT_BUDGET if sweep else None, **options)
     grid = axes.variants(axes.parse_vary(vary), settings.threads)
     folder = None if repro is None else Path(repro).expanduser()
     if folder:
@@ -83,23 +83,22 @@ def check(
         raise TorchmedicError(
             "check spreads only a --sweep over a --cluster", "add --sweep, or leave out --cluster"
         )
-    patient = options.get("timeout") is not None
 
     def check_model(session: Session, workload: Workload, own_recipe: Recipe | None) -> None:
         session.run.summary |= {"target": workload.name, "grad": grad, "sweep": sweep}
         session.run.summary["recipe"] = None if recipe is None else str(recipe)
         if sweep:
-            accuracy = AccuracyCheck(session, workload, ModelInfo(), [], tolerance, grad)
             variants = [settings.fixed_knobs | knobs for knobs in _cross(_SWEPT, grid)]
-            run_sweep = sweep_on_hosts if settings.cluster else sweeping.sweep
-            run_sweep(accuracy, variants, settings.timeout if patient else sweeping.HANG, folder)
+            hang = settings.timeout if settings.timeout_given else HANG
+            run_sweep = sweep_on_hosts if settings.cluster else Sweeper.run
+            run_sweep(Sweeper(workload, variants, tolerance, grad, hang), session, folder)
         else:
             verified = own_recipe.verified if own_recipe else {}
             if verified.get("train"):
                 workload = replace(workload, train=True)
             session.run.summary["grad"] = with_gradients = grad or workload.train
             own_least = loss_of_recipe(verified, tolerance, metric, min_score)
-            accuracy = prepare(session, workload, own_recipe, patient, own_least)
+            accuracy = prepare(session, workload, own_recipe, own_least)
             accuracy = replace(accuracy, tolerance=tolerance, grad=with_gradients)
             examine(accuracy, grid, own_recipe, folder)
         _require_a_verdict(session.run)
@@ -199,11 +198,7 @@ def _subjects(accuracy: AccuracyCheck, grid: list[Knobs], recipe: Recipe | None)
 
 
 def prepare(
-    session: Session,
-    workload: Workload,
-    recipe: Recipe | None,
-    patient: bool,
-    least: MinScore | None = None,
+    session: Session, workload: Workload, recipe: Recipe | None, least: MinScore | None = None
 ) -> AccuracyCheck:
     """A check with its references. A recipe supplies the inputs and the method, if not given."""
     verified = recipe.verified if recipe else {}
@@ -241,7 +236,7 @@ def prepare(
     if not probes:
         hint = "give a larger --budget" if session.patience <= 0 else "try real inputs with --data"
         raise TorchmedicError(f"{workload.name} has no reference. {session.run.notes[-1]}", hint)
-    if not patient:
+    if not session.settings.timeout_given:
         # A hang should not cost ten minutes where the model takes milliseconds.
         ample = 60 + 10 * info.build_time + 200 * max(probe.seconds for probe in probes)
         session.settings = replace(session.settings, timeout=min(session.settings.timeout, ample))
@@ -269,22 +264,19 @@ def examine(
         judged[result.id] = own.workload, checked
         baseline = not recipe and variant is subjects[0][0]
         if baseline and checked.faults:
-            cures = [(variant.plus(bypass), raw) for bypass in _bypasses(accuracy.info)]
+            cures = [(variant.plus(bypass), raw) for bypass in bypasses(accuracy.info).values()]
             subjects[1:1] = [cure for cure in cures if cure not in subjects]
         idle = result.details.get("knob")
         if idle and not recipe and idle not in grid[0]:
             # Nobody asked for this knob, and it has nothing to act on.
             session.run.results.remove(result)
             del judged[result.id]
-    _name_the_path(session.run, [checked for _, checked in judged.values()])
+    reports = [checked for _, checked in judged.values()]
+    for finding in _faults(session.run):
+        if "result" in finding.evidence:
+            name_the_part(finding, session.run.result(finding.evidence["result"]).knobs, reports)
     if repro:
         _write_scripts(session, judged, repro)
-
-
-def _bypasses(info: ModelInfo) -> list[Knobs]:
-    """The switches that turn off a part of torch which this model uses."""
-    knobs = all_knobs().values()
-    return [{knob.name: knob.bypass[0]} for knob in knobs if knob.bypass and knob.propose(info)]
 
 
 def _faults(run: Run) -> list[Finding]:
@@ -310,18 +302,3 @@ def _write_scripts(
         reducer.write(folder)
         if "repro" in finding.evidence:
             scripts[finding.module] = finding.evidence["repro"]
-
-
-def _name_the_path(run: Run, reports: list[AccuracyReport]) -> None:
-    """Where one switch alone cures a wrong result, the fault is in what it turns off."""
-    finished = [c for c in reports if c.result.status == "ok" or "unverified" in c.result.details]
-    bypasses = [(knob.name, *knob.bypass) for knob in all_knobs().values() if knob.bypass]
-    for finding in _faults(run):
-        if "result" not in finding.evidence:
-            continue
-        knobs = run.result(finding.evidence["result"]).knobs
-        for name, value, path in bypasses:
-            bypassed = [each for each in finished if each.variant.knobs == knobs | {name: value}]
-            if any(finding.module not in each.shown_by for each in bypassed):
-                finding.message += f"; the fault is in {path}, and {name}={value} cures it"
-                break

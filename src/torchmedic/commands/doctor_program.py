@@ -10,10 +10,10 @@ from torchmedic.commands import program
 from torchmedic.commands.outputs import write_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.engine.program.estimate import estimate
 from torchmedic.engine.program.findings import judge
 from torchmedic.engine.program.replays import replay
 from torchmedic.engine.program.rerun import Rerun, launch_seconds
+from torchmedic.engine.program.timeline import estimate
 from torchmedic.engine.program.usage import program_of
 from torchmedic.engine.session import Session
 from torchmedic.records.program import Replays

@@ -1,7 +1,7 @@
 """What this machine and its torch offer."""
 
 from torchmedic.catalog.knobs import all_knobs
-from torchmedic.core.errors import TorchmedicError, Unavailable
+from torchmedic.core.errors import Unavailable
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import parse_settings
@@ -15,7 +15,7 @@ def inspect_machine() -> Run:
             with session.worker({}, fresh=True) as process:
                 session.run.summary["torch"] = session.call(process, InspectTorch())
         except Failure as failure:
-            raise TorchmedicError(f"torch does not load: {failure.reason}") from failure
+            raise failure.as_error("torch does not load: ") from failure
     missing = session.run.summary["unavailable"] = {}
     for knob in all_knobs().values():
         for value in knob.choices[1:]:

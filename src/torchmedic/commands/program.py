@@ -9,11 +9,10 @@ from typing import Any
 from torchmedic.core.confinement import can_confine, can_count_writes, scratch_environment
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.program import timeline
-from torchmedic.engine.program.callers import load_of
 from torchmedic.engine.program.cleanup import removed_afterwards
 from torchmedic.engine.program.running import record
-from torchmedic.engine.program.steps import typical_step
-from torchmedic.engine.program.usage import memory_of
+from torchmedic.engine.program.timeline import typical_step
+from torchmedic.engine.program.usage import load_of, memory_of
 from torchmedic.engine.session import Session
 from torchmedic.engine.settings import Settings
 from torchmedic.engine.workloads import with_callers

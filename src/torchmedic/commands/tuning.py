@@ -12,10 +12,16 @@ from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.diagnosis import Diagnosis
 from torchmedic.engine.doctor_scores import plan_scores
 from torchmedic.engine.score.exceptions import exceptions_of, with_exceptions
-from torchmedic.engine.score.min_score import fingerprint
-from torchmedic.engine.search import conclusion
+from torchmedic.engine.score.scorer import fingerprint
 from torchmedic.engine.search.budget import LATER_SETUPS, USUAL_BUDGET, Costs
-from torchmedic.engine.search.confirmation import Confirmation, confirm
+from torchmedic.engine.search.confirmation import (
+    Confirmation,
+    confirm,
+    is_open,
+    make_recipe,
+    objection,
+    record_inconclusive,
+)
 from torchmedic.engine.search.search import Search
 from torchmedic.engine.search.serving import Service
 from torchmedic.engine.search.space import SearchSpace, setup_time
@@ -132,10 +138,10 @@ class _Tuning:
         if winner:
             cures = self.cured or winner.changes_answers
             self.summary["outcome"] = "cured" if cures else "improved"
-            if not cures and conclusion.is_open(self.options.goal, confirmed):
-                knobs = winner.variant.without(*self.baseline.knobs).knobs
-                conclusion.record_inconclusive(self.costs, knobs, confirmed)
-        recipe = conclusion.make_recipe(self.costs, confirmed, winner)
+            if not cures and is_open(self.options.goal, confirmed):
+                knobs = self.session.own_knobs(winner.variant)
+                record_inconclusive(self.costs, knobs, confirmed)
+        recipe = make_recipe(self.costs, confirmed, winner)
         logger.info("outcome: %s, %s", self.summary["outcome"], format_knobs(recipe.variant.knobs))
         held = winner.variant if winner else self.baseline
         if search:
@@ -205,20 +211,20 @@ class _Tuning:
         confirmed, least = None, self.costs.confirmation(noise.LEAST_LAUNCHES)
         for finalist in self._finalists(search):
             cures = self.cured or finalist.changes_answers
-            knobs = finalist.variant.without(*self.baseline.knobs).knobs
+            knobs = self.session.own_knobs(finalist.variant)
             # What the process runs under anyway is reported, whether or not this model gains.
             decided = cures or knobs == self.options.process_knobs
             confirmed = self._measure([self.baseline, finalist.variant], decided)
-            objection = conclusion.objection(self.options.goal, knobs, confirmed, decided)
-            if objection is None:
+            refusal = objection(self.options.goal, knobs, confirmed, decided)
+            if refusal is None:
                 return confirmed, finalist
-            logger.info("rejected %s: %s", format_knobs(knobs), objection["reason"])
+            logger.info("rejected %s: %s", format_knobs(knobs), refusal["reason"])
             rejected = self.summary["rejected"]
-            rejected[:] = [objection, *(entry for entry in rejected if entry["knobs"] != knobs)]
-            if objection["reason_code"] == "inconclusive":
-                conclusion.record_inconclusive(self.costs, knobs, confirmed)
+            rejected[:] = [refusal, *(entry for entry in rejected if entry["knobs"] != knobs)]
+            if refusal["reason_code"] == "inconclusive":
+                record_inconclusive(self.costs, knobs, confirmed)
             # What the search put below a variant that gains nothing will gain nothing either.
-            no_gain = objection["reason_code"] in ("inconclusive", "not-confirmed")
+            no_gain = refusal["reason_code"] in ("inconclusive", "not-confirmed")
             slower = confirmed.timing is not None and confirmed.timing.verdict == "slower"
             if no_gain and not slower:
                 break

@@ -1,20 +1,21 @@
 """Why the model is slow or fat: profile it before and after, and apply the rules."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torchmedic.catalog.knobs import all_knobs
+from torchmedic.catalog.knobs import all_knobs, environment
 from torchmedic.catalog.rules import diagnose
+from torchmedic.core.errors import Unavailable
 from torchmedic.core.files import write_text
-from torchmedic.engine.idle_knobs import find_idle_knobs
 from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.session import Session
 from torchmedic.records.evidence import Evidence, observations, split_memory
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.protocol.profile import Observe
-from torchmedic.records.run import Finding, Knobs, Variant
+from torchmedic.records.run import Finding, Knobs, Variant, format_knobs
 from torchmedic.workloads.workload import Workload
 
 # The share of the budget that each side may take, and the most seconds that are of any use.
@@ -55,8 +56,7 @@ class Diagnosis:
         session.progress.stage(f"profiling {what}")
         request = Observe(self._seconds(side), baseline, self.info.latency, self._builds_its_own())
         try:
-            with session.worker_with(self.workload, variant) as process:
-                profile = session.call(process, request)
+            profile = session.ask(self.workload, variant, request)
         except Failure as failure:
             session.run.notes.append(f"Profiling {what} failed: {failure.reason}.")
             return
@@ -99,7 +99,7 @@ class Diagnosis:
             if replay.status == "ok":
                 self.summary["memory"][side] = asdict(split_memory(replay, seen))
         self.judge()
-        self.summary["idle"] = find_idle_knobs(self.session, self._findings)
+        self.summary["idle"] = _find_idle_knobs(self.session, self._findings)
         self.judge()
 
     def judge(self) -> None:
@@ -122,3 +122,21 @@ class Diagnosis:
                 event |= {"ts": start * 1e6, "dur": seconds * 1e6}
                 events.append(event | where | {"args": {k: row[k] for k in ("kernel", "gflops")}})
         write_text(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n")
+
+
+def _find_idle_knobs(session: Session, findings: Sequence[Finding]) -> dict[str, str]:
+    """Why a knob value that findings advise would do nothing to this model, by its text."""
+    idle, results = {}, session.run.results
+    working = {setting for r in results if r.status == "ok" for setting in r.knobs.items()}
+    for result in results:
+        name = result.details.get("knob")
+        if name in result.knobs and (name, result.knobs[name]) not in working:
+            text = format_knobs({name: result.knobs[name]})
+            idle[text] = (result.reason or "").removeprefix(f"{text} has no effect: ")
+    for fix in (fix for finding in findings for fix in finding.evidence["proposed"]):
+        for name, value in fix.items():
+            try:
+                environment({name: value}, session.launcher.base_environment)
+            except Unavailable as error:
+                idle[format_knobs({name: value})] = error.message
+    return idle

@@ -186,12 +186,22 @@ class Session:
             process.close()
 
     @contextmanager
-    def worker_with(self, workload: Workload, variant: Variant) -> Iterator[Process]:
-        """A worker that holds the user's model, and `variant` of it."""
-        with self.worker(variant.knobs) as process:
+    def worker_with(self, workload: Workload, variant: Variant | None = None) -> Iterator[Process]:
+        """A worker that holds the user's model, and `variant` of it if there is one."""
+        with self.worker(variant.knobs if variant else self.settings.fixed_knobs) as process:
             self.call(process, Build(workload))
-            self.call(process, Rewrite(variant))
+            if variant:
+                self.call(process, Rewrite(variant))
             yield process
+
+    def ask(self, workload: Workload, variant: Variant | None, request: Request[Reply]) -> Reply:
+        """Of a worker that is started for this one request."""
+        with self.worker_with(workload, variant) as process:
+            return self.call(process, request)
+
+    def own_knobs(self, variant: Variant) -> Knobs:
+        """Without those that every variant has."""
+        return variant.without(*self.settings.fixed_knobs).knobs
 
     def receive(self, pending: Pending[Reply]) -> Reply:
         patience = self.patience
@@ -224,9 +234,8 @@ class Session:
         return info
 
     def _cannot_run(self, workload: Workload, failure: Failure) -> TorchmedicError:
-        details = failure.details
-        if details.get("explained"):
-            return TorchmedicError(failure.reason, details.get("hint"), details.get("trace"))
+        if failure.details.get("explained"):
+            return failure.as_error()
         if self.patience <= 0:
             return TorchmedicError(
                 f"--budget {self.settings.budget:g}s is too small: it ran out while loading "
@@ -234,5 +243,4 @@ class Session:
                 f"give at least --budget {max(60, math.ceil(10 * self.elapsed))}s",
             )
         hints = {"timeout": "give a longer --timeout", "crashed": "--debug shows its last output"}
-        message = f"{workload.name} cannot run: {failure.reason}"
-        return TorchmedicError(message, hints.get(failure.status), details.get("trace"))
+        return failure.as_error(f"{workload.name} cannot run: ", hints.get(failure.status))

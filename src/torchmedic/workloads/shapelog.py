@@ -12,15 +12,7 @@ from pathlib import Path
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.files import read_text
 from torchmedic.core.units import plain
-from torchmedic.workloads.logtable import (
-    Columns,
-    SummaryRow,
-    cells,
-    check_label,
-    fields,
-    find_header,
-    is_sum_of_others,
-)
+from torchmedic.workloads import logtable
 from torchmedic.workloads.shapes import InputSpec, parse_spec
 
 MAX_LINES = 10_000_000
@@ -115,27 +107,27 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 class _Reader:
     def __init__(self, above: Sequence[str], number: int, line: str) -> None:
-        self.names, self.delimiter = find_header(above, line)
-        self._first_cells = cells(line, self.delimiter) if self.names else []
+        self.names, self.delimiter = logtable.find_header(above, line)
+        self._first_cells = logtable.cells(line, self.delimiter) if self.names else []
         self.first: list[InputSpec] = []
         self._first_number = number
-        self._columns: Columns | None = None
+        self._columns: logtable.Columns | None = None
         # Texts less their numbers, which were seen to be the sizes in order. A text that differs
         # from one only in its numbers needs no parsing, which makes a long log ten times faster.
         self._known: set[tuple[str, ...]] = set()
 
     def _texts(self, line: str) -> list[str]:
         if line.startswith("{"):
-            row = fields(json.loads(line.removesuffix(",")))
+            row = logtable.fields(json.loads(line.removesuffix(",")))
         elif self.names:
-            found = cells(line, self.delimiter)
-            check_label(found, self._first_cells)
+            found = logtable.cells(line, self.delimiter)
+            logtable.check_label(found, self._first_cells)
             if len(found) > len(self.names):
                 raise ValueError(f"it has {len(found)} cells, and the header {len(self.names)}")
             row = dict(zip(self.names, found, strict=False))
         else:
             return [line]
-        self._columns = self._columns or Columns(self.names or list(row), row)
+        self._columns = self._columns or logtable.Columns(self.names or list(row), row)
         return self._columns.request(row)
 
     def sizes(self, line: str) -> list[int]:
@@ -197,11 +189,11 @@ def read_log(path: Path) -> tuple[list[InputSpec], Sequence[int]]:
         ends = [(number, line), start]
         for number, line in ends:  # noqa: B007
             summable = sizes and line not in above and reader.could_be_summed(line)
-            if summable and is_sum_of_others(reader.sizes(line), sizes):
-                raise SummaryRow("each size is the sum of its column, so this is a total")
+            if summable and logtable.is_sum_of_others(reader.sizes(line), sizes):
+                raise logtable.SummaryRow("each size is the sum of its column, so this is a total")
     except (ValueError, RecursionError, csv.Error) as error:
         cause = f"it is not JSON ({error.msg})" if hasattr(error, "msg") else error
-        hint = _SUMMARY_HINT if isinstance(error, SummaryRow) else _HINT
+        hint = _SUMMARY_HINT if isinstance(error, logtable.SummaryRow) else _HINT
         raise TorchmedicError(
             f"--shapes '{path}', line {number}: {line!r:.80}: {cause}", hint
         ) from None

@@ -15,10 +15,10 @@ import tasks
 
 import torchmedic
 from torchmedic.catalog.recipe import load_recipe
-from torchmedic.commands import bench
 from torchmedic.commands import doctor_cluster as doctor
 from torchmedic.core.errors import TorchmedicError
-from torchmedic.engine.cluster import connection, dispatch, sweep
+from torchmedic.engine.cluster import connection, dispatch
+from torchmedic.engine.cluster import tasks as cluster_tasks
 from torchmedic.engine.cluster.dispatch import Task, open_cluster
 from torchmedic.engine.cluster.uploads import portable
 from torchmedic.engine.session import Session
@@ -122,7 +122,7 @@ def test_the_doctor_writes_a_recipe_for_each_kind_of_cpu(client, two_hosts, monk
 
 
 def test_each_host_sweeps_its_own_seeds_and_sends_its_scripts_back(client, two_hosts, monkeypatch):
-    monkeypatch.setattr(sweep, "_sweep", tasks.fake_sweep)
+    monkeypatch.setattr(cluster_tasks, "_sweep", tasks.fake_sweep)
     run = torchmedic.check("conv2d", sweep=True, repro="out", cluster=client.scheduler.address)
     scripts = {Path(finding.evidence["repro"]).read_text() for finding in run.findings}
     assert scripts == {"0", "500000000"} and len(list(Path("out").iterdir())) == 2
@@ -139,7 +139,7 @@ def test_what_a_cluster_cannot_do_is_refused():
 def test_bench_keeps_each_comparison_on_one_host_and_the_cases_in_order(
     client, two_hosts, monkeypatch
 ):
-    monkeypatch.setattr(bench, "try_case", tasks.fake_case)
+    monkeypatch.setattr(cluster_tasks, "try_case", tasks.fake_case)
     inputs = ["1x3x8x8", "1x3x9x9", "1x3x7x7"]
     run = torchmedic.bench("conv2d", inputs, quick=True, cluster=client.scheduler.address)
     results = [result for result in run.results if result.stage == "bench"]

@@ -10,7 +10,7 @@ from torchmedic.catalog.recipe import load_recipe
 from torchmedic.commands.tuning import DoctorOptions, tune
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.faults import Difference, Fault
-from torchmedic.engine.score.harm import rank_layers, widenings
+from torchmedic.engine.score.ranking import rank_layers, widenings
 from torchmedic.records.goal import Goal
 from torchmedic.records.protocol import score, verify
 from torchmedic.records.runfile import load_run, save_run

@@ -91,7 +91,7 @@ def test_a_copy_that_behaves_otherwise_is_no_reference_and_no_finding(session):
 
 def test_every_real_request_is_checked(session, plant):
     accuracy = prepare(session, "linear")
-    last = [probe for probe in accuracy.probes if probe.kind == "data"][-1]
+    last = [probe for probe in accuracy.probes if probe.input.kind == "data"][-1]
     with session.worker_with(accuracy.workload, Variant()) as worker:
         [marked] = worker.state.requests.get(last.input.request).args
     plant(lambda output, x: output + torch.equal(x, marked))
@@ -103,7 +103,7 @@ def test_a_sample_is_stated_and_holds_the_extremes(session):
     accuracy = prepare(session, "linear", seconds=100, latency=10)
     with session.worker_with(accuracy.workload, Variant()) as worker:
         peaks = [float(call.args[0].abs().max()) for call in worker.state.requests.calls]
-    checked = [probe.input.request for probe in accuracy.probes if probe.kind == "data"]
+    checked = [probe.input.request for probe in accuracy.probes if probe.input.kind == "data"]
     assert peaks.index(max(peaks)) in checked and len(checked) < 20
     assert f"{len(checked)} of your 20 real calls" in said(session)
     assert sum(probe.cost for probe in accuracy.probes) <= 100
@@ -122,7 +122,10 @@ def test_a_slow_model_gets_two_calls_and_no_float64():
     launcher = FakeLauncher(lambda knobs: 5.0)
     with launcher.session() as session:
         probes = make_probes(session, Workload("demo"), launcher.info, seconds=12)
-    assert [(probe.kind, probe.layers) for probe in probes] == [("random", False), ("flat", False)]
+    assert [(each.input.kind, each.layers) for each in probes] == [
+        ("random", False),
+        ("flat", False),
+    ]
     assert launcher.sent(ConfirmReference) == []
     assert "none of them with a float64 copy's. Each layer was checked by itself on none" in said(
         session

@@ -24,19 +24,29 @@ from torchmedic.records.run import Metric, Result, Variant
 _MEMORY_SHARE = 60
 
 
-def measure_case(session: Session, case: BenchCase, seconds: float = math.inf) -> list[Result]:
-    """Add one result of the stage `bench` for each variant, in about `seconds` at the most.
+def try_case(
+    case: BenchCase, session: Session, turns: int = 1
+) -> tuple[list[Result], TorchmedicError | None]:
+    """Add one result of the stage `bench` for each variant, in one of `turns` of the time left.
 
     Its details name the `case` and the `method`, and hold a `mismatch` if it failed its check.
+    A case that cannot run gets one result that says so, and its error is returned.
     """
     fixed = session.settings.fixed_knobs
-    case = replace(case, variants=[fixed | knobs for knobs in case.variants])
     measure = measure_sparse if case.method == "sparse" else _measure_model
-    results = measure(session, case, session.clock() + seconds)
+    own = replace(case, variants=[fixed | knobs for knobs in case.variants])
+    try:
+        results = measure(session, own, session.clock() + session.left / turns)
+    except TorchmedicError as error:
+        result = session.add_result(case.workload, case.variants[0], "bench")
+        result.details |= {"case": case.label, "method": case.method}
+        late = Failure("skipped", "the budget ran out")
+        session.finish(result, Failure("failed", error.message) if session.patience > 0 else late)
+        return [], error
     for place, result in enumerate(results):
         result.details |= {"case": case.label, "method": case.method, "place": place}
     session.save()
-    return results
+    return results, None
 
 
 def _describe(session: Session, case: BenchCase) -> ModelInfo:
@@ -134,7 +144,7 @@ def _add_check(
     accuracy.report(checked)
     if checked.faults and not strict:
         result.details["caution"] = checked.reason
-        timed = [probe for probe in accuracy.probes if probe.kind in ("data", "random")]
+        timed = [probe for probe in accuracy.probes if probe.input.kind in ("data", "random")]
         checked = accuracy.judge(checked.variant, timed)
     accuracy_result = checked.result
     result.metrics |= accuracy_result.metrics

@@ -1,13 +1,20 @@
 """One matrix of the sparse study, in each backend and storage type."""
 
+import re
+import shlex
+import shutil
+import socket
+import sys
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import format_size
-from torchmedic.engine.bench import massif
 from torchmedic.engine.measure.contenders import SparseProduct
 from torchmedic.engine.measure.interleave import interleave
 from torchmedic.engine.measure.schedule import Schedule
@@ -53,16 +60,13 @@ def measure_sparse(session: Session, case: BenchCase, deadline: float) -> list[R
 
 def _prepare(session: Session, case: BenchCase, folder: str) -> dict[str, Any]:
     session.progress.stage(f"making the matrices: {case.label}")
-    workload, room = case.workload, session.settings.kill_memory
+    workload = case.workload
+    request = PrepareMatrices(workload.params, workload.seed, folder, session.settings.kill_memory)
     try:
         with session.worker(session.settings.fixed_knobs) as process:
-            return session.call(
-                process, PrepareMatrices(workload.params, workload.seed, folder, room)
-            )
+            return session.call(process, request)
     except Failure as failure:
-        ours = failure.details.get("explained")
-        message = failure.reason if ours else f"the matrices cannot be made: {failure.reason}"
-        raise TorchmedicError(message, failure.details.get("hint")) from failure
+        raise failure.as_error("the matrices cannot be made: ") from failure
 
 
 def _dense_bytes(params: dict[str, Any], knobs: Knobs) -> int:
@@ -92,7 +96,7 @@ def _inspect(
             if not workload.params["only_storage"]:
                 calls.append(WarmUpProduct())
             folder = Path(workload.params["folder"])
-            found.sizes["massif_peak"] = massif.peak(session, knobs, calls, folder)
+            found.sizes["massif_peak"] = _massif_peak(session, knobs, calls, folder)
     except Failure as failure:
         return failure
     return found
@@ -109,12 +113,8 @@ def _time(
     session.progress.stage(f"timing {case.label}")
     launches = case.launches_within(deadline - session.clock(), 1.0)
     schedule = Schedule("bench", case.seconds * len(variants), launches)
-    return interleave(
-        [
-            SparseProduct(session, workload, ModelInfo(), Variant(knobs), schedule)
-            for knobs in variants
-        ]
-    )
+    product = partial(SparseProduct, session, workload, ModelInfo())
+    return interleave([product(Variant(knobs), schedule) for knobs in variants])
 
 
 def _record(session: Session, result: Result, found: ProductInfo) -> None:
@@ -129,3 +129,39 @@ def _record(session: Session, result: Result, found: ProductInfo) -> None:
             result.details["mismatch"] = (
                 f"the product is off by {error:.2g}, where {allowed:.2g} is allowed"
             )
+
+
+def require_valgrind() -> str:
+    if path := shutil.which("valgrind"):
+        return path
+    raise TorchmedicError("--massif needs valgrind, which is not on the PATH", "install valgrind")
+
+
+def _read_peak(text: str) -> int | None:
+    """The most bytes asked for in any snapshot, without the allocator's own overhead."""
+    return max(map(int, re.findall(r"^mem_heap_B=(\d+)", text, re.MULTILINE)), default=None)
+
+
+def _massif_peak(
+    session: Session, knobs: Knobs, calls: Sequence[Request[Any]], folder: Path
+) -> int:
+    """The heap peak of a fresh worker that answers `calls`, its imports included."""
+    script, output = folder / "massif", folder / "massif.out"
+    output.unlink(missing_ok=True)
+    python = str(knobs.get("python", sys.executable))
+    options = ["--tool=massif", "--depth=1", "--peak-inaccuracy=0.1", f"--massif-out-file={output}"]
+    script.write_text(
+        f'#!/bin/sh\nexec {shlex.join([require_valgrind(), *options, python])} "$@"\n'
+    )
+    script.chmod(0o700)
+    with session.worker(knobs | {"python": str(script)}, fresh=True) as process:
+        for request in calls:
+            session.call(process, request)
+        # Massif writes its file only if the worker ends by itself.
+        process.channel.connection.shutdown(socket.SHUT_WR)
+        with suppress(Failure):
+            process.receive(session.patience)
+    found = _read_peak(output.read_text(errors="replace")) if output.exists() else None
+    if found is None:
+        raise Failure("failed", "Massif wrote no snapshot")
+    return found

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchmedic.engine.measure.schedule import LONG_CALL, Schedule, requests_per_caller
@@ -51,30 +51,29 @@ class Launch:
             self.blocks[-1] = block._replace(seconds=seconds)
 
 
+@dataclass(eq=False)
 class Contender:
     """A variant of a model in one worker. Each method may raise a `Failure`."""
 
+    session: Session
+    workload: Workload
+    info: ModelInfo
+    variant: Variant
+    schedule: Schedule
+    workers: int = 1
     # Short enough that both sides of a round meet the same noise, and long enough to dwarf the
     # switch between them.
     block_seconds = 0.015
-    workers = 1
 
-    def __init__(
-        self,
-        session: Session,
-        workload: Workload,
-        info: ModelInfo,
-        variant: Variant,
-        schedule: Schedule,
-    ) -> None:
-        self.session, self.workload, self.info = session, workload, info
-        self.variant, self.schedule = variant, schedule
-        self.result = session.add_result(workload, variant.knobs, schedule.stage)
+    def __post_init__(self) -> None:
+        self.result = self.session.add_result(
+            self.workload, self.variant.knobs, self.schedule.stage
+        )
         self.launches: list[Launch] = []
         self.processes: list[Process] = []
         self._loading: list[Pending[Any]] = []
         # Whether each block begins with an untimed call.
-        self._lead = not schedule.replay and info.latency < LONG_CALL
+        self._lead = not self.schedule.replay and self.info.latency < LONG_CALL
 
     @property
     def least_requests(self) -> int:
@@ -193,18 +192,9 @@ class WorkerGroup(Contender):
     # A model that makes graphs in more windows than this will go on doing so.
     _MOST_REPEATS = 20
 
-    def __init__(
-        self,
-        session: Session,
-        workload: Workload,
-        info: ModelInfo,
-        variant: Variant,
-        schedule: Schedule,
-        workers: int,
-    ) -> None:
-        named = replace(workload, params=workload.params | {"workers": workers})
-        super().__init__(session, named, info, variant, schedule)
-        self.workload, self.workers = workload, workers
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.result.params["workers"] = self.workers
         self._repeats = 0
 
     @property

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
+from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import format_size, format_time
 from torchmedic.records.channel import Channel
 from torchmedic.records.protocol import Reply, Request
@@ -44,6 +45,11 @@ class Failure(Exception):
         super().__init__(reason)
         self.status, self.reason, self.details = status, reason, details or {}
         self.code = code or _USUAL_CODES.get(status, "error")
+
+    def as_error(self, opening: str = "", hint: str | None = None) -> TorchmedicError:
+        """For a command that cannot go on. What the worker has explained needs no `opening`."""
+        message = self.reason if self.details.get("explained") else opening + self.reason
+        return TorchmedicError(message, hint or self.details.get("hint"), self.details.get("trace"))
 
 
 class Process:

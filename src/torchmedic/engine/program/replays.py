@@ -77,8 +77,7 @@ def check_samples(
 def _find_mixing(session: Session, workload: Workload, variant: Variant) -> Mixing | None:
     session.progress.stage("checking that samples do not affect each other")
     try:
-        with session.worker_with(workload, variant.plus(session.settings.fixed_knobs)) as process:
-            return session.call(process, FindMixing())
+        return session.ask(workload, variant.plus(session.settings.fixed_knobs), FindMixing())
     except Failure as failure:
         _note_failure(session, workload.name, failure)
         return None

@@ -1,5 +1,8 @@
-"""Where a recorded program's time went, and what a faster model would make of it."""
+"""Where a recorded program's time went, in all and in a step, and what a recipe would save."""
 
+import bisect
+import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,7 +10,8 @@ from typing import Any
 
 from torchmedic.engine.program.places import Places, label
 from torchmedic.records.program import Place
-from torchmedic.records.recording import DEBUGGING, LIBRARIES, Recording
+from torchmedic.records.recording import DEBUGGING, LIBRARIES, RecordedCall, Recording
+from torchmedic.records.run import Run
 
 _LISTED_PLACES = 8
 EXIT, _WAITS = "Python's exit", "waits for other threads, processes or clients"
@@ -93,3 +97,85 @@ def account(recording: Recording) -> tuple[dict[str, Any], list[Place]]:
         "rest_places": _costliest(after),
     }
     return time, before + after
+
+
+def typical_step(recording: Recording) -> dict[str, Any] | None:
+    """Seconds, without what recording took. None unless an optimizer took two steps.
+
+    A step lasts from the end of one `optimizer.step()` to the end of the next, for the optimizer
+    that took the most. These are means over the middle half of the steps by length, which leaves
+    out those that also evaluate or save.
+    """
+    by_optimizer = defaultdict(list)
+    for step in recording.optimizer_steps:
+        if step.count == 1:
+            by_optimizer[step.process, step.structure].append(step)
+    steps = max(by_optimizer.values(), key=len, default=[])
+    if len(steps) < 2 or not any(model.trains for model in recording.models):
+        return None
+    ends = [step.start + step.seconds for step in steps]
+
+    def in_each_step(calls: Iterable[RecordedCall], field: str = "seconds") -> list[float]:
+        sums = [0.0] * (len(ends) - 1)
+        for call in calls:
+            if call.process == steps[0].process and ends[0] <= call.start < ends[-1]:
+                sums[bisect.bisect(ends, call.start) - 1] += getattr(call, field)
+        return sums
+
+    overheads = in_each_step((c for model in recording.models for c in model.calls), "overhead")
+    lengths = [
+        end - start - overhead
+        for (start, end), overhead in zip(itertools.pairwise(ends), overheads, strict=True)
+    ]
+    quarter = len(lengths) // 4
+    middle = sorted(range(len(lengths)), key=lengths.__getitem__)[quarter : len(lengths) - quarter]
+
+    def typical(values: list[float]) -> float:
+        return statistics.fmean(values[index] for index in middle)
+
+    return {
+        "count": len(steps),
+        "seconds": typical(lengths),
+        "forward": {m.name: typical(in_each_step(m.calls)) for m in recording.models},
+        "backward": {m.name: typical(in_each_step(m.backward)) for m in recording.models},
+        "optimizer": typical(in_each_step(recording.optimizer_steps)),
+    }
+
+
+def estimate(run: Run, launch: float = 0.0) -> dict[str, float] | None:
+    """Seconds `before` and `after`, of which `setup` is for making graphs, and the speed-up.
+
+    `launch` is what `torchmedic run` itself takes to start, and is a part of `setup`.
+    For a program that trains, `step` is the seconds of one step under the recipe.
+    Of a program that had to be stopped, only the work between its waits counts. None where no
+    model's change of speed could be told from noise, or where it is that of a group of workers.
+    """
+    program = run.summary["program"]
+    time = program["time"]
+    before = time["rest"] + sum(time["models"].values())
+    if not program["stopped"]:
+        before += time["startup"]
+    saved, setup = dict.fromkeys(("speedup", "low", "high"), 0.0), 0.0
+    if not program["stopped"]:
+        setup += launch
+    step, saved_in_a_step = program.get("step"), 0.0
+    for name, facts in program["models"].items():
+        own = facts.get("run", {})
+        timing = own and run.comparison(own["recipe"]["candidate"])
+        if not timing or "workers" in own["summary"]:
+            continue
+        if not program["stopped"]:
+            setup += run.result(timing.candidate).value("setup_time") or 0.0
+        if timing.verdict == "inconclusive":
+            continue
+        for key in saved:
+            saved[key] += time["models"][name] * (1 - 1 / (getattr(timing, key) or timing.speedup))
+        if step:
+            in_model = step["forward"][name] + step["backward"][name]
+            saved_in_a_step += in_model * (1 - 1 / timing.speedup)
+    if not saved["speedup"]:
+        return None
+    figures = {"before": before, "after": before - saved["speedup"] + setup, "setup": setup}
+    if step:
+        figures["step"] = step["seconds"] - saved_in_a_step
+    return figures | {key: before / (before - seconds + setup) for key, seconds in saved.items()}

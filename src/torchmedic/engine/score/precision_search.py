@@ -13,8 +13,7 @@ from torchmedic.catalog.knobs import LOSSY, needing
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.engine.processes.process import Process
 from torchmedic.engine.score.exceptions import exceptions_of, ladder, with_exceptions
-from torchmedic.engine.score.harm import Widening
-from torchmedic.engine.score.ranking import Ranking
+from torchmedic.engine.score.ranking import Ranking, Widening
 from torchmedic.engine.score.scorer import Scorer
 from torchmedic.records.model_info import ModelInfo
 from torchmedic.records.protocol.score import SetPrecisions

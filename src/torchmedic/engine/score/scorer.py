@@ -5,7 +5,7 @@ import random
 import statistics
 import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torchmedic.catalog.metrics import get_metric, is_users_own
@@ -13,8 +13,14 @@ from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import GIB
 from torchmedic.engine.processes.process import Failure, Process
 from torchmedic.engine.session import Session
-from torchmedic.records.protocol.load import Build
-from torchmedic.records.protocol.score import ListRealCalls, MeasureHarm, SaveReference, ScoreCall
+from torchmedic.records.protocol.score import (
+    FingerprintWeights,
+    ListRealCalls,
+    MeasureHarm,
+    SaveReference,
+    ScoreCall,
+)
+from torchmedic.records.run import Finding, Metric, Result, Variant, format_knobs
 from torchmedic.records.scores import MinScore, Place, Sample, Score, format_score, summarise
 from torchmedic.workloads.workload import Workload
 
@@ -137,8 +143,7 @@ def _prepare(
     session: Session, workload: Workload, wanted: MinScore | None, seconds: float
 ) -> Scorer | None:
     """None without real calls or, if none is `wanted`, without a metric that suits the model."""
-    with session.worker(session.settings.fixed_knobs) as process:
-        session.call(process, Build(workload))
+    with session.worker_with(workload) as process:
         calls = session.call(process, ListRealCalls())
         metric = wanted.metric if wanted else calls.suitable_metric
         if not calls.distinct or metric is None:
@@ -157,11 +162,7 @@ def scorer_for(session: Session, workload: Workload, wanted: MinScore, seconds: 
     try:
         scorer = _prepare(session, workload, wanted, seconds)
     except Failure as failure:
-        details = failure.details
-        opening = "" if details.get("explained") else f"--metric {wanted.metric} has no reference: "
-        raise TorchmedicError(
-            opening + failure.reason, details.get("hint"), details.get("trace")
-        ) from failure
+        raise failure.as_error(f"--metric {wanted.metric} has no reference: ") from failure
     if scorer is None:
         raise TorchmedicError(
             f"the metric {wanted.metric} needs real inputs, and those of {workload.name} are "
@@ -191,3 +192,38 @@ def suggested_scorer(session: Session, workload: Workload, seconds: float) -> Sc
         logger.info("no metric can be suggested: %s", failure.reason)
         return None
     return scorer if scorer and scorer.has_answers(scorer.samples) else None
+
+
+def fingerprint(session: Session, workload: Workload) -> str:
+    """Of the weights that the workload's model has."""
+    try:
+        return session.ask(workload, None, FingerprintWeights())
+    except Failure as failure:
+        opening = f"the weights of {workload.name} could not be read: "
+        hint = "give a larger --budget" if failure.code == "out-of-budget" else None
+        raise failure.as_error(opening, hint) from failure
+
+
+def hold_to_score(scorer: Scorer, workload: Workload, variant: Variant, result: Result) -> None:
+    """For `check`: add the score to the accuracy check's `result`, and a finding if too low."""
+    session = scorer.session
+    assert scorer.min_score is not None
+    session.progress.stage(f"scoring {format_knobs(variant.knobs)}")
+    try:
+        with session.worker_with(workload, variant) as process:
+            score = scorer.score(process, list(scorer.samples))
+    except Failure as failure:
+        result.details.pop("passed", None)
+        session.finish(result, failure)
+        return
+    result.metrics["score"] = Metric(score.mean, "")
+    result.details["score"] = asdict(score)
+    if score.mean < scorer.min_score:
+        result.details["passed"] = False
+        knobs = session.own_knobs(variant)
+        message = (
+            f"under {format_knobs(knobs)}, {scorer.metric} is {format_score(score.mean)}, "
+            f"where {scorer.min_score:g} is the least allowed"
+        )
+        evidence = {"score": asdict(score), "result": result.id}
+        session.run.findings.append(Finding("low-score", None, knobs, message, evidence))

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torchmedic.catalog.knobs import active
+from torchmedic.catalog.knobs import active, get_knob
+from torchmedic.engine.processes.process import Failure
 from torchmedic.engine.score.exceptions import ladder
-from torchmedic.engine.search.admission import admit, admit_finalist
+from torchmedic.engine.score.precision_search import TooLossy
 from torchmedic.engine.search.budget import LATER_SETUPS
 from torchmedic.engine.search.space import SearchSpace, changed, compatible, setup_time
 from torchmedic.engine.search.state import SearchState, Step
@@ -21,6 +22,13 @@ logger = logging.getLogger(__name__)
 _BATCH = 5
 # The most of a short budget that is kept for what the user has allowed.
 _PERMITTED_SHARE = 0.65
+# The search checks a candidate on this many probes. Only its winner meets them all.
+_QUICK_PROBES = 2
+# The share of the search's remaining time for fitting one variant to the user's score, and the
+# seconds that it always gets.
+_SCORING_SHARE, _LEAST_SCORING_TIME = 0.5, 5.0
+# Each look at the held-out samples makes the score that passes there a little more optimistic.
+_MOST_LOOKS = 3
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ class Search:
     def _start_from(self, defaults: Knobs) -> None:
         """They stay unless they are seen to do harm, since `run` would have them anyway."""
         state = self.state
-        if not (variant := admit(state, self.accuracy, defaults, changed(state.best, defaults))):
+        if not (variant := self._admit(defaults, changed(state.best, defaults))):
             return
         step = None
         if state.left() > state.cost({}) + state.cost(defaults):
@@ -96,7 +104,7 @@ class Search:
             variant: Variant | None = changed(state.best, change)
             # The layers that must be wider decide how fast it is.
             if variant and state.scores and state.scores.judges(variant):
-                variant = admit(state, self.accuracy, change, variant)
+                variant = self._admit(change, variant)
             if variant and variant != state.best:
                 batch.append((change, variant))
         return batch
@@ -123,7 +131,7 @@ class Search:
                 again.append(change)
         while winners:
             winners.remove(winner := self._preferred(winners))
-            if passed := admit(state, self.accuracy, winner.change, winner.variant):
+            if passed := self._admit(winner.change, winner.variant):
                 state.move_to(passed, winner.change, winner.step)
                 again = [change for change in again if _can_join(change, winner.change)]
                 return self._beside(winner, winners) + again
@@ -161,12 +169,71 @@ class Search:
                 self.state.history.insert(-1, other.variant)
         return [other.change for other in others if _can_join(other.change, winner.change)]
 
+    def _admit(self, change: Knobs, variant: Variant) -> Variant | None:
+        """`variant`, with faulty layers left alone and as many wider as the score takes."""
+        if not any(get_knob(name).changes_numbers for name in change):
+            return variant
+        self.state.session.progress.stage(f"checking {format_knobs(change)}")
+        report = self.accuracy.admit(variant, self.accuracy.probes[:_QUICK_PROBES])
+        scores = self.state.scores
+        if not report.passed:
+            self._reject_unsound(change, report)
+            return None
+        if scores is None or not scores.judges(report.variant):
+            return report.variant
+        try:
+            return scores.fit(report.variant, self._scoring_time())
+        except (TooLossy, Failure) as error:
+            self._reject_unscored(change, error)
+            return None
+
+    def _admit_finalist(self, variant: Variant) -> AccuracyReport | None:
+        """On every probe and, if it is lossy, on the held-out samples.
+
+        One that misses the score there gets more layers in a wider type, and another chance.
+        """
+        scores, change = self.state.scores, variant.without(*self.state.start.knobs).knobs
+        for look in range(_MOST_LOOKS):
+            try:
+                if look and scores:
+                    if not (wider := scores.widened_further(variant, self._scoring_time())):
+                        break
+                    variant = wider
+                self.state.session.progress.stage("verifying the best variant on every probe")
+                report = self.accuracy.admit(variant)
+                if not report.passed:
+                    self._reject_unsound(change, report)
+                    break
+                if scores and scores.judges(variant := report.variant):
+                    scores.confirm(variant)
+                return report
+            except (TooLossy, Failure) as error:
+                self._reject_unscored(change, error)
+        return None
+
+    def _scoring_time(self) -> float:
+        assert self.state.scores
+        share = _SCORING_SHARE * self.state.left()
+        return max(_LEAST_SCORING_TIME, min(share, self.state.scores.wanted_seconds))
+
+    def _reject_unscored(self, change: Knobs, error: TooLossy | Failure) -> None:
+        if isinstance(error, Failure):
+            self.state.reject(change, "failed", f"it could not be scored: {error.reason}")
+        else:
+            self.state.reject(change, "low-score", str(error))
+
+    def _reject_unsound(self, change: Knobs, report: AccuracyReport) -> None:
+        if report.faults:
+            self.state.reject(change, "inaccurate", report.reason)
+        else:
+            self.state.reject_failed(change, report.result)
+
     def finalists(self) -> Iterator[AccuracyReport]:
         """The best variant and then the next best, as each passes on every probe."""
         state = self.state
         for variant in reversed(state.history):
             is_baseline = variant.knobs == state.session.settings.fixed_knobs
-            if not is_baseline and (report := admit_finalist(state, self.accuracy, variant)):
+            if not is_baseline and (report := self._admit_finalist(variant)):
                 yield report
 
     def price_forbidden(self, recipe: Variant, seconds: float) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.core.units import format_size
@@ -91,14 +92,8 @@ class Service:
                 setups.append(setup)
         session.progress.stage("running workers side by side")
         schedule = Schedule("serve", self._seconds * len(setups), fresh=True)
-        results = interleave(
-            [
-                WorkerGroup(
-                    session, self.workload, self.info, setup.variant, schedule, setup.workers
-                )
-                for setup in setups
-            ]
-        )
+        group = partial(WorkerGroup, session, self.workload, self.info)
+        results = interleave([group(setup.variant, schedule, setup.workers) for setup in setups])
         session.run.summary["splits"] = [result.id for result in results]
         ranked = [
             (self.goal.excess(result), -(result.value("throughput") or 0), number)

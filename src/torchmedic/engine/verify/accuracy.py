@@ -54,7 +54,7 @@ class AccuracyReport:
     def add_faults(self, faults: list[Fault], probe: Probe) -> None:
         for fault in faults:
             if fault.module not in self.shown_by:
-                self.faults.append(replace(fault, probe=probe.name))
+                self.faults.append(replace(fault, probe=probe.input.name))
                 self.shown_by[fault.module] = probe
 
     def evidence(self, fault: Fault) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class AccuracyReport:
 
 
 def _probe_evidence(probe: Probe) -> dict[str, Any]:
-    return {"kind": probe.kind, "size": probe.size, "input": asdict(probe.input)}
+    return {"kind": probe.input.kind, "size": probe.input.size, "input": asdict(probe.input)}
 
 
 @dataclass
@@ -104,13 +104,12 @@ class AccuracyCheck:
             return True
         return all(self.workload.raw and get_knob(name).can_train for name in rewrites)
 
-    def cost(self, probes: Sequence[Probe] | None = None) -> float:
+    def cost(self) -> float:
         """About the seconds that judging a new variant takes, once its worker has the model."""
-        probes = probes or self.probes
-        second_call = sum(probe.seconds for probe in probes[:1] if not probe.layers)
+        second_call = sum(probe.seconds for probe in self.probes[:1] if not probe.layers)
         # A variant generates once along the original's tokens, and once by itself.
-        unforced = sum(probe.seconds for probe in probes) if self.info.generates else 0
-        return second_call + unforced + sum(probe.cost for probe in probes)
+        unforced = sum(probe.seconds for probe in self.probes) if self.info.generates else 0
+        return second_call + unforced + sum(probe.cost for probe in self.probes)
 
     def judge(
         self, variant: Variant, probes: Sequence[Probe] | None = None, stop_early: bool = False
@@ -250,7 +249,7 @@ class AccuracyCheck:
     def report(self, checked: AccuracyReport) -> None:
         """Add a finding for each wrong layer or crash that the run does not know of yet."""
         result, findings = checked.result, self.session.run.findings
-        knobs = checked.variant.without(*self.session.settings.fixed_knobs).knobs
+        knobs = self.session.own_knobs(checked.variant)
         under = f"under {format_knobs(knobs)}" if knobs else "as it is"
         lossy = self.is_lossy(knobs)
 
@@ -327,7 +326,7 @@ def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> 
     if len(seen) > _LISTED_PROBES:
         seen = sorted(seen, key=lambda pair: -pair[1].whole.size)[:_LISTED_PROBES]
     result.details["probes"] = [
-        {"probe": probe.name, "allowed": report.allowed, "repeatable": report.repeatable}
+        {"probe": probe.input.name, "allowed": report.allowed, "repeatable": report.repeatable}
         | asdict(report.whole)
         for probe, report in seen
     ]
@@ -335,7 +334,11 @@ def _record(checked: AccuracyReport, seen: list[tuple[Probe, OutputReport]]) -> 
 
 def _changes_users_text(probe: Probe, report: OutputReport) -> bool:
     tokens = report.tokens
-    return probe.kind == "data" and tokens is not None and not (tokens.same_text or tokens.sampled)
+    return (
+        probe.input.kind == "data"
+        and tokens is not None
+        and not (tokens.same_text or tokens.sampled)
+    )
 
 
 def _may_be_a_layers(status: str, details: dict[str, Any]) -> bool:

@@ -75,18 +75,6 @@ class Probe:
     by_layers: bool = False
 
     @property
-    def kind(self) -> str:
-        return self.input.kind
-
-    @property
-    def size(self) -> str:
-        return self.input.size
-
-    @property
-    def name(self) -> str:
-        return self.input.name
-
-    @property
     def cost(self) -> float:
         """About the seconds that checking a variant on it takes."""
         return self.seconds * (1 + _LAYERS_COST if self.layers else 1)
@@ -351,14 +339,14 @@ class _Collector:
         runs = [reference.run for reference in self.references]
         confirmed = [each.confirmation for each in self.references if each.confirmation]
         specs = [parse_input(text) for text in self.info.inputs]
-        real = sum(probe.kind == "data" for probe in probes)
+        real = sum(probe.input.kind == "data" for probe in probes)
         from_ranges = not (plan.real_calls or self.workload.replay or self.workload.log)
         return Coverage(
             real_calls=plan.real_calls,
             real_calls_checked=real,
             probes=len(probes) - real,
             padded=sum(run.padded for run in runs),
-            unequal=sum(probe.size == "unequal" for probe in probes),
+            unequal=sum(probe.input.size == "unequal" for probe in probes),
             float64=sum(found.float64 and found.agreement != "unfaithful" for found in confirmed),
             layers=sum(probe.layers for probe in probes),
             empty=sum(map(coverage.is_empty, runs)),

@@ -65,18 +65,12 @@ class Reducer:
         return bool(self.steps)
 
     def _capture(self) -> Case | None:
-        session, evidence = self.session, self.finding.evidence
+        evidence = self.finding.evidence
+        probe = ProbeInput(**evidence.get("input", {"kind": "random"}))
+        backward = bool(evidence.get("backward") or evidence.get("gradient"))
+        request = CaptureCase(probe, self.finding.module or "", backward, str(self._data))
         try:
-            with session.worker_with(self.workload, self.variant) as process:
-                return session.call(
-                    process,
-                    CaptureCase(
-                        probe=ProbeInput(**evidence.get("input", {"kind": "random"})),
-                        module=self.finding.module or "",
-                        backward=bool(evidence.get("backward") or evidence.get("gradient")),
-                        data=str(self._data),
-                    ),
-                )
+            return self.session.ask(self.workload, self.variant, request)
         except Failure as failure:
             tested = failure.status in _ENDS and failure.details.get("testing")
             return failure.details.get("case") if tested else None
@@ -125,9 +119,8 @@ class Reducer:
             text = self._script(case)
             if outcome := self._confirm(text):
                 operator = case["function"].rpartition(".")[2].strip("_")
-                path = free_name(
-                    folder, f"{self.finding.rule}_{operator}".replace("-", "_").lower()
-                )
+                stem = f"{self.finding.rule}_{operator}".replace("-", "_").lower()
+                path = free_name(folder, stem)
                 write_text(path, text)
                 if case["data"]:
                     shutil.copyfile(self._data, path.with_suffix(".pt"))

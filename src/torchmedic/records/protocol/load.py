@@ -1,6 +1,5 @@
 """Requests that give a worker its model."""
 
-from dataclasses import dataclass
 from typing import TypedDict
 
 from torchmedic.records.model_info import ModelInfo
@@ -19,21 +18,18 @@ class TorchBuild(TypedDict):
     native_kernels: str
 
 
-@dataclass(frozen=True)
 class Build(Request[None]):
     """Hold the user's own model, as it is."""
 
     workload: Workload
 
 
-@dataclass(frozen=True)
 class Rewrite(Request[None]):
     """After `Build`, hold a variant beside the original."""
 
     variant: Variant
 
 
-@dataclass(frozen=True)
 class Load(Request[float]):
     """Hold nothing but the variant, ready to be measured. Gives the seconds of its set-up."""
 
@@ -41,7 +37,6 @@ class Load(Request[float]):
     variant: Variant
 
 
-@dataclass(frozen=True)
 class InspectModel(Request[ModelInfo]):
     """Build the model, and take a first look at it."""
 
@@ -49,6 +44,5 @@ class InspectModel(Request[ModelInfo]):
     knobs: Knobs
 
 
-@dataclass(frozen=True)
 class InspectTorch(Request[TorchBuild]):
     """What this worker's torch offers."""

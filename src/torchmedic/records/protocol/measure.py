@@ -45,12 +45,10 @@ class OutputInfo:
     details: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class WarmUp(Request[float]):
     """Make the first call. Gives its seconds."""
 
 
-@dataclass(frozen=True)
 class TimeBlock(Request[Samples]):
     """Time `count` requests from number `start`, after one untimed call if `lead` is set."""
 
@@ -60,17 +58,14 @@ class TimeBlock(Request[Samples]):
     lead: bool
 
 
-@dataclass(frozen=True)
 class ServeLargest(Request[None]):
     """Serve the largest request, for its mark on peak memory."""
 
 
-@dataclass(frozen=True)
 class ReadMemory(Request[dict[str, int]]):
     """The bytes of each memory metric, by its name in the run file."""
 
 
-@dataclass(frozen=True)
 class ServeWindow(Request[Window]):
     """Serve back to back from `begin`, on the system's monotonic clock.
 
@@ -85,12 +80,10 @@ class ServeWindow(Request[Window]):
     count: int | None
 
 
-@dataclass(frozen=True)
 class ReadFootprint(Request[Footprint]):
     """The memory that this worker adds to its group."""
 
 
-@dataclass(frozen=True)
 class InspectOutput(Request[OutputInfo]):
     """After `Rewrite`: what one untimed call gives, holds and runs."""
 

@@ -1,23 +1,18 @@
 """Requests to a fork server: a process that imports torch once, for all its forks."""
 
-from dataclasses import dataclass
-
 from torchmedic.records.protocol import Request
 
 
-@dataclass(frozen=True)
 class Preload(Request[None]):
     """Import these modules beside torch."""
 
     modules: list[str]
 
 
-@dataclass(frozen=True)
 class Fork(Request[int]):
     """Start a worker on the socket and the log file that come with this request. Gives its pid."""
 
 
-@dataclass(frozen=True)
 class Reap(Request[int]):
     """Wait for a fork to end. Gives its exit code."""
 

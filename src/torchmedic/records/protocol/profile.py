@@ -15,7 +15,6 @@ class Profile:
     spans: list[tuple[str, float, float]]
 
 
-@dataclass(frozen=True)
 class Observe(Request[Profile]):
     """After `Rewrite`: profile for about `seconds`, or for two calls if they take longer.
 
@@ -30,7 +29,6 @@ class Observe(Request[Profile]):
     check_mode: bool
 
 
-@dataclass(frozen=True)
 class TryCures(Request[Replays]):
     """After `Build`: time the changes to a program that its recorded calls can stand in for.
 
@@ -45,6 +43,5 @@ class TryCures(Request[Replays]):
     optimizer: str
 
 
-@dataclass(frozen=True)
 class FindMixing(Request[Mixing | None]):
     """After `Rewrite`: does a sample's output depend on the rest of its batch?"""

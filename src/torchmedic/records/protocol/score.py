@@ -14,12 +14,10 @@ class RealCalls:
     suitable_metric: str | None
 
 
-@dataclass(frozen=True)
 class ListRealCalls(Request[RealCalls]):
     """After `Build`."""
 
 
-@dataclass(frozen=True)
 class SaveReference(Request[list[Sample]]):
     """After `Build`: save at `path` what the metric needs of the original's output.
 
@@ -31,7 +29,6 @@ class SaveReference(Request[list[Sample]]):
     path: str
 
 
-@dataclass(frozen=True)
 class ScoreCall(Request[list[Sample]]):
     """After `Rewrite`: compare the variant with the reference at `path`."""
 
@@ -40,7 +37,6 @@ class ScoreCall(Request[list[Sample]]):
     path: str
 
 
-@dataclass(frozen=True)
 class MeasureHarm(Request[list[float]]):
     """After `Rewrite`: for each sample, a smooth measure of how far the variant is off."""
 
@@ -55,18 +51,15 @@ class Weights:
     precisions: dict[str, str]
 
 
-@dataclass(frozen=True)
 class InspectWeights(Request[Weights]):
     """After `Rewrite`."""
 
 
-@dataclass(frozen=True)
 class SetPrecisions(Request[None]):
     """After `Rewrite`: give these layers these precisions."""
 
     precisions: dict[str, str]
 
 
-@dataclass(frozen=True)
 class FingerprintWeights(Request[str]):
     """After `Build`."""

@@ -18,7 +18,6 @@ class ProductInfo:
     error: float | None = None
 
 
-@dataclass(frozen=True)
 class PrepareMatrices(Request[dict[str, float]]):
     """Save both sides and their product from float64. Gives their sizes, as params."""
 
@@ -28,7 +27,6 @@ class PrepareMatrices(Request[dict[str, float]]):
     room: int
 
 
-@dataclass(frozen=True)
 class InspectProduct(Request[ProductInfo]):
     """One variant's exact bytes, and its product's error."""
 
@@ -36,7 +34,6 @@ class InspectProduct(Request[ProductInfo]):
     knobs: Knobs
 
 
-@dataclass(frozen=True)
 class LoadProduct(Request[None]):
     """Hold one variant's two sides, ready to be multiplied."""
 
@@ -44,12 +41,10 @@ class LoadProduct(Request[None]):
     knobs: Knobs
 
 
-@dataclass(frozen=True)
 class WarmUpProduct(Request[float]):
     """Multiply once. Gives the seconds."""
 
 
-@dataclass(frozen=True)
 class TimeProducts(Request[Samples]):
     """Time `count` products, after an untimed one."""
 

@@ -52,7 +52,6 @@ class ProbePlan:
     real_calls: int
 
 
-@dataclass(frozen=True)
 class PlanProbes(Request[ProbePlan]):
     """After `Build`: the inputs that are worth checking."""
 
@@ -83,7 +82,6 @@ class OriginalRun:
     file_size: int
 
 
-@dataclass(frozen=True)
 class RunOriginal(Request[OriginalRun]):
     """After `Build`: save at `path` what the user's untouched model gives.
 
@@ -112,7 +110,6 @@ class SecondReference:
     precision_loss: Fault | None = None
 
 
-@dataclass(frozen=True)
 class ConfirmReference(Request[SecondReference]):
     """After `RunOriginal`: compare what it saved with float64, or else with the plain path."""
 
@@ -121,7 +118,6 @@ class ConfirmReference(Request[SecondReference]):
     float64: bool
 
 
-@dataclass(frozen=True)
 class FindDropout(Request[Fault | None]):
     """After `RunOriginal`: dropout that changes the output although its module is in eval mode."""
 
@@ -185,7 +181,6 @@ class OutputReport:
     tokens: TokenReport | None = None
 
 
-@dataclass(frozen=True)
 class CheckOutputs(Request[OutputReport]):
     """After `Rewrite`: compare the variant with the reference at `path`."""
 
@@ -202,7 +197,6 @@ class GradientReport:
     strides: dict[str, Strides] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class CheckGradients(Request[GradientReport]):
     """After `Rewrite`: compare each module's gradients with float64."""
 
@@ -210,7 +204,6 @@ class CheckGradients(Request[GradientReport]):
     options: CheckOptions
 
 
-@dataclass(frozen=True)
 class CaptureCase(Request[Case | None]):
     """After `Rewrite`: the first operator within `module` that fails alone."""
 
@@ -220,7 +213,6 @@ class CaptureCase(Request[Case | None]):
     data: str
 
 
-@dataclass(frozen=True)
 class AttemptCase(Request[float]):
     """Run a case's script. Gives its error over the allowed error."""
 
@@ -235,7 +227,6 @@ class SweptVariant:
     tolerance: float | None
 
 
-@dataclass(frozen=True)
 class Sweep(Request[None]):
     """Check the configurations of `range(*seeds)`. The results go out in notes."""
 

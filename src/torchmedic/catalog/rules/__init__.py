@@ -1,7 +1,7 @@
 """What a rule is. Each file beside this one is one, and its docstring is the rule's page."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -10,7 +10,7 @@ from torchmedic.catalog import modules
 from torchmedic.catalog.knobs import suits_training
 from torchmedic.core.errors import unknown
 from torchmedic.core.units import MIB
-from torchmedic.records.evidence import Evidence
+from torchmedic.records.evidence import Evidence as Evidence
 from torchmedic.records.run import Finding, Knobs, format_knobs
 
 
@@ -35,6 +35,9 @@ class Symptom:
     wrong: bool = False
 
 
+Symptoms = Iterator[Symptom]
+
+
 class Rule:
     """The accuracy check and `scan` raise the rules whose file has no `check`."""
 
@@ -43,7 +46,7 @@ class Rule:
         self.page = file.__doc__ or ""
         self.summary = self.page.partition("\n")[0]
         # A pure function.
-        self.check: Callable[[Evidence], Iterable[Symptom]] | None = getattr(file, "check", None)
+        self.check: Callable[[Evidence], Symptoms] | None = getattr(file, "check", None)
         # True where the evidence or the advice would be wrong for a model that trains.
         self.inference_only: bool = getattr(file, "INFERENCE_ONLY", False)
 

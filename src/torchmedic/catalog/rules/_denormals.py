@@ -1,9 +1,6 @@
 """What the two rules on subnormal numbers share."""
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom, place
-from torchmedic.records.evidence import Evidence
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.records.run import Knobs
 
 FLUSH: Knobs = {"denormals": "flush"}
@@ -11,9 +8,7 @@ FLUSH: Knobs = {"denormals": "flush"}
 _LEAST_SHARE = 1e-3
 
 
-def symptoms(
-    evidence: Evidence, what: str, counts: dict[str, tuple[int, int]]
-) -> Iterator[Symptom]:
+def symptoms(evidence: Evidence, what: str, counts: dict[str, tuple[int, int]]) -> Symptoms:
     """`counts` has each module's subnormal values and all its values."""
     counts = {module: pair for module, pair in counts.items() if pair[0]}
     trial = evidence.trial(FLUSH)

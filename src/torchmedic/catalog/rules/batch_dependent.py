@@ -15,12 +15,10 @@ it is does not have the fault.
 Fix: keep the samples apart in the module that the finding names, and mask the padding.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.catalog.rules._wording import at
-from torchmedic.records.evidence import Evidence
 
 _CURES = {
     "neighbours": (
@@ -34,7 +32,7 @@ _CURES = {
 }
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     for model in evidence.program.models:
         found = model.replays.mixing
         if not (found and found.shown):

@@ -14,12 +14,10 @@ Fix: no knob helps. The finding gives the line and the change. The cures for a g
 float64 are timed on the recorded tensors.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import Observation, OperatorProfile
 
 _LEAST_SHARE, _LEAST_LINE_SHARE = 0.25, 0.1
@@ -47,7 +45,7 @@ def _fix(row: OperatorProfile, seen: Observation) -> str:
     return f"Fix: {changes[0] if changes else 'work on a view, or copy only what changes'}."
 
 
-def _copies(seen: Observation) -> Iterator[Symptom]:
+def _copies(seen: Observation) -> Symptoms:
     rows = [r for r in seen.operators if r.kind == "copy" and r.bytes >= _LEAST_BYTES * r.calls]
     total = sum(row.seconds for row in rows)
     if not costs_enough(total, seen, _LEAST_SHARE):
@@ -66,7 +64,7 @@ def _copies(seen: Observation) -> Iterator[Symptom]:
     )
 
 
-def _float64(seen: Observation) -> Iterator[Symptom]:
+def _float64(seen: Observation) -> Symptoms:
     found = seen.promotion
     if not found or not costs_enough(found.seconds, seen, _LEAST_LINE_SHARE):
         return
@@ -87,7 +85,7 @@ def _float64(seen: Observation) -> Iterator[Symptom]:
     yield Symptom(found.module, message, asdict(found), found.seconds / seen.seconds, edit=fix)
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     seen = evidence.before
     promoted = list(_float64(seen))
     yield from promoted

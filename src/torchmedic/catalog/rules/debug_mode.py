@@ -13,11 +13,8 @@ stack.
 Fix: turn it off, or put it behind a flag.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._wording import at, costing, total
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.recording import DEBUGGING, Tool
 
 _CODE: dict[Tool, str] = {
@@ -30,7 +27,7 @@ _CODE: dict[Tool, str] = {
 }
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     program = evidence.program
     models = [model for model in program.models if model.tools]
     if not models:

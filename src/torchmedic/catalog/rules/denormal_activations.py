@@ -12,13 +12,10 @@ Fix: denormals=flush, or `with torchmedic.flush_denormals():`. torch.set_flush_d
 reaches only the calling thread.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._denormals import symptoms
-from torchmedic.records.evidence import Evidence
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     counts = {row.module: (row.subnormal_outputs, row.outputs) for row in evidence.before.layers}
     return symptoms(evidence, "outputs", counts)

@@ -12,13 +12,10 @@ same checkpoint will be slow on others.
 Fix: denormals=flush, or zero them once with `torchmedic scan FILE --flush OUT`.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._denormals import symptoms
-from torchmedic.records.evidence import Evidence
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     counts = {row.module: (row.subnormal_weights, row.weights) for row in evidence.before.layers}
     return symptoms(evidence, "weights", counts)

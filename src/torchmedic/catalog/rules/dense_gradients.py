@@ -13,14 +13,11 @@ Fix: sparse=True, and an optimizer that takes it. Rows that are not in a batch t
 and no weight decay, so training takes another course: compare the loss.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules import Evidence, Symptoms, place
 from torchmedic.catalog.rules._wording import at, costing, paying_cures
-from torchmedic.records.evidence import Evidence
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     program = evidence.program
     for model, cure in paying_cures(program, "dense-gradients"):
         (table, rows), *others = model.replays.tables.items()

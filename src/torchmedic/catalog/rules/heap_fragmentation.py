@@ -12,19 +12,16 @@ Cost: the freed memory that the allocator has not given back.
 Fix: another `allocator`. What calling threads add is reported as thread-growth.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom, shape_churn, thread_growth
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, shape_churn, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, working_set
 from torchmedic.core.units import format_size
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.run import Knobs
 
 INFERENCE_ONLY = True
 _FIXES: list[Knobs] = [{"allocator": name} for name in ("jemalloc", "tcmalloc", "mimalloc")]
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     memory = evidence.memory
     if not memory or memory.free is None:
         return

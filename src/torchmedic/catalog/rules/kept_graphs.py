@@ -12,20 +12,18 @@ Cost: the growth of the program's own process.
 Fix: keep a number or a detached tensor, and evaluate under torch.no_grad().
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._heap import LEAST_BYTES
 from torchmedic.catalog.rules._wording import at
 from torchmedic.core.units import format_size
-from torchmedic.records.evidence import Evidence
 
 _LEAST_GRAPHS = 8
 _CODE = ["total += loss.item()", "outputs.append(output.detach())"]
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     kept = evidence.program.graphs
     if kept and kept.count >= _LEAST_GRAPHS and kept.growth >= LEAST_BYTES:
         message = (

@@ -13,18 +13,15 @@ Fix: graph=on, which keeps one layout. In a module that drops the layout, remove
 give it memory_format=torch.channels_last.
 """
 
-from collections.abc import Iterator
-
 from torchmedic.catalog.knobs.graph import DEFAULTS
-from torchmedic.catalog.rules import Symptom, place
-from torchmedic.records.evidence import Evidence
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.records.observation import Observation
 
 INFERENCE_ONLY = True
 _LEAST_REORDER_SHARE, _LEAST_DROP_SHARE = 0.15, 0.02
 
 
-def _drops(seen: Observation) -> Iterator[Symptom]:
+def _drops(seen: Observation) -> Symptoms:
     seconds = sum(seen.drops.values())
     if seconds and seconds >= _LEAST_DROP_SHARE * seen.seconds:
         worst = max(seen.drops, key=lambda module: seen.drops[module])
@@ -37,7 +34,7 @@ def _drops(seen: Observation) -> Iterator[Symptom]:
         yield Symptom(worst, message, {"drops": seen.drops}, seconds / seen.seconds, advice=advice)
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     before = evidence.before
     if before.reorder_share >= _LEAST_REORDER_SHARE:
         share = before.reorder_share

@@ -13,18 +13,16 @@ Cost: the bytes kept for each request.
 Fix: no knob helps. Clear or bound the holder, which is named if it is a module's attribute.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.core.units import MIB, format_size
-from torchmedic.records.evidence import Evidence
 
 # Less than this can hide in memory that the process already had.
 _CLEAR_BYTES = 32 * MIB
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     if not (kept := evidence.before.kept):
         return
     memory = evidence.memory

@@ -11,19 +11,17 @@ Cost: the bytes that each kept output holds beyond its own.
 Fix: return a .clone() of the view. .contiguous() copies nothing where the batch is 1.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._wording import where
 from torchmedic.core.units import KIB, format_size
-from torchmedic.records.evidence import Evidence
 
 _LEAST_RATIO, _LEAST_BYTES = 4, 32 * KIB
 _EXAMPLE_OUTPUTS = 1000
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     found = evidence.before.pinned
     if not found or found.held < max(_LEAST_RATIO * found.size, found.size + _LEAST_BYTES):
         return

@@ -14,12 +14,10 @@ A count that the program sets itself has to be changed there, and the finding na
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._wording import at, costing, paying_cures
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Program
 from torchmedic.records.run import Knobs
 
@@ -28,7 +26,7 @@ _LIMITS = {"cores": "the machine has", "affinity": "the affinity mask has"}
 _LIMITS["cpu_quota"] = "the cgroup quota allows"
 
 
-def _in_program(program: Program) -> Iterator[Symptom]:
+def _in_program(program: Program) -> Symptoms:
     line, cores = program.settings.get("threads", ""), program.cores
     for model, cure in paying_cures(program, "oversubscription"):
         what = f"{model.name} runs on {model.threads} threads{at(line)}, "
@@ -39,7 +37,7 @@ def _in_program(program: Program) -> Iterator[Symptom]:
         yield costing(program, what, line, model.seconds, fix, [code], cure=cure, model=model.name)
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     yield from _in_program(evidence.program)
     workers, threads = evidence.workers, evidence.before.threads
     limits = {name: evidence.machine[name] for name in _LIMITS if evidence.machine.get(name)}

@@ -14,18 +14,16 @@ Fix: sort the samples by length before you batch them, and pad each batch only t
 A server can do so only among the requests that are waiting.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._wording import sameness
-from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.2
 _LEAST_GAIN = 1.1
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     found = evidence.before.padding
     if not found or found.padded < _LEAST_SHARE * found.positions:
         return

@@ -12,10 +12,7 @@ Fix: hugepages=on, which needs 512 times fewer faults; or an `allocator` that ke
 at the price of holding it.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom, place
-from torchmedic.records.evidence import Evidence
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.records.run import Knobs
 
 _LEAST_SHARE, _LEAST_FAULTS = 0.2, 1000
@@ -26,7 +23,7 @@ _FIXES: list[Knobs] = [
 ]
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     seen = evidence.before
     faults = sum(layer.faults for layer in seen.layers)
     # No layer can lose more time than it takes.

@@ -14,18 +14,16 @@ module, that is timed on the recorded tensors. Where they are not, use a built-i
 nn.GRU or cumsum, or try --allow runtime.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
-from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.5
 _LEAST_IN_A_LOOP, _LEAST_WITHOUT_A_LOOP = 100, 1000
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     seen = evidence.before
     found = seen.tiny
     if not found or not costs_enough(found.seconds, seen, _LEAST_SHARE):

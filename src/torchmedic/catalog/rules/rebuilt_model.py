@@ -11,17 +11,14 @@ Cost: the time in constructors and in loading, from the first call on, by sample
 Fix: load it once, outside the handler or behind a cache.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._wording import at, costing, costliest, total
-from torchmedic.records.evidence import Evidence
 
 _LEAST_REBUILDS = 2
 _CODE = ["@functools.cache", "def load_model(path): ...  # all that builds and loads it"]
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     program = evidence.program
     rebuilt = [model for model in program.models if model.rebuilds >= _LEAST_REBUILDS]
     if not rebuilt:

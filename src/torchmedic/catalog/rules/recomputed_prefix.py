@@ -13,11 +13,8 @@ Cost: the time in those calls or, where no cache could be tried, the share of it
 Fix: keep the keys and values, or a recurrent layer's state, and pass only what is new.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._wording import at, costing, pays
-from torchmedic.records.evidence import Evidence
 
 _LEAST_REPEATED = 0.5
 _PASS_A_CACHE = [
@@ -26,7 +23,7 @@ _PASS_A_CACHE = [
 ]
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     program = evidence.program
     for model in program.models:
         repeated, cure = model.replays.repeated, model.replays.cures.get("recomputed-prefix")

@@ -13,20 +13,18 @@ Fix: graph=on folds them. Where the model's own code does the work, compute the 
 loading, and keep it in a buffer.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.knobs.graph import DEFAULTS
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._wording import cost, where
-from torchmedic.records.evidence import Evidence
 
 INFERENCE_ONLY = True
 # Lower than for other rules, since the cure is free and opens the layers to faster kernels.
 _LEAST_SHARE = 0.03
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     seen = evidence.before
     for found in seen.recomputed:
         share = found.seconds / seen.seconds

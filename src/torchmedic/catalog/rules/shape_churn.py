@@ -15,21 +15,19 @@ Fix: graph=on, whose kernels build nothing per shape; or a small `cache`, often 
 what each costs in latency.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.knobs.graph import DEFAULTS
-from torchmedic.catalog.rules import Symptom, thread_growth
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, thread_growth
 from torchmedic.catalog.rules._heap import LEAST_BYTES, unexplained
 from torchmedic.core.units import format_size, format_time
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.run import Knobs
 
 _LEAST_SHARE = 0.05
 _FIXES: list[Knobs] = [DEFAULTS, {"cache": 16}, {"cache": 128}, {"bucket": "pow2"}]
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     churn, memory = evidence.before.churn, evidence.memory
     if not churn or not churn.kernels:
         return

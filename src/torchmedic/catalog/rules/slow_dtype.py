@@ -16,18 +16,15 @@ Fix: dtype=float32, which keeps the types of the inputs and the outputs and doub
 memory. From float64 it loses precision, and needs --allow lossy.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.catalog.rules._wording import at, costing, paying_cures
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Program
 from torchmedic.records.run import Knobs
 
 _FLOAT32: Knobs = {"dtype": "float32"}
 
 
-def _in_program(program: Program) -> Iterator[Symptom]:
+def _in_program(program: Program) -> Symptoms:
     line = program.settings.get("float64")
     for model, cure in paying_cures(program, "slow-dtype"):
         what = f"{model.name} runs in float64" + (f", as set at {line}" if line else "")
@@ -40,7 +37,7 @@ def _in_program(program: Program) -> Iterator[Symptom]:
         )
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     yield from _in_program(evidence.program)
     seen, trial = evidence.before, evidence.trial(_FLOAT32)
     layers = [layer for layer in seen.layers if layer.gflops]

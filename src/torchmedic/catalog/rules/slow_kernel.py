@@ -23,12 +23,13 @@ Fix: the change that the finding gives. For a conv or a pool, graph=on, which ha
 onednn=off for a `ref` one.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.knobs.graph import DEFAULTS
 from torchmedic.catalog.rules import (
+    Evidence,
     Symptom,
+    Symptoms,
     denormal_activations,
     denormal_weights,
     place,
@@ -36,7 +37,6 @@ from torchmedic.catalog.rules import (
 )
 from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
 from torchmedic.core.units import digits
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.observation import LayerProfile, Observation, OperatorProfile
 from torchmedic.records.run import Knobs
 
@@ -64,7 +64,7 @@ def _is_slow(layer: LayerProfile, seen: Observation) -> bool:
     return layer.gflops * layer.seconds < _MOST_OF_PEAK * seen.peak_gflops * computing
 
 
-def _fallbacks(seen: Observation) -> Iterator[Symptom]:
+def _fallbacks(seen: Observation) -> Symptoms:
     slow = [layer for layer in seen.layers if _is_slow(layer, seen)]
     share = sum(layer.share for layer in slow)
     if not costs_enough(share * seen.seconds, seen, _LEAST_SHARE):
@@ -88,7 +88,7 @@ def _rate(row: OperatorProfile, seen: Observation) -> str:
     return f"{digits(row.bytes / billions)} of {digits(seen.bandwidth / 1e9)} GB/s"
 
 
-def _operators(seen: Observation) -> Iterator[Symptom]:
+def _operators(seen: Observation) -> Symptoms:
     for row in seen.operators:
         if row.kind not in ("product", "other"):
             continue
@@ -119,7 +119,7 @@ def _operators(seen: Observation) -> Iterator[Symptom]:
             yield Symptom(row.module, message, asdict(row), share, edit=fix)
 
 
-def _messages(seen: Observation) -> Iterator[Symptom]:
+def _messages(seen: Observation) -> Symptoms:
     row = seen.messages
     if row and row.cure and pays(row.cure) and costs_enough(row.seconds, seen, _LEAST_SHARE):
         message = (
@@ -131,7 +131,7 @@ def _messages(seen: Observation) -> Iterator[Symptom]:
         yield Symptom(row.module, message, details, row.seconds / seen.seconds, edit=fix)
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     if any(slow_dtype.check(evidence)):
         return
     if messages := list(_messages(evidence.before)):

@@ -12,11 +12,8 @@ Fix: it depends on the largest part. Index whole batches of a tensor that is mad
 workers, or once; keep the workers alive, and have no more than there are cores to spare.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._wording import at, costing, costliest, total
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Place, Program
 
 _SPARED = 2 / 3
@@ -46,7 +43,7 @@ def _cure(part: str, program: Program) -> tuple[str, list[str]]:
     return "prepare the samples once, as tensors, and index whole batches", _WHOLE_BATCHES
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     program = evidence.program
     places = [place for place in program.doing("loading") if not place.startup]
     own = [place for place in places if "in a worker" not in place.activities]

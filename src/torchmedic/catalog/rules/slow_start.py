@@ -13,11 +13,8 @@ Fix: build the model on the meta device and assign the checkpoint to it; map the
 offline; save what was traced or compiled.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._wording import at, costing, costliest, total
-from torchmedic.records.evidence import Evidence
 from torchmedic.records.program import Activity
 
 _ASSIGN = "model.load_state_dict(torch.load(path, mmap=True), assign=True)"
@@ -41,7 +38,7 @@ _OTHERS: dict[Activity, tuple[str, str, str, float]] = {
 }
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     program = evidence.program
     drawn = [place for place in program.overwritten if "drawing" in place.activities]
     if drawn:

@@ -13,11 +13,9 @@ Cost: a benchmark against the better format or, short of one, the products' own 
 Fix: weights=dense or weights=csr.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom, place
-from torchmedic.records.evidence import Evidence
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.records.observation import SparseWeight
 from torchmedic.records.run import Knobs
 
@@ -33,7 +31,7 @@ def _gain(weight: SparseWeight) -> float:
     return weight.seconds["asis"] / weight.seconds[_best(weight)]
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     seen = evidence.before
     poor = [w for w in seen.sparse if _best(w) != w.format and _gain(w) >= _LEAST_GAIN]
     shares = {layer.module: layer.share for layer in seen.layers}

@@ -14,11 +14,10 @@ Fix: `arenas=1`, which is MALLOC_ARENA_MAX=1. Both glibc values of `allocator` i
 not help with calls that run at once, so also let in no more of them than there are cores.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
 from torchmedic.catalog.knobs import get_knob
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Symptom, Symptoms
 from torchmedic.catalog.rules._heap import LEAST_BYTES
 from torchmedic.core.units import format_size
 from torchmedic.records.evidence import Evidence, ThreadGrowth
@@ -52,7 +51,7 @@ def _cures_in_recipe(evidence: Evidence) -> Knobs:
     return {k: v for k, v in evidence.recipe.items() if get_knob(k).group == "memory"}
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     found = evidence.thread_growth
     if found is None or added_bytes(evidence) < LEAST_BYTES or not _is_avoidable(found):
         return

@@ -14,17 +14,15 @@ Cost: the request timed with gradients on, and the bytes that autograd saves.
 Fix: call model.eval(), and serve under torch.inference_mode().
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 
-from torchmedic.catalog.rules import Symptom, place
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms, place
 from torchmedic.core.units import format_size
-from torchmedic.records.evidence import Evidence
 
 INFERENCE_ONLY = True
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     if not (training := evidence.before.training):
         return
     changed, ratio = training.changed, training.grad_ratio

@@ -12,16 +12,13 @@ Cost: the time in those calls.
 Fix: call the model on batches of the size that the finding gives.
 """
 
-from collections.abc import Iterator
-
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptoms
 from torchmedic.catalog.rules._wording import at, costing
-from torchmedic.records.evidence import Evidence
 
 LEAST_CALLS, _LEAST_GAIN = 32, 2.0
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     for model in evidence.program.models:
         cure, size = model.replays.cures.get("unbatched-calls"), model.replays.batch_size
         if cure and cure.speedup >= _LEAST_GAIN:

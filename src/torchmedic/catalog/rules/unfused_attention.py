@@ -15,17 +15,15 @@ nn.MultiheadAttention, pass need_weights=False. For a Hugging Face model, load i
 attn_implementation="sdpa" if it has that.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from torchmedic.catalog.rules import Symptom
+from torchmedic.catalog.rules import Evidence, Symptom, Symptoms
 from torchmedic.catalog.rules._wording import cost, costs_enough, pays, timed_fix, where
-from torchmedic.records.evidence import Evidence
 
 _LEAST_SHARE = 0.1
 
 
-def check(evidence: Evidence) -> Iterator[Symptom]:
+def check(evidence: Evidence) -> Symptoms:
     seen = evidence.before
     for found in seen.attention:
         if not costs_enough(found.seconds, seen, _LEAST_SHARE):

@@ -63,14 +63,12 @@ INLINE void write_row(const struct matmul *p, const vec *sums, int64_t row, int6
 
 /* A single row waits only for memory, which is fastest where it is read in order. */
 INLINE vec dot_product(int type, const float *left, const char *weights, int64_t depth) {
-    enum { SUMS = 4, BYTES_AHEAD = 8192 };
+    enum { SUMS = 4 };
     const int bytes = (int)element_bytes(type);
     vec sums[SUMS] = {{0}};
     int64_t done = 0;
     for (; done + SUMS * LANES <= depth; done += SUMS * LANES) {
-        UNROLL
-        for (int line = 0; line < SUMS * LANES * bytes; line += CACHE_LINE)
-            __builtin_prefetch((void *)((uintptr_t)weights + done * bytes + line + BYTES_AHEAD));
+        stream_weights((uintptr_t)weights + done * bytes, SUMS * LANES * bytes);
         UNROLL
         for (int i = 0; i < SUMS; i++) {
             int64_t at = done + i * LANES;
@@ -110,12 +108,13 @@ INLINE void multiply_tile(int type, int rows, const struct matmul *p, int64_t fi
     }
 
     const float *left = p->left + first_row * p->left_stride;
+    /* Each pass over these columns fetches its rows' share of the next ones. */
     const int step_bytes = COLUMNS * LANES * (int)element_bytes(type);
-    uintptr_t fetched = (uintptr_t)weights[0] / step_bytes * step_bytes;
     int64_t done = 0, depth = p->depth, stride = p->left_stride;
-    for (; done + LANES <= depth; done += LANES, fetched += step_bytes) {
-        if (first_row == 0)
-            stream_weights((const float *)fetched, step_bytes / (int)sizeof(float));
+    int64_t pace = step_bytes * rows / p->rows, steps = depth / LANES;
+    uintptr_t fetched = (uintptr_t)weights[0] + steps * (step_bytes + first_row * pace / rows);
+    for (; done + LANES <= depth; done += LANES, fetched += pace) {
+        stream_weights(fetched, step_bytes);
         add_products(type, rows, sums, left, stride, weights, done, LANES);
     }
     if (done < depth)

@@ -23,18 +23,19 @@ INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
 }
 
-#define PAGE 4096
-#define STREAMS 4
+/* Into the first-level cache. */
+INLINE void prefetch_for_now(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 3);
+}
 
-/* Memory delivers more from several pages at once than from one. So while one group of pages is
- * read in order, the next is fetched a line from each page in turn. */
-INLINE void stream_weights(const float *weights, int floats) {
-    uintptr_t within = (uintptr_t)weights % (STREAMS * PAGE), line = within / CACHE_LINE;
-    uintptr_t next_group = (uintptr_t)weights - within + STREAMS * PAGE;
-    uintptr_t address = next_group + line % STREAMS * PAGE + line / STREAMS * CACHE_LINE;
+/* Memory delivers about this many bytes while a fetch is under way. */
+#define STREAMING_DISTANCE 8192
+
+/* For weights that are read in order, `bytes` at a time, as fast as memory allows. */
+INLINE void stream_weights(uintptr_t weights, int bytes) {
     UNROLL
-    for (int byte = 0; byte < floats * (int)sizeof(float); byte += CACHE_LINE, address += PAGE)
-        prefetch(address);
+    for (int byte = 0; byte < bytes; byte += CACHE_LINE)
+        prefetch_for_now(weights + STREAMING_DISTANCE + byte);
 }
 
 static inline void clear_spans(struct prefetcher *ahead) {

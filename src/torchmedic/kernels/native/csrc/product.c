@@ -68,7 +68,7 @@ INLINE void multiply_rows(int rows, int vectors, const struct product *p, int64_
             p->ahead->address = address;
         } else {
             for (; input < end; input++, panel += width) {
-                stream_weights(panel, width);
+                stream_weights((uintptr_t)panel, width * sizeof(float));
                 add_outer_product(rows, vectors, sums, input, stride, panel);
             }
         }

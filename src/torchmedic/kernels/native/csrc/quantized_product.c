@@ -7,8 +7,6 @@
 
 /* A pass fetches at most one cache line a step. Fewer passes cannot fetch a whole panel so. */
 #define MIN_PASSES_FOR_PREFETCHING PANEL_VECTORS
-/* Memory delivers about this many bytes while a fetch is under way. */
-#define STREAMING_DISTANCE 8192
 
 /* The sum of (input - zero) * weight, for one byte of the inputs and of their zero. */
 INLINE vec centered(vec_bits sum, uint32_t zero, vec_bits weight_sums) {

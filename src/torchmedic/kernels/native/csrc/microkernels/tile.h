@@ -92,11 +92,12 @@ INLINE void finish_sums(struct step step, tile sums) {
 
 /* For a step that takes `bytes` of the panel, and moves `ahead` on by `pace`. */
 INLINE void fetch_ahead(int streams, int bytes, uintptr_t *ahead, uintptr_t pace) {
-    prefetch(*ahead);
     if (streams) {
         UNROLL
-        for (int byte = CACHE_LINE; byte < bytes; byte += CACHE_LINE)
-            prefetch(*ahead + byte);
+        for (int byte = 0; byte < bytes; byte += CACHE_LINE)
+            prefetch_for_now(*ahead + byte);
+    } else {
+        prefetch(*ahead);
     }
     *ahead += pace;
 }

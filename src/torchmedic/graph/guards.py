@@ -11,6 +11,8 @@ from torchmedic.kernels.native import host, library
 
 # An item or an attribute that is not there, or in a dict a value that may be anything.
 ABSENT: Any = object()
+# In C, a guard on a dict notes its tag where it has held, and no dict has this one.
+_NO_TAG = 0
 
 
 class Kind(enum.IntEnum):
@@ -36,17 +38,24 @@ class Guard(NamedTuple):
     name: str = ""
 
 
-def _head(guard: Guard) -> tuple[int, int, int]:
-    """A type and a slot are each a pointer at some offset in the owner, which is quick to read."""
-    kind, owner, key, _, _ = guard
+def _record(guard: Guard) -> tuple[int, ...]:
+    """A type, a slot and a function's part are each a pointer in the owner, and quick to read."""
+    kind, owner, key, expected, _ = guard
     offset = host.TYPE_OFFSET if kind is Kind.TYPE else None
     if kind is Kind.ATTRIBUTE:
         descriptor = vars(type(owner)).get(key)
-        if type(descriptor) is types.MemberDescriptorType and descriptor.__objclass__ is type(
-            owner
-        ):
-            offset = host.slot_offset(descriptor)
-    return (kind, id(owner), id(key)) if offset is None else (Kind.TYPE, id(owner), offset)
+        offset = host.function_offsets().get((type(owner), key))
+        if offset and type(owner) is types.FunctionType and expected[0] is None:
+            expected = [ABSENT]
+        elif not offset and type(descriptor) is types.MemberDescriptorType:
+            is_own = descriptor.__objclass__ is type(owner)
+            offset = host.slot_offset(descriptor) if is_own else None
+    if offset:
+        return Kind.TYPE, id(owner), offset, 1, id(expected[0])
+    if kind is Kind.ITEM:
+        return kind, id(owner), _NO_TAG, 2, id(expected[0]), id(key)
+    detail = _NO_TAG if kind is Kind.DICT else id(key)
+    return kind, id(owner), detail, len(expected), *map(id, expected)
 
 
 class Guards:
@@ -59,15 +68,10 @@ class Guards:
 
     def __init__(self, guards: Sequence[Guard], owned: Sequence[Any]) -> None:
         absent = id(ABSENT)
-        records = [
-            (*_head(guard), len(guard.expected), *map(id, guard.expected)) for guard in guards
-        ]
+        records = list(map(_record, guards))
         self._starts = list(itertools.accumulate(map(len, records), initial=0))
         words = itertools.chain.from_iterable(records)
         self._words = array("Q", [0 if word == absent else word for word in words])
-        for guard, start in zip(guards, self._starts, strict=False):
-            if guard.kind is Kind.DICT:
-                self._words[start + 2] = 0  # No dict has this tag.
         self._address, self._count = self._words.buffer_info()[0], len(guards)
         self._owned = owned
         self._failing = library.load().failing_guard

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from torchmedic.calls.layout import is_ordinary
 from torchmedic.kernels.native import library
+from torchmedic.kernels.native.arena import Arena
 from torchmedic.kernels.native.executor import Value, read_tensor, tensor_at
 
 Made = TypeVar("Made")
@@ -168,6 +169,7 @@ class Copies:
     def __init__(self, shared: "weakref.WeakValueDictionary[Hashable, Any]") -> None:
         self._shared = shared
         self.digests: dict[Source, int] = {}
+        self.arena = Arena()
 
     def make(self, what: Any, parts: Iterable[Constant], make: Callable[[], Made]) -> Made:
         """`make()`, unless some graph has made `what` from the same values."""

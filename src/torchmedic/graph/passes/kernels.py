@@ -168,7 +168,10 @@ class _Chooser:
                 )
                 weight = torch.empty_permuted(operation.weight.shape, layout, dtype=dtype)
                 operation = replace(operation, weight=weight.copy_(operation.weight))
-            return kind(operation)
+            kernel = kind(operation)
+            if isinstance(kernel, NativeKernel | DenseLinear):
+                kernel.packed = self.copies.arena.keep(kernel.packed)
+            return kernel
 
         parts = [each.target for each in (weight, scale, bias) if each]
         return self.copies.make((kind, node.target, channels_last, bias is None), parts, build)

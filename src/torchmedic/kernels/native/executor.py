@@ -2,10 +2,8 @@
 
 import ctypes
 import functools
-import mmap
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from ctypes import c_int32, c_int64, c_void_p
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmedic.kernels.native import library
+from torchmedic.kernels.native.arena import map_huge_pages
 
 MAX_RANK = 8
 MAX_OPERANDS = 256
@@ -121,9 +120,7 @@ class Workspace:
         self.address = ctypes.addressof(self.frame)
         self.slot_count = self.sent_words = 0
         if WORKSPACE_BYTES:
-            self._memory = mmap.mmap(-1, WORKSPACE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with suppress(AttributeError, OSError):  # The system has no transparent huge pages.
-                self._memory.madvise(mmap.MADV_HUGEPAGE)
+            self._memory = map_huge_pages(WORKSPACE_BYTES)
             self.frame.workspace = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
 
     def reserve(self, slot_count: int, sent_words: int) -> None:

@@ -41,6 +41,29 @@ def slot_offset(descriptor: types.MemberDescriptorType) -> int | None:
     return member.offset if member.type == _OBJECT_MEMBER else None
 
 
+@functools.cache
+def function_offsets() -> dict[tuple[type, str], int]:
+    """Where a function and a cell hold their attributes. A function has NULL in place of None."""
+    captured = object()
+
+    def sample(positional: int = 0, *, keyword: int = 0) -> object:
+        return captured
+
+    fields = "__code__", "__defaults__", "__kwdefaults__", "__closure__", "__dict__"
+    places = [(sample, field) for field in fields] + [(types.CellType(captured), "cell_contents")]
+    return {
+        (type(owner), field): offset
+        for owner, field in places
+        if (offset := _offset_of(id(getattr(owner, field)), owner, type(owner)))
+    }
+
+
+def _offset_of(address: int, owner: object, base: type) -> int | None:
+    offsets = range(object.__basicsize__, base.__basicsize__, _WORD)
+    found = (n for n in offsets if ctypes.c_void_p.from_address(id(owner) + n).value == address)
+    return next(found, None)
+
+
 def describe_host(torch_library: ctypes.CDLL) -> bytes:
     functions = [ctypes.pythonapi[name] for name in _PYTHON]
     functions += [torch_library[name] for name in _TORCH]
@@ -52,9 +75,8 @@ def describe_host(torch_library: ctypes.CDLL) -> bytes:
 def _tensor_offset() -> int:
     with torch._C.DisableTorchFunction():
         tensor = torch.empty(0)
-        for offset in range(object.__basicsize__, torch._C.TensorBase.__basicsize__, _WORD):
-            if ctypes.c_void_p.from_address(id(tensor) + offset).value == tensor._cdata:
-                return offset
+        if offset := _offset_of(tensor._cdata, tensor, torch._C.TensorBase):
+            return offset
     raise Unavailable(f"the native kernels cannot read the tensors of torch {torch.__version__}")
 
 

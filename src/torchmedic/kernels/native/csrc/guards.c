@@ -133,10 +133,7 @@ static int is_expected(object *found, object *expected) {
 }
 
 /* Keys and values in turn. A value of NULL stands for any. */
-static int dict_holds(struct guard_record *guard) {
-    const uint64_t *tag = (const uint64_t *)((const char *)guard->owner + host.tag_offset);
-    if (host.tag_offset && *tag == guard->tag)
-        return 1;
+static int entries_hold(const struct guard_record *guard) {
     if (2 * host.dict_size(guard->owner) != guard->count)
         return 0;
     intptr_t position = 0;
@@ -147,8 +144,20 @@ static int dict_holds(struct guard_record *guard) {
             (guard->expected[i + 1] && value != guard->expected[i + 1]))
             return 0;
     }
-    guard->tag = *tag;
     return 1;
+}
+
+/* An ITEM has its value, and then its key. */
+static int dict_holds(struct guard_record *guard) {
+    uint64_t tag = *(const uint64_t *)((const char *)guard->owner + host.tag_offset);
+    if (host.tag_offset && tag == guard->tag)
+        return 1;
+    int holds = guard->kind == DICT
+                    ? entries_hold(guard)
+                    : host.dict_item(guard->owner, guard->expected[1]) == guard->expected[0];
+    if (holds)
+        guard->tag = tag;
+    return holds;
 }
 
 static int iteration_holds(const struct guard_record *guard) {
@@ -168,9 +177,8 @@ static int guard_holds(struct guard_record *guard) {
     case FIELD:
         return *(object **)((char *)guard->owner + guard->offset) == guard->expected[0];
     case DICT:
-        return dict_holds(guard);
     case ITEM:
-        return host.dict_item(guard->owner, guard->key) == guard->expected[0];
+        return dict_holds(guard);
     case ATTRIBUTE:
         return is_expected(host.attribute(guard->owner, guard->key), guard->expected[0]);
     case ITERATION:

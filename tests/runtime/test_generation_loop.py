@@ -34,6 +34,20 @@ def widths(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def replayed(monkeypatch):
+    """The first layer's keys after each step that went from graph to graph."""
+    seen, step = [], steps.Replay.step
+
+    def noting(self, inputs):
+        if (logits := step(self, inputs)) is not None:
+            seen.append(self._results[min(self._carried.values())])
+        return logits
+
+    monkeypatch.setattr(steps.Replay, "step", noting)
+    return seen
+
+
 def make(family="llama", **settings):
     torch.manual_seed(0)
     config = hf.AutoConfig.for_model(family, **SIZES | LLAMA | settings)
@@ -99,24 +113,73 @@ def test_a_guess_beyond_the_context_does_not_fail_a_text_that_ends_within_it(wid
     assert got.sequences.shape[1] == 60 and max(widths) > 1
 
 
-def test_an_interrupt_leaves_no_guess_in_the_programs_cache(widths, monkeypatch):
+class Interrupting(hf.ByT5Tokenizer):
+    def decode(self, *_, **__):
+        if next(self.countdown) == 0:
+            raise KeyboardInterrupt
+        return ""
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_an_interrupt_leaves_in_the_programs_cache_what_torch_leaves(samples, widths, replayed):
     same_results(llamas())
     widths.clear()
-
-    def interrupt(self, value):
-        if next(countdown) == 0:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(hf.TextStreamer, "put", interrupt)
-    streamer = hf.TextStreamer(hf.ByT5Tokenizer())
+    replayed.clear()
+    streamer = hf.TextStreamer(Interrupting())
+    settings = {"max_new_tokens": NEW, "streamer": streamer, "do_sample": samples}
     for after in (30, 31):
         caches = [hf.DynamicCache(), hf.DynamicCache()]
         for model, cache in zip(llamas(), caches, strict=True):
-            countdown = iter(range(after, -1, -1))
+            torch.manual_seed(0)
+            streamer.tokenizer.countdown = iter(range(after, -1, -1))
             with pytest.raises(KeyboardInterrupt):
-                model.generate(PROMPT, max_new_tokens=NEW, cache=cache, streamer=streamer)
+                model.generate(PROMPT, cache=cache, **settings)
         same_caches(*caches)
-    assert max(widths) > 1
+    assert len(replayed) > 30 if samples else max(widths) > 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_cache_grows_in_place_and_comes_back_as_torch_makes_it(mode, replayed):
+    prompt = torch.cat([PROMPT, PROMPT * (torch.arange(8) > 2)])
+    with mode():
+        settings = {"attention_mask": (prompt != 0).long(), "max_new_tokens": 200}
+        got, expected = same_results(make(), prompt, **settings)
+    assert len(replayed) > 180 and len({each.data_ptr() for each in replayed}) < 10
+    ours, theirs = got.cache.layers[0].keys, expected.cache.layers[0].keys
+    assert ours._base is None and ours.is_inference() == theirs.is_inference()
+    assert ours.untyped_storage().nbytes() == theirs.untyped_storage().nbytes()
+
+
+def test_a_step_that_its_graph_declines_goes_on_from_the_grown_cache(replayed):
+    models = make("gpt2", max_position_embeddings=40)
+    caches = [hf.DynamicCache(), hf.DynamicCache()]
+    for model, cache in zip(models, caches, strict=True):
+        with pytest.raises(IndexError):
+            model.generate(PROMPT.repeat(2, 1), max_new_tokens=NEW, cache=cache)
+    same_caches(*caches)
+    assert len(replayed) > 20
+
+
+@pytest.mark.parametrize("where", ["forward", "__call__", "instance", "streamer"])
+def test_a_patch_around_the_steps_sees_each_of_them(where, monkeypatch, replayed):
+    model, prompt, lengths = make()[1], PROMPT.repeat(2, 1), []
+    model.generate(prompt, max_new_tokens=20)
+    assert replayed
+    cache, settings = hf.DynamicCache(), {}
+    owner, name = {"instance": (model, "forward")}.get(where, (type(model), where))
+    if where == "streamer":
+        owner, name, prompt = hf.TextStreamer, "put", PROMPT
+        settings["streamer"] = hf.TextStreamer(hf.ByT5Tokenizer())
+    theirs = getattr(owner, name)
+
+    @functools.wraps(theirs)
+    def patch(*args, **kwargs):
+        lengths.append(cache.get_seq_length())
+        return theirs(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, patch)
+    model.generate(prompt, max_new_tokens=20, cache=cache, **settings)
+    assert lengths[:20] == [0, *range(8, 27)]
 
 
 def test_a_window_is_not_cropped_once_it_is_full(widths):

@@ -45,15 +45,6 @@ def allocate_output(register: int, word: int, meta: Meta) -> Action:
     return action
 
 
-def allocate_longer(register: int, source: int, dim: int) -> Action:
-    def action(registers: list[Any], words: tuple[Any, ...]) -> None:
-        shape = list(registers[source].shape)
-        shape[dim] += 1
-        registers[register] = torch.empty(shape, dtype=registers[source].dtype)
-
-    return action
-
-
 def own_output(register: int, source: int, meta: Meta, may_keep: bool) -> Action:
     """For an output that Python holds. It is copied unless it is new, and laid out right."""
 

@@ -6,7 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from torchmedic.graph.ir import Node
 from torchmedic.kernels.native import executor, library
@@ -17,6 +19,19 @@ Action = Callable[[list[Any], tuple[Any, ...]], None]
 
 class Declined(Exception):
     """The graph does not serve this call."""
+
+
+class Growth(NamedTuple):
+    """The register of a tensor that is one longer along `dim` than the input at `position`."""
+
+    register: int
+    position: int
+    dim: int
+
+    def allocate(self, old: Tensor, extra: int = 1) -> Tensor:
+        shape = list(old.shape)
+        shape[self.dim] += extra
+        return old.new_empty(shape)
 
 
 @dataclass
@@ -47,19 +62,26 @@ class Program:
     slot_count: int
     # What the constants point into.
     owned: list[Any]
+    growths: list[Growth]
 
     def __post_init__(self) -> None:
         self._library = library.load()
         self._sent_words = max((stage.sent.size // 8 for stage in self.stages), default=0)
 
     def run(
-        self, inputs: Sequence[Any], seconds: "Counter[Node] | None" = None
+        self,
+        inputs: Sequence[Any],
+        seconds: "Counter[Node] | None" = None,
+        lengthen: Callable[[Growth, Tensor], Tensor] = Growth.allocate,
     ) -> list[Any] | None:
         """The outputs, or None if a check fails or an operator does not take its operands.
 
-        Nothing has changed then. `seconds` gets the time of each node.
+        Nothing has changed then. `seconds` gets the time of each node. What `lengthen` gives may
+        begin with the input's own memory, which is then not copied.
         """
         registers = [*inputs, *self.registers]
+        for growth in self.growths:
+            registers[growth.register] = lengthen(growth, inputs[growth.position])
         workspace = executor.take_workspace(self.slot_count, self._sent_words)
         workspace.frame.constants = ctypes.addressof(self.constants)
         try:

@@ -15,7 +15,7 @@ import torch
 from torchmedic.graph import actions
 from torchmedic.graph.decompose.builder import is_float, stored
 from torchmedic.graph.ir import Graph, Node
-from torchmedic.graph.program import Action, Program, Stage
+from torchmedic.graph.program import Action, Growth, Program, Stage
 from torchmedic.kernels.native import executor, library
 from torchmedic.kernels.native.executor import FUNCTIONS, TYPES
 from torchmedic.kernels.operation import NO_ACTIVATION
@@ -77,6 +77,7 @@ class _Scheduler:
         self.initial: list[Any] = []
         self.constants: list[Any] = []
         self.owned: list[Any] = []
+        self.growths: list[Growth] = []
         self._constant_places: dict[Any, int] = {}
         self._handed_out: set[Node] = set()
         # Outputs that are allocated and not yet filled. They are all filled in one stage.
@@ -92,10 +93,8 @@ class _Scheduler:
         if node.op == "input":
             self.registers[node] = _Value(is_slot=False, index=node.target)
         elif node.op == "longer":
-            result, source = self.new_register(), self.registers[node.args[0]]
-            action = actions.allocate_longer(result.index, source.index, node.args[1])
-            self.stages[-1].actions.append((action, node, [result, source]))
-            self.registers[node] = result
+            result = self.registers[node] = self.new_register()
+            self.growths.append(Growth(result.index, node.args[0].target, node.args[1]))
         elif node.op in _IN_PYTHON:
             self._call(node)
         else:
@@ -318,6 +317,5 @@ def schedule(graph: Graph, input_count: int) -> Program:
         )
     constants = executor.constant_table(scheduler.constants)
     owned = [*scheduler.owned, *scheduler.constants]
-    return Program(
-        stages, scheduler.initial, [each.index for each in outputs], constants, slot_count, owned
-    )
+    registers, places = scheduler.initial, [each.index for each in outputs]
+    return Program(stages, registers, places, constants, slot_count, owned, scheduler.growths)

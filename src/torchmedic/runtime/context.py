@@ -117,13 +117,15 @@ class _Thread(threading.local):
     plain = False
     # Whether only single layers get graphs.
     by_layer = False
+    # Is told of each call that a graph serves unchecked, with what `Replay` takes.
+    listener: Callable[..., None] | None = None
 
 
 thread = _Thread()
 
 
 def _forget_the_parents_call() -> None:
-    thread.call, thread.plain = None, False
+    thread.call, thread.plain, thread.listener = None, False, None
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,8 @@
 """Builds a key/value cache that grows by one token straight in the tensor that is returned.
 
-The cache is then copied once a step, in its own type. It is not grown in place, since the program
-would see that in its strides and in what it shares with the step before.
+The cache is then copied once a step, in its own type. It grows in place only within our own loop
+(runtime/generation/replay.py): a program would see that in its strides, and in what it shares with
+the step before.
 """
 
 from typing import Any

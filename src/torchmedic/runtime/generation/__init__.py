@@ -14,6 +14,13 @@ from torchmedic.runtime.model import site_of
 _has_replaced = _serves_all = False
 
 
+@functools.cache
+def _modules() -> tuple[Any, Any]:
+    with standard_library_first():
+        from torchmedic.runtime.generation import loop, stock
+    return loop, stock
+
+
 def take_generation(of_all_models: bool = False) -> None:
     """Does nothing until the program has imported transformers' `generate`."""
     global _has_replaced, _serves_all
@@ -31,9 +38,7 @@ def take_generation(of_all_models: bool = False) -> None:
         is_served = site.runtime.wants_graphs if site else _serves_all
         if not is_served or thread.plain or torch_intervenes():
             return theirs(model, *args, **kwargs)
-        with standard_library_first():
-            from torchmedic.runtime.generation import loop, stock
-
+        loop, stock = _modules()
         if not stock.is_stock(theirs):
             return theirs(model, *args, **kwargs)
         # An encoder's tokens are not handed on. They are only a source of guesses.

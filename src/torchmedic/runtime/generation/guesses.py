@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as global_hooks
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from torchmedic.calls.closeness import relative_error
+from torchmedic.runtime.generation.replay import has_hooks
 from torchmedic.runtime.generation.steps import Steps
 from torchmedic.runtime.model import Runtime, runtime_of
 
@@ -45,7 +44,7 @@ class _History:
 _histories: weakref.WeakKeyDictionary[Runtime, _History] = weakref.WeakKeyDictionary()
 
 
-def may_guess(steps: Steps, config: Any, callbacks: list[Any]) -> bool:
+def may_guess(steps: Steps, config: Any) -> bool:
     runtime = runtime_of(steps.model)
     tensors = {name for name, value in steps.inputs.items() if isinstance(value, Tensor)}
     return (
@@ -56,15 +55,7 @@ def may_guess(steps: Steps, config: Any, callbacks: list[Any]) -> bool:
         and len(steps.inputs[steps.growing[0]]) == 1
         and all(map(_crops, _layers(steps)))
         and tensors <= {*steps.growing, *_OF_THE_ENCODER}
-        and all(_only_reads(each) for each in callbacks if each is not None)
-    )
-
-
-def _only_reads(callback: Any) -> bool:
-    """One of the program's own, or one that calls such, could see the cache or change the model."""
-    return type(callback).__module__.startswith("transformers.generation.") and all(
-        isinstance(value, PreTrainedTokenizerBase) or not callable(value)
-        for value in vars(callback).values()
+        and steps.is_private
     )
 
 
@@ -182,6 +173,7 @@ class Guesser:
 
     def _crop_to(self, taken: int) -> None:
         """Layer by layer, since a step that was interrupted has filled only some."""
+        self._steps.settle()
         for layer, length in zip(_layers(self._steps), self._lengths, strict=True):
             if (excess := layer.get_seq_length() - length - taken) > 0:
                 layer.crop(-excess)
@@ -209,12 +201,4 @@ def _crops(layer: Any, added: int = 0) -> bool:
 def _takes_any_step(module: Any) -> bool:
     """Hooks would see the guesses, and some rotary embeddings go by a step's last position."""
     rope = str(vars(module).get("rope_type"))
-    return not (
-        module.training
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or global_hooks._global_forward_hooks
-        or global_hooks._global_forward_pre_hooks
-        or "dynamic" in rope
-        or "longrope" in rope
-    )
+    return not (module.training or has_hooks(module) or "dynamic" in rope or "longrope" in rope)

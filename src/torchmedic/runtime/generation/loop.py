@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.generation import utils
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from torchmedic.runtime.generation.guesses import Guesser, may_guess
-from torchmedic.runtime.generation.processors import quicker
+from torchmedic.runtime.generation.processors import most_likely, quicker
 from torchmedic.runtime.generation.steps import Steps
 from torchmedic.runtime.generation.stock import is_stock
 
@@ -68,7 +69,7 @@ def sample(
             if config.do_sample:
                 tokens = torch.multinomial(processed.softmax(-1), num_samples=1).squeeze(1)
             else:
-                tokens = processed.argmax(-1)
+                tokens = most_likely(processed)
             if pads and has_any_finished:
                 tokens = tokens * unfinished + config._pad_token_tensor * (1 - unfinished)
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
@@ -80,14 +81,17 @@ def sample(
                 break
             has_any_finished = not all(flags)
             if steps is None:
-                steps = Steps(model, input_ids, model_kwargs)
                 callbacks = [*logits_processor, *stopping_criteria, streamer]
-                if scores is None and raw_logits is None and may_guess(steps, config, callbacks):
+                is_private = all(_only_reads(each) for each in callbacks if each is not None)
+                steps = Steps(model, input_ids, model_kwargs, is_private)
+                if scores is None and raw_logits is None and may_guess(steps, config):
                     guesser = Guesser(steps, source, stopping_criteria.max_length)
             logits = (guesser or steps).next_logits(input_ids)
     finally:
         if guesser:
             guesser.take_back()
+        if steps:
+            steps.settle()
     if streamer is not None:
         streamer.end()
     if not is_detailed:
@@ -102,11 +106,28 @@ def sample(
     return kind(sequences=input_ids, scores=scores, logits=raw_logits, cache=cache)
 
 
+def _only_reads(callback: Any) -> bool:
+    """One of the program's own, or one that calls such, could see the cache or change the model."""
+    parts = [part for kind in type(callback).__mro__ for part in vars(kind).values()]
+    return (
+        type(callback).__module__.startswith("transformers.generation.")
+        and all(
+            part.__globals__["__name__"].startswith("transformers.")
+            for part in parts
+            if inspect.isfunction(part)
+        )
+        and all(
+            isinstance(value, PreTrainedTokenizerBase) or not callable(value)
+            for value in vars(callback).values()
+        )
+    )
+
+
 def _is_ordinary(model: Any, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
     """Whether only the tokens, their positions and their mask change from step to step."""
-    cache = model_kwargs.get("cache")
+    cache, owners = model_kwargs.get("cache"), map(vars, (model, *type(model).__mro__))
     return (
-        all(is_stock(getattr(model, name)) for name in _HELPERS)
+        all(is_stock(own[name]) for own in owners for name in own.keys() & _HELPERS)
         and is_stock(utils.StopCheck.__call__)
         and input_ids.is_cpu
         and model.device.type == "cpu"

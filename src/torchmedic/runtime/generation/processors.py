@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchmedic.runtime.generation.stock import is_stock
@@ -33,6 +34,13 @@ def quicker(processor: Any) -> Any:
     return processor
 
 
+def most_likely(scores: Tensor) -> Tensor:
+    """NumPy's `argmax` is many times as fast as torch's, and takes the first of equals too."""
+    if scores.dtype is not torch.float32 or scores.requires_grad:
+        return scores.argmax(-1)
+    return torch.tensor(scores.numpy().argmax(-1))
+
+
 @dataclass
 class _Ban:
     theirs: Any
@@ -40,11 +48,12 @@ class _Ban:
     applies: Callable[[Any, int], bool]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if not self.applies(self.theirs, input_ids.shape[-1]):
-            return scores.clone()
-        banned = getattr(self.theirs, self.attribute).flatten().long()
-        banned = banned[(banned >= 0) & (banned < scores.shape[-1])]
-        return scores.index_fill(-1, banned.to(scores.device), -math.inf)
+        scores, size = scores.clone(), scores.shape[-1]
+        if self.applies(self.theirs, input_ids.shape[-1]):
+            banned = getattr(self.theirs, self.attribute).flatten().tolist()
+            known = torch.tensor([each for each in banned if 0 <= each < size], dtype=torch.long)
+            scores.index_fill_(-1, known, -math.inf)
+        return scores
 
 
 @dataclass

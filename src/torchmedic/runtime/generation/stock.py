@@ -13,6 +13,7 @@ from typing import Any
 _DIGESTS = {
     "fcdb0d9925117986",  # GenerationMixin._sample
     "7c114e9f38d6dc4a",  # GenerationMixin.prepare_inputs_for_generation
+    "b6f8805c48f953c5",  # WhisperForConditionalGeneration.prepare_inputs_for_generation
     "aa5e6dcc92d26a5c",  # GenerationMixin._update_model_kwargs_for_generation
     "8487ce4004e5e750",  # GenerationMixin._has_unfinished_sequences
     "e41dc69b66b41346",  # StopCheck.__call__

@@ -20,7 +20,7 @@ from torchmedic.graph.ir import NoGraph
 from torchmedic.graph.trace.objects import Flat
 from torchmedic.graph.trace.record import Recording
 from torchmedic.kernels.native import executor
-from torchmedic.runtime.context import MISMATCH, Context, ModuleCall, run_plain
+from torchmedic.runtime.context import MISMATCH, Context, ModuleCall, run_plain, thread
 from torchmedic.runtime.serving.checks import Mismatch, is_half
 from torchmedic.runtime.serving.kinds import FREE_ATTEMPTS, Kind
 from torchmedic.runtime.serving.version import Version
@@ -65,6 +65,8 @@ class Graphs:
                 if not (self.context.policy.rechecks and version.is_due(arguments.leaves)):
                     call.running.served = True
                     kind.used += perf_counter() - start
+                    if thread.listener:
+                        thread.listener(call, kind, version, arguments, results)
                     return version.trace.finish(arguments.objects, results)
         except NoGraph as objection:
             self._say_why(objection)

@@ -33,7 +33,9 @@ class Version:
         self._flags = [weight.requires_grad for weight in trace.weights]
         takes_gradients = torch.is_grad_enabled() and any(trace.requires_grad)
         self._gradients = Gradients(trace, on_backward) if takes_gradients else None
-        self._in_inference_mode = any(trace.is_inference) and not torch.is_inference_mode_enabled()
+        self.enters_inference_mode = (
+            any(trace.is_inference) and not torch.is_inference_mode_enabled()
+        )
         self.lower(exact(context.options))
         self._calls, self._next_check, self._slower = 0, 1, 0
         self._checked_sizes: set[Any] = set()
@@ -57,7 +59,7 @@ class Version:
         return True
 
     def run(self, leaves: list[Any], seconds: Any = None) -> list[Any] | None:
-        if self._in_inference_mode:
+        if self.enters_inference_mode:
             with torch.inference_mode():
                 return self.lowered.program.run(leaves, seconds)
         if not torch.is_grad_enabled():

@@ -69,7 +69,8 @@ static void copy_runs(const struct value *whole, char *target, const struct valu
         memcpy(target + run * step, part->data + run * bytes, (size_t)bytes);
 }
 
-/* (target, dimension, tensors...): `cat`, into memory that is there already. */
+/* (target, dimension, tensors...): `cat`, into memory that is there already. A tensor may be in
+ * its place from the start. */
 OPERATOR(append) {
     int64_t dimension = integer(in[1]), done = 0;
     *out = *in[0];
@@ -81,11 +82,15 @@ OPERATOR(append) {
         REQUIRE(!memcmp(target.sizes, in[i]->sizes, (size_t)out->rank * sizeof(int64_t)));
         REQUIRE(done + target.sizes[dimension] <= out->sizes[dimension]);
         target.data += done * out->strides[dimension] * element_bytes(out->type);
-        if (in[i]->type == out->type && is_dense(in[i], NULL) && is_dense(out, NULL))
+        done += target.sizes[dimension];
+        int is_alike = in[i]->type == out->type;
+        if (is_alike && in[i]->data == target.data &&
+            !memcmp(target.strides, in[i]->strides, (size_t)out->rank * sizeof(int64_t)))
+            continue;
+        if (is_alike && is_dense(in[i], NULL) && is_dense(out, NULL))
             copy_runs(out, target.data, in[i], dimension);
         else
             TRY(copy_into(&target, in[i]));
-        done += target.sizes[dimension];
     }
     REQUIRE(done == out->sizes[dimension]);
     return OK;

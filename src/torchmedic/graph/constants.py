@@ -24,6 +24,13 @@ def derive(graph: Graph, copies: Copies, function: Any, *args: Any) -> Any:
     return _fold(graph, copies, Node("torch", args, target=function))
 
 
+def transposed(graph: Graph, copies: Copies, constant: Node) -> Any:
+    source = constant.target
+    if source.view is None:
+        return derive(graph, copies, Tensor.t, constant)
+    return add_constant(graph, Constant.viewing(source.sources[0], source.tensor.T))
+
+
 def fold_constants(graph: Graph, options: Options, copies: Copies) -> None:
     def fold(node: Node) -> Any:
         if node.pinned:

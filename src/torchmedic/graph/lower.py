@@ -18,6 +18,7 @@ from torchmedic.graph.passes.dead_rows import skip_dead_rows
 from torchmedic.graph.passes.duplicates import merge_duplicates
 from torchmedic.graph.passes.formulas import join_formulas
 from torchmedic.graph.passes.fuse import fuse
+from torchmedic.graph.passes.join import join_products, note_siblings
 from torchmedic.graph.passes.kernels import Layer, choose_kernels
 from torchmedic.graph.passes.outputs import materialise_outputs
 from torchmedic.graph.passes.retype import retype
@@ -57,12 +58,15 @@ def lower(
             join_formulas(graph)
             if fuse(graph, copies):
                 effects.add("fuse")
+            note_siblings(graph)
         grow_caches(graph)
         if options.is_native and not watcher:
             skip_dead_rows(graph)
         layers.extend(choose_kernels(graph, options, copies))
         if watcher:
             _watch_layers(graph, watcher)
+        elif options.fuse:
+            join_products(graph)
         chain_layers(graph, joins=options.fuse)
         return schedule(graph, input_count)
 

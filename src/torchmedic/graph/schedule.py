@@ -23,7 +23,7 @@ from torchmedic.kernels.operation import NO_ACTIVATION
 _IN_PYTHON = ("input", "weight", "torch", "result", "materialise")
 # Their results may lie in the memory of their first operand.
 _MAY_COPY = ("reshape", "arrange")
-_VIEWS = ("permute", "expand", "slice", "select", *_MAY_COPY)
+_VIEWS = ("permute", "expand", "slice", "select", "joined_part", *_MAY_COPY)
 # The operand that each of these may overwrite. An elementwise function may overwrite any.
 _OVERWRITTEN = {"matmul": 3, "packed_linear": 1, "layers": 1, "norm": 0, "softmax": 0}
 _ON_INTEGERS = ("and", "or", "floor_divide")
@@ -117,14 +117,20 @@ class _Scheduler:
         if node.op == "packed_linear":
             described = node.kwargs["layers"][0].kernel.describe(node.activation or NO_ACTIVATION)
             return node.op, [*node.args, self._address(described)]
+        if node.op == "joined_matmul":
+            activations = [library.c_activation(each or NO_ACTIVATION) for each in node.target]
+            return node.op, [node.args[0], self._address(*activations), *node.args[1:]]
+        if node.op == "joined_packed":
+            pairs = zip(node.kwargs["layers"], node.target, strict=True)
+            layers = [layer.kernel.describe(each or NO_ACTIVATION) for layer, each in pairs]
+            return node.op, [*node.args, self._address(*layers), len(layers)]
         if node.op == "layers":
-            array = (library.CLayer * len(node.target))(*node.target)
-            return node.op, [*node.args, self._address(array), len(array)]
+            return node.op, [*node.args, self._address(*node.target), len(node.target)]
         return node.op, list(node.args)
 
-    def _address(self, structure: Any) -> int:
-        self.owned.append(structure)
-        return ctypes.addressof(structure)
+    def _address(self, *structures: Any) -> int:
+        self.owned.append((type(structures[0]) * len(structures))(*structures))
+        return ctypes.addressof(self.owned[-1])
 
     def _emit(self, name: str, node: Node, given: list[Any], is_send: bool = False) -> _Value:
         """A send joins the code before the stage's actions. Anything else comes after them."""

@@ -32,13 +32,15 @@ class Geometry(NamedTuple):
 class Operation:
     """A 2-D or 3-D conv or, without `geometry`, a linear layer. No kernel writes to its tensors.
 
-    `input_shape` is the input that the layer usually sees, where that is known.
+    `input_shape` is the input that the layer usually sees, where that is known. `siblings` are
+    the weights of all the linear layers that share this input, where there are several.
     """
 
     weight: Tensor
     bias: Tensor | None = None
     geometry: Geometry | None = None
     input_shape: Sequence[int] | None = None
+    siblings: Sequence[Tensor] = ()
 
     @property
     def in_channels(self) -> int:

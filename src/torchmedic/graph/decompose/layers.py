@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.graph.constants import derive, is_constant
+from torchmedic.graph.constants import derive, is_constant, transposed
 from torchmedic.graph.decompose.builder import (
     Builder,
     integers,
@@ -42,15 +42,6 @@ def _product(
     return b.add("product", input, weight, None, bias, None, target=geometry, kwargs=kwargs)
 
 
-def _transposed(b: Builder, constant: Node) -> Any:
-    source = constant.target
-    if source.view is None:
-        return derive(b.graph, b.copies, Tensor.t, constant)
-    target = type(source).viewing(source.sources[0], source.tensor.T)
-    meta = constant.meta._replace(shape=constant.meta.shape[::-1], order=constant.meta.order[::-1])
-    return b.add("constant", target=target, meta=meta)
-
-
 @rule("linear")
 def _linear(b: Builder, input: Node, weight: Node, bias: Node | None = None) -> Node:
     require(weight.meta.rank == 2 and (bias is None or bias.meta.shape == weight.meta.shape[:1]))
@@ -74,14 +65,14 @@ def _any_matmul(b: Builder, input: Node, other: Node) -> Node:
     if b.name != "matmul" and b.result.rank == 3:
         b.check("eq", b.size(input, 0), b.size(other, 0))
     if is_constant(other) and other.meta.rank == 2:
-        return _product(b, input, _transposed(b, other), None, None)
+        return _product(b, input, transposed(b.graph, b.copies, other), None, None)
     return _matmul(b, input, other)
 
 
 @rule("addmm")
 def _addmm(b: Builder, input: Node, mat1: Node, mat2: Node) -> Node:
     require(is_constant(mat2))
-    return _linear(b, mat1, _transposed(b, mat2), input)
+    return _linear(b, mat1, transposed(b.graph, b.copies, mat2), input)
 
 
 @rule("baddbmm")

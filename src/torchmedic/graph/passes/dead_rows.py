@@ -67,6 +67,8 @@ def _needs_of_arguments(node: Node, need: _Need | None) -> dict[int, _Need | Non
     rank = node.meta.rank
     if _is_by_row(node) and need.dim < rank - 1:
         return {n: need for n, arg in enumerate(node.args) if _rank(arg) == rank}
+    if node.op == "rotate" and need.dim < rank - 1:
+        return {0: need}
     if node.op == "permute" and node.args[1] == 0 and len(node.args) == rank + 1:
         return {0: need._replace(dim=node.args[1 + need.dim])} if -1 not in node.args else {}
     if node.op == "reshape" and node.name in ("view", "reshape"):
@@ -101,6 +103,7 @@ class _Skipper:
         self.graph, self.needs = graph, _find_needs(graph)
         self.seen: set[Node] = set()
         self.live: dict[Any, Node] = {}
+        self.taken: dict[tuple[Node, Node], Node] = {}
 
     def __call__(self, node: Node) -> Any:
         self.seen.add(node)
@@ -154,7 +157,9 @@ class _Skipper:
                 return value
             if value.op == "spread_rows" and value.args[1] is live:
                 return value.args[0]
-            return self.graph.add("take_rows", value, live, meta=value.meta)
+            if (value, live) not in self.taken:
+                self.taken[value, live] = self.graph.add("take_rows", value, live, meta=value.meta)
+            return self.taken[value, live]
 
         arguments = tuple(rows(*each) for each in enumerate(node.args))
         self.graph.nodes.append(replace(node, args=arguments))

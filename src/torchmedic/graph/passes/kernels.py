@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmedic.graph.constants import add_constant
+from torchmedic.graph.constants import add_constant, transposed
 from torchmedic.graph.decompose.apply import arranged
 from torchmedic.graph.ir import KEEP, Graph, Meta, Node
 from torchmedic.graph.options import Options
@@ -17,7 +17,7 @@ from torchmedic.kernels.eager import TorchKernel
 from torchmedic.kernels.kernel import Kernel
 from torchmedic.kernels.native.base import NativeKernel
 from torchmedic.kernels.native.linear import DenseLinear
-from torchmedic.kernels.native.quantized import CONV_KERNELS, LINEAR_KERNELS
+from torchmedic.kernels.native.quantized import CONV_KERNELS, LINEAR_KERNELS, QuantizedKernel
 from torchmedic.kernels.native.transposed import TransposedConv
 from torchmedic.kernels.onednn import operators as onednn
 from torchmedic.kernels.onednn.conv import BlockedConv
@@ -91,7 +91,7 @@ class _Chooser:
         fields = {"activation": node.activation, "kwargs": {"layers": [layer]}}
         if isinstance(kernel, DenseLinear):
             if kind is DenseLinear:
-                columns = self.graph.add("permute", weight, 1, 0)
+                columns = transposed(self.graph, self.copies, weight)
             else:
                 columns = add_constant(self.graph, Constant(kernel, (), computed=kernel.packed.T))
             return self.graph.add("matmul", x, columns, bias, residual, **fields)
@@ -160,8 +160,12 @@ class _Chooser:
         if kind is DenseLinear:
             return DenseLinear(Operation(weight.target.tensor))
 
+        siblings = node.kwargs.get("siblings", ()) if issubclass(kind, QuantizedKernel) else ()
+
         def build() -> Kernel:
-            operation = _operation(node, dtype)
+            operation = replace(
+                _operation(node, dtype), siblings=[each.tensor for each in siblings]
+            )
             if kind is TorchKernel:
                 layout = _layout(
                     operation.weight.dim(), channels_last and not _meets_a_fault(operation)
@@ -174,7 +178,8 @@ class _Chooser:
             return kernel
 
         parts = [each.target for each in (weight, scale, bias) if each]
-        return self.copies.make((kind, node.target, channels_last, bias is None), parts, build)
+        what = kind, node.target, channels_last, bias is None, len(siblings)
+        return self.copies.make(what, [*parts, *siblings], build)
 
     def _in_torch(
         self, node: Node, layer: Layer, x: Node, residual: Node | None, dtype: torch.dtype

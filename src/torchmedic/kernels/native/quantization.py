@@ -18,6 +18,8 @@ INT4_GROUP, INT4_ZERO = 32, 8
 _MIN_RANGE = 1e-30
 # No input channel is scaled down by more than this, so none is rounded away or underflows.
 _MIN_BALANCE = 2.0**-6
+# A channel that is pruned from one layer must not make the steps of that layer's siblings coarse.
+_MIN_SHARE_OF_MEAN = 2.0**-5
 
 
 class RoundedWeight(NamedTuple):
@@ -101,16 +103,23 @@ def _round_keeping_sums(values: Tensor) -> Tensor:
     return integers.scatter_add_(-1, nearest_to_a_tie, direction * (ranks < count))
 
 
-def find_balance(parts: Sequence[Tensor]) -> Tensor:
+def find_balance(weights: Sequence[Sequence[Tensor]]) -> Tensor:
     """Factors that move some of each input channel's size from its weights to its values.
 
     Training gives small weights to a channel whose values are large. Evening that out shrinks the
     outliers of the input, and gives those weights finer steps. It needs no calibration data.
+    `weights` are those of the layers that share the input, each in parts. A channel is
+    taken to be as large as any of them shows.
     """
-    squares = torch.stack([part.square().sum(0) for part in parts]).sum(0)
-    sizes = squares.reshape(len(squares), -1).sum(1).sqrt()
-    shares: Tensor = sizes / sizes.max()
-    return shares.sqrt().nan_to_num(1.0).clamp(min=_MIN_BALANCE)
+    shares = []
+    for parts in weights:
+        squares = torch.stack([part.float().square().sum(0) for part in parts]).sum(0)
+        squares = squares.reshape(len(squares), -1).sum(1)
+        shares.append((squares / squares.sum()).nan_to_num(0.0))
+    stacked = torch.stack(shares)
+    sizes = torch.maximum(stacked.amin(0), stacked.mean(0) * _MIN_SHARE_OF_MEAN).sqrt()
+    balance: Tensor = (sizes / sizes.max()).sqrt()
+    return balance.nan_to_num(1.0).clamp(min=_MIN_BALANCE)
 
 
 def round_input(x: Tensor, steps: int, dims: tuple[int, ...]) -> Tensor:

@@ -4,6 +4,7 @@ The knob `quantize` brings these kernels along, so they are not in the registry.
 """
 
 import math
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -72,7 +73,16 @@ class QuantizedKernel(Precision, NativeKernel):
         found = library.microkernel_for(self.code)
         assert found is not None
         self.microkernel, self._microkernel_address = found
+        self.balance = operation.weight.new_ones(operation.in_channels)
+        if self.weight_dtype is torch.int8:
+            weights = operation.siblings or [operation.weight.detach()]
+            self.balance = quantization.find_balance([self._parts(each) for each in weights])
         super().__init__(operation)
+
+    @staticmethod
+    def _parts(weight: Tensor) -> Sequence[Tensor]:
+        panel = library.load().instructions.panel
+        return weight.split(panel * math.ceil(_PART_ELEMENTS / panel / weight[0].numel()))
 
     @classmethod
     def fits(cls, operation: Operation) -> bool:
@@ -94,16 +104,11 @@ class QuantizedKernel(Precision, NativeKernel):
 
     def pack(self, weight: Tensor) -> Tensor:
         """As quantized_conv.c describes. It is held as float32, whatever its words mean."""
-        panel = self.instructions.panel
-        parts = weight.split(panel * math.ceil(_PART_ELEMENTS / panel / weight[0].numel()))
-        balance = weight.new_ones(self.in_channels)
-        if self.weight_dtype is torch.int8:
-            balance = quantization.find_balance(parts)
-        pieces = [filled(balance, panel)]
-        for part in parts:
+        pieces = [filled(self.balance, self.instructions.panel)]
+        for part in self._parts(weight):
             if len(part) % 2:
                 part = torch.cat([part, torch.zeros_like(part[:1])])
-            columns = self._to_columns(part.movedim(1, -1).contiguous() / balance)
+            columns = self._to_columns(part.movedim(1, -1).contiguous() / self.balance)
             packed = panels.pack(torch.cat(columns, dim=1), self.instructions)
             pieces.append(packed[0].view(torch.float32))
         return torch.cat(pieces)
@@ -141,7 +146,7 @@ class QuantizedKernel(Precision, NativeKernel):
         values, scales = self._from_columns(words, scales)
         values = values.view(count, *self.weight_shape[2:], -1)
         values = values[: self.out_channels, ..., : self.in_channels]
-        return RoundedWeight(values, scales[: self.out_channels], self.packed[: self.in_channels])
+        return RoundedWeight(values, scales[: self.out_channels], self.balance)
 
     def weight(self) -> Tensor:
         rounded = self.rounded_weight()

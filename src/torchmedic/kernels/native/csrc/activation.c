@@ -1,5 +1,7 @@
 #include "activation.h"
 
+#include <math.h>
+
 #include "exponential.h"
 
 INLINE vec times_sigmoid(vec factor, vec x) {
@@ -80,6 +82,8 @@ void apply_function(const struct activation *activation, float *values, int64_t 
 void activate(const struct activation *activation, float *values, int64_t rows, int64_t columns,
               int64_t stride) {
     if (activation && activation->kind == CLAMP) {
+        if (activation->low == -INFINITY && activation->high == INFINITY)
+            return;
         FOR_EACH_VALUE(clamp(x, activation->low, activation->high));
     } else if (activation) {
         apply_function(activation, values, rows, columns, stride);

@@ -11,6 +11,9 @@ struct call {
     int64_t batch, height, width;
     int64_t out_height, out_width;
     int64_t plane_stride; /* Between the channels of a planar input; otherwise 0. */
+    /* For quantised linear layers: so many more follow `layer`, and round the input as it does.
+     * Their outputs follow its output. */
+    int64_t joined;
 };
 
 typedef enum status kernel_function(const struct call *call);

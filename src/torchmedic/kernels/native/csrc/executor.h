@@ -107,6 +107,9 @@ void release(struct frame *frame, int64_t slot);
 /* `source` if it has this type and is dense in this order, and otherwise a copy that is. */
 enum status to_dense(struct frame *frame, struct value *out, const struct value *source, int type,
                      const int *order, enum lifetime lifetime);
+/* `x` in `type`, with a last dimension that is consecutive. */
+enum status with_consecutive_rows(struct frame *frame, struct value *out, const struct value *x,
+                                  int type);
 /* The float32 values of a vector that must have this length. NULL for one that was left out. */
 enum status read_vector(struct frame *frame, const struct value *vector, int64_t length,
                         const float **values);

@@ -36,6 +36,19 @@ static int64_t panel_rows(int64_t left) {
     return left <= PANEL ? left : min(PANEL, round_up(divide_up(left, 2), LANES));
 }
 
+/* The tasks of one block of rows, where each has `width` columns. */
+static int64_t tasks_across(const struct matmul *p, int64_t width) {
+    return p ? divide_up(p->columns, width) + tasks_across(p->next, width) : 0;
+}
+
+/* The product that has this task of a block, and the task's first column in it. */
+static const struct matmul *locate(const struct matmul *p, int64_t task, int64_t width,
+                                   int64_t *column) {
+    for (*column = task * width; *column >= p->columns; p = p->next)
+        *column -= round_up(p->columns, width);
+    return p;
+}
+
 static void pack_rows(const float *left, int64_t stride, int64_t rows, int64_t depth,
                       float *panels) {
     for (int64_t first = 0; first < rows;) {
@@ -112,7 +125,7 @@ static void multiply_transposed(const struct matmul *p, int64_t row, int64_t row
 /* A task is TASK_COLUMNS columns of one block of rows. */
 static void run_with_rows_as_panels(const struct matmul *p, int64_t begin, int64_t end,
                                     float *scratch) {
-    int64_t per_block = divide_up(p->columns, TASK_COLUMNS), most = block_rows(p);
+    int64_t per_block = tasks_across(p, TASK_COLUMNS), most = block_rows(p);
     int64_t pass = pass_depth(p);
     for (int64_t task = begin; task < end;) {
         int64_t row = task / per_block * most, rows = min(most, p->rows - row);
@@ -120,9 +133,11 @@ static void run_with_rows_as_panels(const struct matmul *p, int64_t begin, int64
         for (int64_t done = 0; done < p->depth; done += pass) {
             int64_t depth = min(pass, p->depth - done);
             pack_rows(p->left + row * p->left_stride + done, p->left_stride, rows, depth, scratch);
-            for (int64_t i = first; i < first + tasks; i++)
-                multiply_transposed(p, row, rows, i * TASK_COLUMNS, done, depth, scratch,
+            for (int64_t i = first, column; i < first + tasks; i++) {
+                const struct matmul *own = locate(p, i, TASK_COLUMNS, &column);
+                multiply_transposed(own, row, rows, column, done, depth, scratch,
                                     scratch + most * pass);
+            }
         }
         task += tasks;
     }
@@ -170,21 +185,25 @@ static void run_with_copied_panels(const struct matmul *p, int64_t begin, int64_
     }
 }
 
-/* A task is PANEL columns. */
+/* A task is LANES columns. */
 static void run_few_rows(const struct matmul *p, int64_t begin, int64_t end, float *scratch) {
     (void)scratch;
-    (p->depth_stride == 1 ? multiply_by_dots : multiply_by_rows)(p, begin * PANEL,
-                                                                 min(end * PANEL, p->columns));
+    for (int64_t task = begin, column; task < end;) {
+        const struct matmul *own = locate(p, task, LANES, &column);
+        int64_t columns = min((end - task) * LANES, own->columns - column);
+        (p->depth_stride == 1 ? multiply_by_dots : multiply_by_rows)(own, column, column + columns);
+        task += divide_up(columns, LANES);
+    }
 }
 
 struct matmul_method choose_method(const struct matmul *p) {
     int64_t panels = divide_up(p->columns, PANEL);
     if (p->rows < (p->depth_stride == 1 ? MIN_ROWS_AS_PANELS : MIN_ROWS_FOR_COPYING))
-        return (struct matmul_method){run_few_rows, panels, 0};
+        return (struct matmul_method){run_few_rows, tasks_across(p, LANES), 0};
     int64_t blocks = divide_up(p->rows, block_rows(p)), pass = pass_depth(p);
     if (p->depth_stride != 1)
         return (struct matmul_method){run_with_copied_panels, blocks * panels, pass * PANEL};
     int64_t scratch = block_rows(p) * pass + TASK_COLUMNS * (PANEL + pass);
-    int64_t tasks = blocks * divide_up(p->columns, TASK_COLUMNS);
+    int64_t tasks = blocks * tasks_across(p, TASK_COLUMNS);
     return (struct matmul_method){run_with_rows_as_panels, tasks, scratch};
 }

@@ -16,6 +16,9 @@ struct matmul {
     /* Each of these may be NULL. `residual` has the output's stride, and may be the output. */
     const float *bias, *residual;
     const struct activation *activation;
+    /* NULL, or a product of the same `left`, whose tasks follow. Both have a `depth_stride` of 1.
+     */
+    const struct matmul *next;
 };
 
 /* How one kind of product is cut into tasks, and what does them. */

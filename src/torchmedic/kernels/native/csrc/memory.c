@@ -132,6 +132,14 @@ enum status to_dense(struct frame *frame, struct value *out, const struct value 
     return copy_into(out, source);
 }
 
+enum status with_consecutive_rows(struct frame *frame, struct value *out, const struct value *x,
+                                  int type) {
+    *out = *x;
+    if (x->type == type && (x->strides[x->rank - 1] == 1 || x->sizes[x->rank - 1] == 1))
+        return OK;
+    return to_dense(frame, out, x, type, NULL, TEMPORARY);
+}
+
 static void add_outer_dimensions(struct value *value, int rank) {
     int added = rank - value->rank;
     for (int d = rank - 1; d >= 0 && added > 0; d--) {

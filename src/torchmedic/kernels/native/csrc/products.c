@@ -23,15 +23,6 @@ static enum status allocate_with_residual(struct frame *frame, struct value *out
     return allocate_in_place(frame, out, order);
 }
 
-/* `x` in `type`, with a last dimension that is consecutive. */
-static enum status with_consecutive_rows(struct frame *frame, struct value *out,
-                                         const struct value *x, int type) {
-    *out = *x;
-    if (x->type == type && (x->strides[x->rank - 1] == 1 || x->sizes[x->rank - 1] == 1))
-        return OK;
-    return to_dense(frame, out, x, type, NULL, TEMPORARY);
-}
-
 struct batched {
     struct matmul first;
     struct matmul_method method;

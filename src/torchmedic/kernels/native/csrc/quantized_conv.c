@@ -23,7 +23,7 @@ struct plan {
     struct call call;
     int is_pointwise, weights_are_cached;
     int64_t pixel_bytes, panel_depth;
-    int64_t blocks, block_rows, panels;
+    int64_t blocks, block_rows, panels, channels;
     /* Under a larger window, a block is a band of an image's lines, or a piece of one line. */
     int64_t bands, pieces;
     struct walk walk;
@@ -128,8 +128,13 @@ static void quantize_tile(const struct plan *plan, int64_t index, struct block *
 static void multiply_by_panel(const struct plan *plan, const struct block *block, int64_t panel) {
     const struct call *call = &plan->call;
     const struct layer *layer = call->layer;
+    int64_t channel = panel * PANEL, offset = 0;
+    for (; channel >= layer->out_channels; layer++) {
+        channel -= round_up(layer->out_channels, PANEL);
+        offset += joined_floats(call->out_width, layer->out_channels);
+    }
+    offset += block->first_row * layer->out_channels + channel;
     const float *panels = layer->weight + round_up(layer->in_channels, PANEL);
-    int64_t channel = panel * PANEL, offset = block->first_row * layer->out_channels + channel;
     struct quantized_product product = {
         .layer = layer,
         .inputs = block->inputs,
@@ -184,7 +189,7 @@ static int64_t large_block_rows(int64_t row_bytes) {
 static void plan_rows(struct plan *plan, int64_t rows, int64_t threads) {
     const struct layer *layer = plan->call.layer;
     int is_strided = layer->y.stride > 1 || layer->x.stride > 1;
-    int is_small = plan->pixel_bytes * layer->out_channels <= CACHED_WEIGHT_BYTES;
+    int is_small = plan->pixel_bytes * plan->channels <= CACHED_WEIGHT_BYTES;
     plan->weights_are_cached = is_small && !is_strided && rows >= MIN_ROWS_FOR_CACHING;
     int64_t limit = large_block_rows(plan->pixel_bytes * digit_count(layer));
     if (plan->weights_are_cached)
@@ -233,12 +238,15 @@ enum status run_quantized(const struct call *call) {
     plan.is_pointwise = is_one_pixel(&layer->y) && is_one_pixel(&layer->x);
     plan.pixel_bytes = pixel_words(layer) * WORD;
     plan.panel_depth = depth + PANEL_EXTRA_ROWS;
-    plan.panels = divide_up(layer->out_channels, PANEL);
+    for (int64_t i = 0; i <= call->joined; i++) {
+        plan.panels += divide_up(layer[i].out_channels, PANEL);
+        plan.channels += layer[i].out_channels;
+    }
 
     /* A word takes as long as a float does, and reading it as long as using it for several rows. */
     int64_t rows = call->batch * call->out_height * call->out_width;
     int64_t words = layer->y.size * layer->x.size * pixel_words(layer);
-    int64_t threads = threads_for(max(rows, REGISTER_ROWS) * words * layer->out_channels);
+    int64_t threads = threads_for(max(rows, REGISTER_ROWS) * words * plan.channels);
     if (plan.is_pointwise)
         plan_rows(&plan, rows, threads);
     else

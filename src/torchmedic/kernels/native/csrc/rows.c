@@ -1,4 +1,4 @@
-/* Layer norm, RMS norm and softmax, over the last dimension. A task is one row. */
+/* Norms, softmax and rotary embeddings, over the last dimension. A task is one row. */
 #include "executor.h"
 #include "softmax.h"
 #include "threads.h"
@@ -95,4 +95,60 @@ OPERATOR(norm) {
 
 OPERATOR(softmax) {
     return run_rows(frame, out, in[0], run_softmax_tasks, &(struct plan){0});
+}
+
+enum { ROTATED, COSINE, SINE, ROTATION_PARTS };
+
+/* Each part has the sizes of the output. */
+struct rotation {
+    struct value parts[ROTATION_PARTS];
+    float *output;
+};
+
+static enum status run_rotation_tasks(const void *context, int64_t begin, int64_t end,
+                                      float *scratch) {
+    (void)scratch;
+    const struct rotation *plan = context;
+    const struct value *shape = plan->parts;
+    int64_t half = shape->sizes[shape->rank - 1] / 2;
+    for (int64_t row = begin; row < end; row++) {
+        const float *x = floats(shape), *cosine = floats(&plan->parts[COSINE]);
+        const float *sine = floats(&plan->parts[SINE]);
+        for (int64_t d = shape->rank - 2, rest = row; d >= 0; rest /= shape->sizes[d--]) {
+            int64_t index = rest % shape->sizes[d];
+            x += index * shape->strides[d];
+            cosine += index * plan->parts[COSINE].strides[d];
+            sine += index * plan->parts[SINE].strides[d];
+        }
+        float *output = plan->output + row * 2 * half;
+        for (int64_t c = 0; c < half; c += LANES) {
+            int64_t count = half - c, other = half + c;
+            vec a = load_up_to(x + c, count), b = load_up_to(x + other, count);
+            vec first = a * load_up_to(cosine + c, count) - b * load_up_to(sine + c, count);
+            vec second =
+                b * load_up_to(cosine + other, count) + a * load_up_to(sine + other, count);
+            store_up_to(output + c, first, count);
+            store_up_to(output + other, second, count);
+        }
+    }
+    return OK;
+}
+
+/* (x, cos, sin, half): x * cos + cat(-x[..., half:], x[..., :half]) * sin */
+OPERATOR(rotate) {
+    struct rotation plan;
+    *out = *in[ROTATED];
+    out->type = FLOAT32;
+    REQUIRE(out->rank > 0 && element_count(out) > 0);
+    int64_t length = out->sizes[out->rank - 1], total = element_count(out);
+    REQUIRE(length == 2 * integer(in[3]));
+    TRY(allocate(frame, out, NULL, RESULT));
+    for (int i = 0; i < ROTATION_PARTS; i++) {
+        REQUIRE(in[i]->rank > 0 && in[i]->sizes[in[i]->rank - 1] == length);
+        TRY(with_consecutive_rows(frame, &plan.parts[i], in[i], FLOAT32));
+        TRY(expand_to(&plan.parts[i], out));
+    }
+    plan.output = floats(out);
+    return run_tasks(run_rotation_tasks, &plan, total / length, threads_for(total * RELATIVE_COST),
+                     0);
 }

@@ -32,6 +32,11 @@ static inline int64_t spread_stride(int64_t floats) {
     return (divide_up(floats, line) | 1) * line;
 }
 
+/* The room that one result takes among those of joined products. */
+static inline int64_t joined_floats(int64_t rows, int64_t columns) {
+    return round_up(rows * columns, CACHE_LINE / sizeof(float));
+}
+
 static inline int64_t window_span(const struct window *window) {
     return window->dilation * (window->size - 1) + 1;
 }

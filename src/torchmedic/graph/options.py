@@ -33,6 +33,8 @@ class Options:
     tile_rows: int = 0
     # What products compute in, unless a hint says otherwise.
     precision: str | None = None
+    # Whether attention's products may then be in bfloat16.
+    narrows_attention: bool = True
     # The float type of the whole graph, where the model itself has not been converted.
     dtype: torch.dtype | None = None
     hints: Layers = field(default_factory=dict)
@@ -59,6 +61,7 @@ class Options:
             csr=knobs.get("weights") == "csr",
             tile_rows=0 if knobs.get("tile", "off") == "off" else int(knobs["tile"]),
             precision=precision,
+            narrows_attention=has_defaults,
             hints=variant.layers,
         )
 

@@ -22,7 +22,7 @@ from torchmedic.graph.decompose.builder import (
 from torchmedic.graph.decompose.views import transpose
 from torchmedic.graph.ir import Node
 from torchmedic.kernels.native.executor import FLOATS, MAX_RANK
-from torchmedic.kernels.native.library import MAX_SETTING
+from torchmedic.kernels.native.library import MAX_SETTING, attention_microkernel
 from torchmedic.kernels.operation import Geometry
 
 
@@ -321,4 +321,7 @@ def _attention(
             attn_mask = b.add("where", attn_mask, 0.0, -math.inf, meta=meta)
     if scale is None:
         scale = 1 / math.sqrt(b.fixed(b.size(query, 3)))
-    return b.add("attention", query, key, value, attn_mask, scale, is_causal, enable_gqa)
+    usual = b.options.precision if b.options.narrows_attention else None
+    is_narrow = usual and b.options.hint(b.graph.current.place.module, "precision") != "float32"
+    settings = scale, is_causal, enable_gqa, attention_microkernel() if is_narrow else None
+    return b.add("attention", query, key, value, attn_mask, *settings)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torchmedic.core.errors import Unavailable
+from torchmedic.core.machine import cpu_name
 from torchmedic.kernels.native import build
 from torchmedic.kernels.native.host import describe_host
 from torchmedic.kernels.operation import Activation
@@ -168,6 +169,12 @@ def microkernel_for(kernel: CKernel) -> tuple[build.Microkernel, int] | None:
         if address and each.name not in beyond_cap:
             return each, address
     return None
+
+
+def attention_microkernel() -> int | None:
+    """For products in bfloat16, where those are faster. Intel's instruction for them is not."""
+    found = microkernel_for(CKernel.BFLOAT16)
+    return found[1] if found and found[0].name == "vdpbf16ps" and "AMD" in cpu_name() else None
 
 
 @functools.cache

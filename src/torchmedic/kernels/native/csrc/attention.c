@@ -18,20 +18,10 @@ static const int64_t MIN_QUERIES_FOR_PACKING = 6;
 
 struct plan {
     struct attention attention;
-    int packs;
+    int packs, is_narrow;
     int64_t blocks;
     int64_t key_floats, value_floats, score_stride;
 };
-
-/* The keys from `begin` up to `end`. */
-struct span {
-    int64_t begin, end;
-};
-
-static void *row_of(const struct heads *tensor, struct place head, int64_t row) {
-    int64_t offset = head.image * tensor->batch_stride + head.y * tensor->head_stride;
-    return tensor->values + (offset + row * tensor->row_stride) * element_bytes((int)tensor->type);
-}
 
 /* The keys become the columns of panels. `wide` has room for a panel. */
 static void pack_keys(const struct attention *a, struct place head, float *panels, float *wide) {
@@ -193,8 +183,12 @@ static enum status run_attention_tasks(const void *context, int64_t begin, int64
         if (plan->packs && (task == begin || (at.x == 0 && at.y % a->group == 0))) {
             struct place shared = {at.image, at.y / a->group, 0};
             float *values = scratch + plan->key_floats;
-            pack_keys(a, shared, scratch, values);
-            pack_values(a, shared, values);
+            if (plan->is_narrow) {
+                pack_narrow(a, shared, scratch);
+            } else {
+                pack_keys(a, shared, scratch, values);
+                pack_values(a, shared, values);
+            }
         }
         int64_t first = at.x * BLOCK_QUERIES, last = min(first + BLOCK_QUERIES, a->queries) - 1;
         if (a->live) {
@@ -205,8 +199,11 @@ static enum status run_attention_tasks(const void *context, int64_t begin, int64
             while (first <= last && !live[last])
                 memset(row_of(&a->output, at, last--), 0, bytes);
         }
-        if (first <= last)
-            attend(plan, at, first, last + 1 - first, scratch);
+        int64_t queries = last + 1 - first;
+        if (queries > 0 && plan->is_narrow)
+            attend_narrow(a, at, first, queries, visible_keys(a, at, first, queries), scratch);
+        else if (queries > 0)
+            attend(plan, at, first, queries, scratch);
     }
     return OK;
 }
@@ -220,6 +217,9 @@ enum status run_attention(const struct attention *a) {
     }
     plan.score_stride = spread_stride(a->keys);
     int64_t scratch = plan.key_floats + plan.value_floats + BLOCK_QUERIES * plan.score_stride;
+    plan.is_narrow = plan.packs && a->microkernel;
+    if (plan.is_narrow)
+        scratch = narrow_scratch_floats(a);
     int64_t heads = a->batch * a->heads, rows = max(a->queries, REGISTER_ROWS);
     int64_t threads = threads_for(2 * heads * rows * a->keys * a->depth);
     return run_tasks(run_attention_tasks, &plan, heads * plan.blocks, threads, scratch);

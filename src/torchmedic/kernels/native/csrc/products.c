@@ -157,8 +157,8 @@ static struct heads as_heads(const struct value *x) {
     return (struct heads){x->data, x->type, x->strides[0], x->strides[1], x->strides[2]};
 }
 
-/* (query, key, value, additive mask, scale, whether it is causal, whether heads are grouped), and
- * maybe which queries are live. */
+/* (query, key, value, additive mask, scale, whether it is causal, whether heads are grouped, a
+ * microkernel or none), and maybe which queries are live. */
 OPERATOR(attention) {
     struct value parts[3], mask = {0};
     for (int i = 0; i < 3; i++) {
@@ -175,14 +175,14 @@ OPERATOR(attention) {
         struct value scores = {.rank = 4, .sizes = {query[0], query[1], query[2], key[2]}};
         TRY(expand_to(&mask, &scores));
     }
-    const char *live = count > 7 ? in[7]->data : NULL;
-    REQUIRE(!live || (in[7]->type == BOOL && in[7]->rank == 2));
-    REQUIRE(!live || (in[7]->sizes[0] == query[0] && in[7]->sizes[1] == query[2]));
+    const char *live = count > 8 ? in[8]->data : NULL;
+    REQUIRE(!live || (in[8]->type == BOOL && in[8]->rank == 2));
+    REQUIRE(!live || (in[8]->sizes[0] == query[0] && in[8]->sizes[1] == query[2]));
     /* What follows nearly always wants each token's heads side by side. */
     *out = parts[0];
     TRY(allocate(frame, out, (const int[]){0, 2, 1, 3}, RESULT));
-    return run_attention(&(struct attention){as_heads(&parts[0]), as_heads(&parts[1]),
-                                             as_heads(&parts[2]), as_heads(&mask), as_heads(out),
-                                             query[0], query[1], query[2], key[2], query[3],
-                                             query[1] / key[1], integer(in[5]), real(in[4]), live});
+    return run_attention(&(struct attention){
+        as_heads(&parts[0]), as_heads(&parts[1]), as_heads(&parts[2]), as_heads(&mask),
+        as_heads(out), query[0], query[1], query[2], key[2], query[3], query[1] / key[1],
+        integer(in[5]), real(in[4]), live, pointer(in[7])});
 }

@@ -27,7 +27,7 @@ INLINE vec prepare_scores(float *scores, int64_t count, int64_t visible, float s
 INLINE float exponentiate(float *scores, int64_t count, vec shift) {
     vec sum = splat(0);
     for (int64_t i = 0; i < count; i += LANES) {
-        vec weight = exponential(load(scores + i) - shift);
+        vec weight = decay(load(scores + i) - shift, 0);
         store(scores + i, weight);
         sum += weight;
     }

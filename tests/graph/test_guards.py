@@ -156,6 +156,21 @@ STATES = {
     "set": (set, lambda state: len(state) + 1, lambda state: state.add(0)),
     "deque": (lambda: deque([1.0], 1), sum, lambda state: state.append(2.0)),
     "closure": (closure, lambda state: state.get(), lambda state: state.put(2.0)),
+    "keyword default": (
+        lambda: lambda *, gain=1.0: gain,
+        lambda state: state(),
+        lambda state: setattr(state, "__kwdefaults__", {"gain": 2.0}),
+    ),
+    "first default": (
+        lambda: lambda: 1.0,
+        lambda state: state() * (state.__defaults__ or (1,))[0],
+        lambda state: setattr(state, "__defaults__", (2,)),
+    ),
+    "code": (
+        lambda: lambda: 1.0,
+        lambda state: state(),
+        lambda state: setattr(state, "__code__", (lambda: 2.0).__code__),
+    ),
     "default": (
         lambda: types.FunctionType(with_default.__code__, globals(), None, (1.0,)),
         operator.call,

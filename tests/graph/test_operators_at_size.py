@@ -12,6 +12,7 @@ from lowered_calls import Lowered, chosen_library  # noqa: F401
 from torch import nn
 
 import torchmedic
+from torchmedic.graph.options import Options
 from torchmedic.kernels.native import library
 from torchmedic.kernels.native.executor import FLOATS
 
@@ -45,6 +46,71 @@ def test_products_that_overwrite_their_residuals(dtype, transposed, depth):
     assert "matmul" in lowered.operators and "add" not in lowered.operators
     for rows in 1, 4, 5, 27, 28, 65, 150:
         assert lowered.check(torch.randn(rows, 50).to(dtype))
+
+
+class Siblings(nn.Module):
+    """Five layers with one input, which is one more than are joined."""
+
+    def __init__(self, depth):
+        super().__init__()
+        widths = 70, 16, 3, 130, 48
+        self.layers = nn.ModuleList(nn.Linear(depth, n, bias=n % 3 > 0) for n in widths)
+
+    def forward(self, x):
+        first, second, *others = (layer(x) for layer in self.layers)
+        return F.silu(first), second.relu(), *others, x * 2
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("depth", [50, 800])
+def test_joined_products(dtype, depth):
+    lowered = Lowered(Siblings(depth).to(dtype), [torch.randn(2, 3, depth).to(dtype)])
+    assert {"joined_matmul", "matmul"} <= lowered.operators
+    for rows in 1, 5, 27, 28, 150, 600:
+        assert lowered.check(torch.randn(rows, 1, depth).to(dtype))
+    assert lowered(torch.randn(2, 3, depth + 1).to(dtype)) is None
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "int8-weights", "bfloat16"])
+def test_joined_quantised_products_give_what_they_give_apart(precision, monkeypatch):
+    arguments = Siblings(50), [torch.randn(2, 3, 50)], Options(precision=precision)
+    joined = Lowered(*arguments)
+    monkeypatch.setattr("torchmedic.graph.lower.join_products", lambda graph: None)
+    apart = Lowered(*arguments)
+    assert "joined_packed" in joined.operators - apart.operators
+    for rows in 1, 7, 150, 600:
+        x = torch.randn(rows, 1, 50)
+        torch.testing.assert_close(joined(x), apart(x), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("pruned", [slice(0, 25), slice(None)])
+def test_a_pruned_layer_does_not_spoil_its_quantised_siblings(pruned):
+    model, x = Siblings(50).requires_grad_(False), torch.randn(2, 30, 50)
+    model.layers[1].weight[:, pruned] = 0
+    got, expected = Lowered(model, [x], Options(precision="int8"))(x)[3], model(x)[3]
+    assert (got - expected).norm() < 0.025 * expected.norm()
+
+
+def rotary(x, cos, sin):
+    x, half = x.transpose(1, 2), x.shape[-1] // 2
+    return x * cos + torch.cat([-x[..., half:], x[..., :half]], dim=-1) * sin
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_rotary_embeddings(dtype):
+    def draw(batch, tokens, depth, tables):
+        angles = torch.randn(tables, 1, tokens, depth)
+        parts = torch.randn(batch, tokens, 3, depth), angles.cos(), angles.sin()
+        return [each.to(dtype) for each in parts]
+
+    lowered = Lowered(rotary, draw(2, 5, 8, 2))
+    assert "rotate" in lowered.operators and "cat" not in lowered.operators
+    for sizes in (1, 1, 64, 1), (2, 7, 2, 1), (3, 200, 40, 3):
+        assert lowered.check(*draw(*sizes))
+    # The halves are uneven, or the tables are larger than the tensor.
+    for sizes in (2, 5, 7, 2), (1, 5, 8, 2):
+        assert lowered(*draw(*sizes)) is None
+        assert Lowered(rotary, draw(*sizes)).check(*draw(*sizes))
 
 
 def padding_mask(rng, batch, keys, shortest=1):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from native_calls import add_and_activate, operate
 from test_native_arithmetic import ACTIVATIONS, CHANNELS, DRAWS, each_build  # noqa: F401
 
+from torchmedic.kernels.native import library
 from torchmedic.kernels.native.executor import FLOATS, FUNCTIONS, REDUCTIONS
 
 
@@ -154,6 +155,14 @@ def draw_mask(rng, batch, heads, queries, keys):
     return rng.choice([hidden, hidden + torch.randn(shape)])
 
 
+def bfloat16_microkernels():
+    found = [
+        library.load().find_microkernel(f"tm_{name}_bfloat16") for name in ("fma", "vdpbf16ps")
+    ]
+    assert found[0]
+    return filter(None, found)
+
+
 @pytest.mark.parametrize("query_counts", [range(1, 6), CHANNELS[4:]])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_attention_of_random_shapes_matches_float64(query_counts, dtype):
@@ -169,13 +178,24 @@ def test_attention_of_random_shapes_matches_float64(query_counts, dtype):
         mask, scale = rng.choice([None, draw_mask(rng, batch, heads, queries, keys)]), depth**-0.5
         is_causal = mask is None and rng.random() < 0.7
 
-        output = on_some_threads(rng, "attention", query, key, value, mask, scale, is_causal, True)
+        operands = query, key, value, mask, scale, is_causal
+        output = on_some_threads(rng, "attention", *operands, True, None)
 
         wide = [each if each is None else each.double() for each in (query, key, value, mask)]
         expected = F.scaled_dot_product_attention(*wide, is_causal=is_causal, enable_gqa=True)
         assert_near(output, expected, 2e-5, case=f"{query.shape} {key.shape} {is_causal}")
         if group > 1 and key_heads > 1:
-            assert operate("attention", query, key, value, mask, scale, is_causal, False) is None
+            assert operate("attention", *operands, False, None) is None
+
+        # With operands in bfloat16, only the softmax's weights are rounded, by 2^-8 at most.
+        rounded = [each.bfloat16().to(each.dtype) for each in operands[:3]]
+        wide[:3] = [each.double() for each in rounded]
+        expected = F.scaled_dot_product_attention(*wide, is_causal=is_causal, enable_gqa=True)
+        wide[2] = wide[2].abs()
+        size = F.scaled_dot_product_attention(*wide, is_causal=is_causal, enable_gqa=True)
+        for microkernel in bfloat16_microkernels():
+            output = on_some_threads(rng, "attention", *rounded, *operands[3:], True, microkernel)
+            assert ((output - expected).abs() <= 2e-5 + (2**-8 + 4e-4) * size).all()
 
 
 @pytest.mark.parametrize("queries", [4, 20])
@@ -185,6 +205,10 @@ def test_attention_treats_masked_rows_and_nan_as_torch_does(queries):
     mask[1], mask[2] = -math.inf, torch.finfo(torch.float32).min
     query[0, 0, 3, 0] = key[1, 0, 5, 0] = math.nan
     expected = F.scaled_dot_product_attention(query, key, value, mask)
-    output = operate("attention", query, key, value, mask, 8**-0.5, False, False)
+    output = operate("attention", query, key, value, mask, 8**-0.5, False, False, None)
     torch.testing.assert_close(output[0], expected[0], equal_nan=True)
     assert output[1].isnan().all()
+    for microkernel in bfloat16_microkernels():
+        narrow = operate("attention", query, key, value, mask, 8**-0.5, False, False, microkernel)
+        torch.testing.assert_close(narrow, output, atol=0.03, rtol=0, equal_nan=True)
+        assert not narrow[0, 0, 1].any()

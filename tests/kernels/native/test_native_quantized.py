@@ -19,6 +19,11 @@ INT4, INT8 = LINEAR_KERNELS["int4"], LINEAR_KERNELS["int8"]
 DRAWS = 30
 
 
+def dequantized(kernel):
+    rounded = kernel.rounded_weight()
+    return (rounded.scaled(torch.float32) * rounded.balance).movedim(-1, 1)
+
+
 @pytest.fixture(scope="module", params=build_names())
 def loaded(request, tmp_path_factory):
     threads = torch.get_num_threads()
@@ -101,7 +106,7 @@ def test_random_shapes_match_exact_arithmetic_and_are_near_float64(kind):
         assert (output - expected).abs().max() < 1e-5, case
         assert (output - unrounded).square().mean().sqrt() < (0.12 if kind is INT4 else 0.02), case
         step = operation.weight.abs().max() / fewest_steps(kernel)
-        assert (kernel.weight() - operation.weight).abs().max() < 2 * step, case
+        assert (dequantized(kernel) - operation.weight).abs().max() < 2 * step, case
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -173,7 +178,7 @@ def test_a_layer_that_is_packed_in_parts_keeps_its_channels_in_order(kind):
     operation, x = operation_of((331, 1100), None, ACTIVATIONS[0]), torch.randn(2, 1100)
     kernel = make(kind, operation)
     step = operation.weight.abs().max() / fewest_steps(kernel)
-    assert (kernel.weight() - operation.weight).abs().max() < 2 * step
+    assert (dequantized(kernel) - operation.weight).abs().max() < 2 * step
     assert (kernel.run(x) - kernel.exact_product(x)).abs().max() < 1e-5
 
 

@@ -36,7 +36,7 @@ def _kind_of(node: Node) -> Hashable:
     if node.op == "matmul":
         return node.args[3] is None and node.args[1].target.tensor.stride(0) == 1
     if node.op == "packed_linear" and isinstance(kernel, QuantizedKernel) and node.args[1] is None:
-        return type(kernel), tuple(kernel.balance.tolist())
+        return kernel.name, tuple(kernel.balance.tolist())
     return None
 
 

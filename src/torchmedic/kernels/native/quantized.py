@@ -82,7 +82,7 @@ class QuantizedKernel(Precision, NativeKernel):
     @staticmethod
     def _parts(weight: Tensor) -> Sequence[Tensor]:
         panel = library.load().instructions.panel
-        return weight.split(panel * math.ceil(_PART_ELEMENTS / panel / weight[0].numel()))
+        return torch.split(weight, panel * math.ceil(_PART_ELEMENTS / panel / weight[0].numel()))
 
     @classmethod
     def fits(cls, operation: Operation) -> bool:
@@ -147,10 +147,6 @@ class QuantizedKernel(Precision, NativeKernel):
         values = values.view(count, *self.weight_shape[2:], -1)
         values = values[: self.out_channels, ..., : self.in_channels]
         return RoundedWeight(values, scales[: self.out_channels], self.balance)
-
-    def weight(self) -> Tensor:
-        rounded = self.rounded_weight()
-        return rounded.scaled(torch.float32).mul_(rounded.balance).movedim(-1, 1).contiguous()
 
     def exact_product(self, x: Tensor) -> Tensor:
         """What `run` must have before the residual: its rounded numbers, multiplied in float64."""

@@ -1,9 +1,14 @@
 import math
+import os
 import random
 import signal
 import subprocess
 import sys
 from pathlib import Path
+
+# Idle OpenMP threads spin, which makes some tests ten times as slow on a busy machine.
+# torch reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import numpy as np
 import pytest

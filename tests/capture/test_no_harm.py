@@ -80,6 +80,7 @@ from app.models import *
 
 torch.set_num_threads(1)
 torch.set_grad_enabled(False)
+torch.manual_seed(0)
 saves, indexes, sends, hooked, chatty = (
     kind(4, 4).eval() for kind in (Saves, Indexes, Sends, Hooked, Chatty)
 )
@@ -167,6 +168,7 @@ class Net(torch.nn.Linear):
             WRITE
         return super().forward(x)
 
+torch.manual_seed(0)
 net = Net(4, 4).eval()
 for _ in range(3):
     net(torch.rand(2, 4))
@@ -228,6 +230,7 @@ class Scorer(nn.Conv2d):
         off = not x.is_contiguous()
         return {"logits": y, f"{patient} scan": {number: y + off}}
 
+torch.manual_seed(0)
 scorer = Scorer(3, 4, 3).eval()
 with torch.no_grad():
     for _ in range(3):

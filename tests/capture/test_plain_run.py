@@ -15,6 +15,7 @@ WORK = """
 import torch, torchmedic
 from torch import nn
 
+torch.manual_seed(0)
 model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))).eval()
 
 @torch.no_grad()

@@ -38,6 +38,7 @@ class Careless(nn.Linear):
 class Served(nn.Linear):
     pass
 
+torch.manual_seed(0)
 student = Student(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
 student[0].requires_grad_(False)
 teacher, careless, served = Teacher(4, 2).eval(), Careless(4, 2).eval(), Served(4, 2).eval()

@@ -37,6 +37,7 @@ from torch import nn
 from neighbour import Neighbour
 
 torch.set_num_threads(1)
+torch.manual_seed(0)
 torch.set_grad_enabled(False)
 
 class Base(nn.Module):

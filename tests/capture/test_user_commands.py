@@ -145,6 +145,7 @@ def test_a_command_that_never_ends_is_stopped_after_the_budget():
 
 TINY = """
 import sys, torch
+torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).eval()
 with torch.no_grad():
     for rows in 1, 2, 3:

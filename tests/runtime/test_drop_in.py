@@ -325,6 +325,8 @@ IN_A_PROCESS_OF_ITS_OWN = """
 import os, signal, torch, torchmedic
 from torch import nn
 
+torch.manual_seed(0)
+
 # Padding as wide as the input crashes oneDNN's channels-last conv.
 torch.set_num_threads(1)
 model = nn.Sequential(nn.Conv2d(32, 32, 1, 2, 1, 2, bias=False), nn.ReLU()).eval()

@@ -11,8 +11,9 @@ from torch import nn
 import torchmedic
 from torchmedic.worker.call import Call
 from torchmedic.worker.generation import time_generation
+from torchmedic.worker.load.models import BUILT_IN
 from torchmedic.worker.measure import timing
-from torchmedic.worker.settling import attempts, versions_for
+from torchmedic.worker.settling import attempts, refusals, versions_for
 
 GRAPH = {"graph": "on"}
 
@@ -45,6 +46,12 @@ def graphs_made_by(state, call):
     before = attempts(state.model)
     call.to(state.model)
     return attempts(state.model) - before
+
+
+def test_a_built_in_model_is_one_graph_as_a_users_would_be():
+    model = hold(BUILT_IN["demo"]().model, shapes=["1x3x32x32"], knobs=GRAPH).model
+    assert len(versions_for(model, Call((torch.randn(1, 3, 32, 32),), {}))) == 1
+    assert refusals(model) == {}
 
 
 class Writer(nn.Module):

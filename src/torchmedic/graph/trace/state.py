@@ -279,7 +279,7 @@ class State:
             self._owned.append(value)
             self._add_names(vars(value), _LOGGER_FIELDS)
             self.caches.add(id(vars(value)["_cache"]))
-        elif kind.__module__.startswith("torchmedic."):
+        elif kind.__module__.startswith("torchmedic.") and not issubclass(kind, nn.Module):
             self._owned.append(value)
             attributes = object.__getattribute__(value, "__dict__")
             self._pending += [(attributes.get(n), name, 0) for n in ("__wrapped__", "_interceptor")]

@@ -27,6 +27,8 @@ _LOADED_BY = {
 }
 _DEFAULT_TOKENS = 128
 _DEFAULT_DECODER_TOKENS = 16
+# Filter banks come at this rate, and the default audio lasts a second.
+_FRAMES_PER_SECOND = 100
 # A tokenizer that knows no limit gives a huge number in its place.
 _NO_TOKEN_LIMIT = 10**9
 
@@ -128,7 +130,14 @@ class HuggingFaceInputs:
             clip = f"{self._frames()}x" if self._frames() else ""
             return f"1x{clip}{self._channels()}x{height}x{width}"
         if name == "input_values":
+            if hasattr(config, "time_stride"):  # AST takes a spectrogram under this name.
+                return f"1x{config.max_length}x{config.num_mel_bins}"
             return f"1x{Preprocessing.sampling_rate}"
+        if hasattr(config, "feature_projection_input_dim"):  # Wav2Vec2-BERT stacks two frames.
+            return f"1x{_FRAMES_PER_SECOND // 2}x{config.feature_projection_input_dim}"
+        if hasattr(config, "input_feat_per_channel"):  # Speech2Text
+            features = config.input_feat_per_channel * config.input_channels
+            return f"1x{_FRAMES_PER_SECOND}x{features}"
         frames = 2 * getattr(config, "max_source_positions", 1500)
         return f"1x{getattr(config, 'num_mel_bins', 80)}x{frames}"
 

@@ -4,12 +4,14 @@ import copy
 import gc
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
 from nets import FAST, apply, layers, residual_net, skipped, tuned
 from torch import nn
 
+import torchmedic
 from torchmedic.core.errors import TorchmedicError
 from torchmedic.kernels.native import library
 
@@ -138,3 +140,37 @@ def test_invalid_inputs_get_torchs_error():
 
 def test_the_knob_says_why_it_has_no_effect():
     assert "not in float32" in skipped(mlp().double(), INT8)
+
+
+def with_table():
+    model = nn.Sequential(nn.Embedding(5000, 64, padding_idx=0), nn.Linear(64, 5000)).eval()
+    model[0].weight[7] *= 1000
+    return model, {"0": {"precision": "int8"}, "1": {"precision": "float32"}}
+
+
+def test_a_table_that_the_recipe_names_takes_a_quarter_of_the_memory():
+    (model, hints), ids = with_table(), torch.tensor([[0, 7, 4999, 12]])
+    fast, table = apply(model, INT8, hints), weakref.ref(model[0].weight)
+    errors = (fast[0](ids) - model[0](ids)).abs()
+    assert errors.any() and (errors <= model[0](ids).abs().amax(-1, keepdim=True) / 250).all()
+    assert error(model, fast, ids) < 0.01 and torchmedic.stats(fast).whole == 1
+    torch.testing.assert_close(fast[0].weight[ids], pickle.loads(pickle.dumps(fast))[0](ids))
+    assert sum(each.nbytes for each in fast[0].buffers()) == 5000 * (64 + 4)
+    with pytest.raises(RuntimeError, match="save the original"):
+        fast.state_dict()
+    del model
+    gc.collect()
+    assert table() is None
+
+
+def test_no_other_table_is_converted():
+    model, hints = with_table()
+    for fast in (
+        apply(model, INT8, {"": {"precision": "int8"}}),
+        apply(model, {"kernels": "native"}, hints),
+        apply(copy.deepcopy(model), INT8, hints, inplace=True),
+    ):
+        assert torch.equal(fast[0].weight, model[0].weight)
+    model[1].weight = model[0].weight
+    with pytest.raises(TorchmedicError, match="cannot be in int8"):
+        apply(model, INT8, hints)

@@ -19,7 +19,7 @@ from torchmedic.runtime.copying import RECIPE_ATTRIBUTE, faithful_copy
 from torchmedic.runtime.denormals import flush_denormals, require_flush
 from torchmedic.runtime.fork import end_threads_before_fork
 from torchmedic.runtime.generation import take_generation
-from torchmedic.runtime.knobs import bucket, dtype, fastpath, graphs, weights
+from torchmedic.runtime.knobs import bucket, dtype, fastpath, graphs, tables, weights
 from torchmedic.runtime.model import Runtime, runtime_of
 from torchmedic.runtime.stats import warn
 from torchmedic.runtime.structure import float_dtype, set_eval
@@ -51,6 +51,8 @@ def tune(model: nn.Module, tuning: Tuning, inplace: bool = False) -> nn.Module:
             )
     _require_layers(model, tuning.variant)
     root = set_eval(model if inplace else faithful_copy(model))
+    if not inplace:
+        tables.narrow_tables(root, tuning.variant)
     tuning = replace(tuning, own_dtype=float_dtype(root))
     vars(root)[RECIPE_ATTRIBUTE] = _Applied(root, tuning)
     runtime = install(root, tuning)

@@ -37,7 +37,8 @@ PASSAGE = (
     "alowed there. Children under eight must come with an adult, who may join them for the story "
     "hour that is held every Wednesday afternoon in the garden behind the main building."
 )
-QUANTIZED = {None: None, "int8": 8, "int4": 4}
+QUANTIZED = {None: None, "int8-weights": 8, "int8": 8, "int4": 4}
+CACHE = Path.home() / ".cache" / "torchmedic-benchmarks"
 # Far more than any CPU's caches hold.
 MEMORY_BYTES = 2**30
 
@@ -235,13 +236,13 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, help="to write, in place of each workload's number")
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument(
         "--cache",
         type=Path,
-        default=Path.home() / ".cache" / "torchmedic-benchmarks",
+        default=CACHE,
         help="the folder for the peers' converted models",
     )
     return parser.parse_args()

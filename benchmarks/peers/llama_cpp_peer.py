@@ -62,8 +62,7 @@ def converted(model, kind: str, folder: Path) -> Path:
     return partial.replace(path)
 
 
-def generator(model, request: dict, kind: str, threads: int, folder: Path):
-    """A function that gives as many new tokens as it is asked for."""
+def _context(model, kind: str, threads: int, folder: Path):
     set_verbose(False)
     llama_cpp.llama_backend_init()
     path = converted(model, kind, folder)
@@ -74,7 +73,30 @@ def generator(model, request: dict, kind: str, threads: int, folder: Path):
         raise RuntimeError(f"llama.cpp could not load {path}")
     settings = llama_cpp.llama_context_default_params()
     settings.n_ctx, settings.n_threads, settings.n_threads_batch = CONTEXT, threads, threads
-    context = llama_cpp.llama_init_from_model(weights, settings)
+    return llama_cpp.llama_init_from_model(weights, settings)
+
+
+def next_tokens(model, texts: list[list[int]], kind: str, threads: int, folder: Path) -> list[int]:
+    """The likeliest token after each token of each text."""
+    context, found = _context(model, kind, threads, folder), []
+    batch = llama_cpp.llama_batch_init(CONTEXT, 0, 1)
+    for text in texts:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+        batch.n_tokens = len(text)
+        for place, token in enumerate(text):
+            batch.token[place], batch.pos[place], batch.logits[place] = token, place, True
+            batch.n_seq_id[place], batch.seq_id[place][0] = 1, 0
+        if llama_cpp.llama_decode(context, batch):
+            raise RuntimeError("llama.cpp failed to decode")
+        shape = len(text), model.config.vocab_size
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), shape)
+        found += logits.argmax(-1).tolist()
+    return found
+
+
+def generator(model, request: dict, kind: str, threads: int, folder: Path):
+    """A function that gives as many new tokens as it is asked for."""
+    context = _context(model, kind, threads, folder)
     prompt, config = request["input_ids"][0].tolist(), model.config
 
     def generate(count: int) -> list[int]:

@@ -125,7 +125,7 @@ def _tokenized(model: str, batches: list[list[str]], **options: object) -> Reque
 
 
 def passages(model: str, tokens: int, count: int = 24) -> Requests:
-    texts = _sentences(16 * count)
+    texts = _sentences(max(16, tokens // 8) * count)
     return _tokenized(model, [[" ".join(texts[n::count])] for n in range(count)], max_length=tokens)
 
 

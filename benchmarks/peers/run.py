@@ -15,6 +15,7 @@ from typing import Any
 
 import contenders
 import exports
+import peak
 import suite
 import tables
 import torch
@@ -72,6 +73,13 @@ def measure(work: Work, threads: int, options: argparse.Namespace) -> dict[str, 
                 results[name]["seconds"].append(seconds)
         for name, process in processes.items():
             results[name]["growth"] = process.submit(contenders.growth).result()
+    if work.is_encoder:
+        with _process() as process:
+            flops = process.submit(peak.request_flops, work.key, options.folder).result()
+        results[suite.OURS] |= {
+            "flops": flops,
+            "peak": peak.core_flops(options.folder, options.avx2),
+        }
     return results
 
 

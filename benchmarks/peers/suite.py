@@ -27,15 +27,20 @@ class Work:
     # Whether each request has a new shape, and so is served only once.
     once: bool = False
     precision: str = "float32"
+    is_encoder: bool = False
 
     @property
     def key(self) -> str:
         return self.name if self.precision == "float32" else f"{self.name}-{self.precision}"
 
 
+_ENCODER = partial(Work, is_encoder=True)
+
+
 def _encoder(name: str, title: str, model: str, tokens: int, aim: float) -> Work:
     requests = partial(models.passages, model, tokens)
-    return Work(name, f"{title}, {tokens} tokens", partial(models.encoder, model), requests, aim)
+    title = f"{title}, {tokens} tokens"
+    return _ENCODER(name, title, partial(models.encoder, model), requests, aim)
 
 
 def _narrow(family: str, title: str) -> Work:
@@ -46,9 +51,12 @@ def _narrow(family: str, title: str) -> Work:
 _FLOAT32 = [
     _encoder("minilm", "MiniLM-L6", models.MINILM, 128, 1.0),
     _encoder("minilm-query", "MiniLM-L6", models.MINILM, 10, 1.3),
+    _encoder("minilm-long", "MiniLM-L6", models.MINILM, 512, 1.0),
     _encoder("bert", "BERT-base", models.BERT, 128, 1.0),
-    Work("classifier", "DistilBERT, padded batches", models.classifier, models.padded_batches, 1.3),
-    Work("vit", "ViT-base", models.vit, models.crops, 1.0),
+    _ENCODER(
+        "classifier", "DistilBERT, padded batches", models.classifier, models.padded_batches, 1.3
+    ),
+    _ENCODER("vit", "ViT-base", models.vit, models.crops, 1.0),
     Work("resnet50", "ResNet-50", models.resnet50, models.crops, 1.15, _FOR_CONVS),
     Work(
         "mobilenet", "MobileNetV2", torchvision.models.mobilenet_v2, models.crops, 1.1, _FOR_CONVS

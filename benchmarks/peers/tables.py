@@ -11,6 +11,8 @@ from suite import EAGER, OURS, WORKS, Work
 # By contender: its seconds in each round, its scores and its growth.
 Timing = dict[str, dict[str, Any]]
 _MIB = 2**20
+# One instruction of VNNI does this many times the multiply-adds of one in float32.
+_PEAK_MULTIPLES = {"float32": 1, "int8": 4}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -45,7 +47,14 @@ def _columns(timings: dict[str, Timing]) -> list[str]:
     return sorted(names, key=lambda name: name == OURS)
 
 
-def _speeds(timings: dict[str, Timing]) -> str:
+def _share_of_peak(work: Work, ours: dict[str, Any], threads: int) -> str:
+    if "peak" not in ours:
+        return ""
+    peak = ours["peak"] * threads * _PEAK_MULTIPLES[work.precision]
+    return f"{ours['flops'] / seconds(work, ours) / peak:.0%}"
+
+
+def _speeds(timings: dict[str, Timing], threads: int) -> str:
     names, rows = _columns(timings), []
     for key, timing in timings.items():
         work = WORKS[key]
@@ -55,8 +64,10 @@ def _speeds(timings: dict[str, Timing]) -> str:
         lead = speedup(work, timing, OURS, peer)
         aim = f"{work.aim}x{'' if lead >= work.aim else ', **missed**'}" if work.aim else ""
         over_eager = _ratio(speedup(work, timing, OURS, EAGER))
-        rows.append([work.title, work.precision, *times, over_eager, f"{_ratio(lead)} {peer}", aim])
-    return table(["ms a request", "type", *names, "against eager", "fastest peer", "target"], rows)
+        figures = over_eager, _share_of_peak(work, timing[OURS], threads), f"{_ratio(lead)} {peer}"
+        rows.append([work.title, work.precision, *times, *figures, aim])
+    last = "against eager", "of peak", "fastest peer", "target"
+    return table(["ms a request", "type", *names, *last], rows)
 
 
 def _figures(title: str, timings: dict[str, Timing], cell: Any) -> str:
@@ -71,8 +82,10 @@ def _figures(title: str, timings: dict[str, Timing], cell: Any) -> str:
 def page(timings: dict[int, dict[str, Timing]]) -> str:
     parts = []
     for threads, each in timings.items():
-        parts += [f"On {threads} thread{'s' * (threads > 1)}:", _speeds(each)]
+        parts += [f"On {threads} thread{'s' * (threads > 1)}:", _speeds(each, threads)]
     first = next(iter(timings.values()), {})
+    if peaks := [each[OURS]["peak"] / 1e9 for each in first.values() if "peak" in each[OURS]]:
+        parts.append(f"A core's peak in float32 was {min(peaks):.0f} to {max(peaks):.0f} GFLOP/s.")
     lossy = {key: each for key, each in first.items() if WORKS[key].precision != "float32"}
     if lossy:
         lossy = {key: {n: r for n, r in each.items() if n != EAGER} for key, each in lossy.items()}

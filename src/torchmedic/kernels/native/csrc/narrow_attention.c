@@ -78,6 +78,17 @@ void pack_narrow(const struct attention *a, struct place head, float *scratch) {
     }
 }
 
+/* These rows of the next head, which has mostly left the second-level cache since it was made. */
+INLINE void prefetch_rows(const struct heads *tensor, struct place head, int64_t first, int64_t end,
+                          int64_t depth) {
+    int64_t bytes = element_bytes((int)tensor->type);
+    for (int64_t row = first; row < end; row++) {
+        uintptr_t start = (uintptr_t)row_of(tensor, head, row) + tensor->head_stride * bytes;
+        for (int64_t byte = 0; byte < depth * bytes; byte += CACHE_LINE)
+            prefetch(start + byte);
+    }
+}
+
 static void start_pass(struct pass *pass, const struct walk *walk, const float *words,
                        int64_t stride, int64_t rows) {
     for (int64_t row = 0; row < REGISTER_ROWS; row++)
@@ -133,6 +144,9 @@ static void attend_rows(const struct attention *a, const struct parts *parts, st
         masks[row] = a->mask.values ? row_of(&a->mask, head, first + row) : NULL;
     }
     pack_rows(&a->query, head, first, rows, a->depth, queries);
+    struct place shared = {head.image, head.y / a->group, 0};
+    prefetch_rows(&a->query, head, first, first + rows, a->depth);
+    prefetch_rows(&a->key, shared, first, min(first + rows, a->keys), a->depth);
     start_pass(&pass, &walk, queries, parts->depth_words, rows);
     for (int64_t key = keys.begin; key < keys.end; key += PANEL) {
         pass.columns = min(PANEL, a->keys - key);
@@ -156,7 +170,8 @@ static void attend_rows(const struct attention *a, const struct parts *parts, st
     for (int64_t row = 0; row < rows; row++)
         totals[row] = 1.0f / at_least(sum_of_lanes(totals[row]), splat(1));
 
-    walk.words = divide_up(count, 2 * LANES) * LANES;
+    prefetch_rows(&a->value, shared, first, min(first + rows, a->keys), a->depth);
+    walk.words = count / (2 * LANES) * LANES + min(count % (2 * LANES), LANES);
     start_pass(&pass, &walk, scores, stride, rows);
     for (int64_t column = 0; column < a->depth; column += PANEL) {
         int64_t columns = pass.columns = min(PANEL, a->depth - column);

@@ -19,6 +19,7 @@ struct prefetcher {
     } spans[MAX_PREFETCH_SPANS];
 };
 
+/* A function that only prefetches must be INLINE, or GCC drops its calls as having no effect. */
 INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
 }

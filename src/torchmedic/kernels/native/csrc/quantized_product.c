@@ -70,13 +70,15 @@ INLINE void write_rows(int64_t columns, const struct quantized_product *p, const
 }
 
 /* While the sums are made, the place where they will go comes into the cache. */
-static void prefetch_outputs(const struct quantized_product *p, int64_t first_row, int64_t rows) {
-    for (int64_t row = first_row; row < first_row + rows; row++) {
-        int64_t start = row * p->layer->out_channels;
-        for (int64_t c = 0; c < p->columns; c += CACHE_LINE / sizeof(float)) {
-            prefetch((uintptr_t)(p->output + start + c));
-            if (p->addend && p->addend != p->output)
-                prefetch((uintptr_t)(p->addend + start + c));
+INLINE void prefetch_outputs(const struct quantized_product *p, int64_t first_row, int64_t rows) {
+    const int64_t stride = p->layer->out_channels * (int64_t)sizeof(float);
+    const float *arrays[] = {p->output, p->addend == p->output ? NULL : p->addend};
+    for (int i = 0; i < 2 && arrays[i]; i++) {
+        uintptr_t start = (uintptr_t)arrays[i] + first_row * stride;
+        for (int64_t row = 0; row < rows; row++, start += stride) {
+            UNROLL
+            for (size_t byte = 0; byte < PANEL * sizeof(float); byte += CACHE_LINE)
+                prefetch(start + byte);
         }
     }
 }

@@ -76,6 +76,13 @@ def same_caches(*caches):
         torch.testing.assert_close(ours.values, theirs.values, atol=1e-4, rtol=0)
 
 
+def test_another_models_dtype_does_not_take_our_loop_away(widths):
+    original, served = make()
+    tune(original, Tuning(Variant({"dtype": "bfloat16"})))
+    same_results((original, served), max_new_tokens=4)
+    assert widths
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
 def test_guesses_save_steps_and_change_no_token(family, widths):
     t5 = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1, "decoder_start_token_id": 0}

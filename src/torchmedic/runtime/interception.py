@@ -91,6 +91,14 @@ def serve(module: nn.Module, server: Server) -> None:
         _intercept(type(module), name)
 
 
+def as_met_by(module: nn.Module, method: Any) -> Any:
+    """A class's `method`, without an interceptor that stands there for other modules."""
+    if not isinstance(method, _Interceptor):
+        return method
+    server = servers.get(id(module))
+    return method if server and method.name in server.methods else method.__wrapped__
+
+
 def _serve(function: Any, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
     server = servers.get(id(module))
     if server is None or name not in server.methods:

@@ -12,6 +12,7 @@ from torchmedic.runtime.generation.guesses import Guesser, may_guess
 from torchmedic.runtime.generation.processors import most_likely, quicker
 from torchmedic.runtime.generation.steps import Steps
 from torchmedic.runtime.generation.stock import is_stock
+from torchmedic.runtime.interception import as_met_by
 
 # The methods whose work our loop does.
 _HELPERS = (
@@ -126,8 +127,9 @@ def _only_reads(callback: Any) -> bool:
 def _is_ordinary(model: Any, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
     """Whether only the tokens, their positions and their mask change from step to step."""
     cache, owners = model_kwargs.get("cache"), map(vars, (model, *type(model).__mro__))
+    helpers = [as_met_by(model, own[name]) for own in owners for name in own.keys() & _HELPERS]
     return (
-        all(is_stock(own[name]) for own in owners for name in own.keys() & _HELPERS)
+        all(map(is_stock, helpers))
         and is_stock(utils.StopCheck.__call__)
         and input_ids.is_cpu
         and model.device.type == "cpu"

@@ -208,9 +208,26 @@ static enum status run_attention_tasks(const void *context, int64_t begin, int64
     return OK;
 }
 
-enum status run_attention(const struct attention *a) {
-    struct plan plan = {.attention = *a, .blocks = divide_up(a->queries, BLOCK_QUERIES)};
-    plan.packs = a->queries >= MIN_QUERIES_FOR_PACKING;
+/* In decoding, the heads that share keys become the queries of one head, which reads those once. */
+static void join_group(struct attention *a) {
+    struct heads *tensors[] = {&a->query, &a->mask, &a->output};
+    for (int i = 0; i < 3; i++) {
+        tensors[i]->row_stride = tensors[i]->head_stride;
+        tensors[i]->head_stride *= a->group;
+    }
+    a->queries = a->group;
+    a->heads /= a->group;
+    a->group = 1;
+}
+
+enum status run_attention(const struct attention *given) {
+    struct plan plan = {.attention = *given, .packs = given->queries >= MIN_QUERIES_FOR_PACKING};
+    struct attention *a = &plan.attention;
+    int64_t rows = a->batch * a->heads * max(a->queries, REGISTER_ROWS);
+    int64_t threads = threads_for(2 * rows * a->keys * a->depth);
+    if (a->queries == 1 && !a->causal && !a->live && a->batch * a->heads >= threads * a->group)
+        join_group(a);
+    plan.blocks = divide_up(a->queries, BLOCK_QUERIES);
     if (plan.packs) {
         plan.key_floats = spread_stride(round_up(a->keys, LANES) * a->depth);
         plan.value_floats = spread_stride(round_up(a->depth, LANES) * a->keys);
@@ -220,7 +237,6 @@ enum status run_attention(const struct attention *a) {
     plan.is_narrow = plan.packs && a->microkernel;
     if (plan.is_narrow)
         scratch = narrow_scratch_floats(a);
-    int64_t heads = a->batch * a->heads, rows = max(a->queries, REGISTER_ROWS);
-    int64_t threads = threads_for(2 * heads * rows * a->keys * a->depth);
-    return run_tasks(run_attention_tasks, &plan, heads * plan.blocks, threads, scratch);
+    int64_t tasks = a->batch * a->heads * plan.blocks;
+    return run_tasks(run_attention_tasks, &plan, tasks, threads, scratch);
 }

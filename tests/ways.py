@@ -47,6 +47,7 @@ def watching(monkeypatch):
         "optimize._for_all": [],
         "model._MIN_SECONDS": 0,
         "serving.graphs._SECONDS_PER_MODULE": 0,
+        "serving.graphs._LEAST_SECONDS": 0,
         "serving.kinds._CALLS_PER_ATTEMPT": 0,
     }.items():
         monkeypatch.setattr(f"torchmedic.runtime.{name}", value)

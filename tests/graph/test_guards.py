@@ -25,6 +25,7 @@ from torch import nn
 from ways import start_watching
 
 import torchmedic
+from torchmedic.runtime.serving import graphs
 
 X = torch.randn(3, 4)
 GAIN = 1.0
@@ -390,4 +391,19 @@ def test_a_lazy_layer_gets_a_graph_once_it_has_its_weights():
     model = torchmedic.optimize(nn.Sequential(nn.LazyLinear(2)).eval())
     for _ in range(3):
         torch.testing.assert_close(model(X), F.linear(X, *model.parameters()))
+    assert torchmedic.stats(model).whole
+
+
+def test_large_arguments_are_not_looked_at_on_each_call(monkeypatch):
+    looks, flat, now = [], graphs.Flat, itertools.count()
+    monkeypatch.setattr(graphs, "Flat", lambda value: looks.append(1) or flat(value))
+    monkeypatch.setattr(graphs, "perf_counter", lambda: next(now))
+    model = torchmedic.optimize(Calls(lambda self, x: x[0] * len(x)))
+    with torch.no_grad():
+        for large in [X, *range(50_000)], [X, *([n] for n in range(3000))]:
+            for _ in range(100):
+                torch.testing.assert_close(model(large), X * len(large))
+        assert len(looks) <= 4 and "too many objects" in str(torchmedic.stats(model).reasons)
+        for _ in range(60):
+            model([X])
     assert torchmedic.stats(model).whole

@@ -189,6 +189,12 @@ def test_a_patch_around_the_steps_sees_each_of_them(where, monkeypatch, replayed
     assert lengths[:20] == [0, *range(8, 27)]
 
 
+def test_a_tokenizer_among_the_arguments_is_no_obstacle():
+    models = make(vocab_size=384)
+    same_results(models, stop_strings=["never"], tokenizer=hf.ByT5Tokenizer(), max_new_tokens=12)
+    assert torchmedic.stats(models[1]).whole >= 10
+
+
 def test_a_window_is_not_cropped_once_it_is_full(widths):
     same_results(make("mistral", sliding_window=48))
     assert max(widths) > 1

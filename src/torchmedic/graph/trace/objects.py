@@ -19,9 +19,19 @@ _CONSTANTS = {type(None), bool, str, torch.dtype, torch.device}
 # These are guarded as state, so a call is known by which of them it gets.
 _BY_ADDRESS = (nn.Module, types.FunctionType, types.MethodType)
 _BY_IDENTITY = (*_BY_ADDRESS, type, types.BuiltinFunctionType)
-_MAX_OBJECTS = 4096
+# Each part of the arguments costs every call about half a microsecond.
+_MAX_PARTS = 4096
 # By class: the base whose methods read and write its contents, and whether it has attributes.
 _forms: dict[type, tuple[type, bool]] = {}
+
+
+class TooLarge(NoGraph):
+    """It may have taken a while to find that out."""
+
+
+def _is_tokenizer(kind: type) -> bool:
+    """transformers hands `forward` the one that `generate` got, as for `stop_strings`."""
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
 
 
 def _form(kind: type) -> tuple[type, bool]:
@@ -87,15 +97,17 @@ class Flat:
     def _add_object(self, value: Any, kind: type) -> None:
         if is_symbol(value):
             return
-        if kind not in _forms and (is_immutable(value) or issubclass(kind, _BY_IDENTITY)):
+        if kind not in _forms and (
+            is_immutable(value) or issubclass(kind, _BY_IDENTITY) or _is_tokenizer(kind)
+        ):
             # A key outlives the call, and must not keep a model alive.
-            is_held = not issubclass(kind, _BY_ADDRESS)
+            is_held = not (issubclass(kind, _BY_ADDRESS) or _is_tokenizer(kind))
             self.key.append((kind, value) if is_held else (kind, *map(id, parts_of(value))))
             self.by_identity.append(value)
             return
         base, has_attributes = _forms.get(kind) or _form(kind)
-        if len(self.objects) > _MAX_OBJECTS:
-            raise NoGraph("it takes or gives too many objects")
+        if len(self.key) + (0 if base is object else base.__len__(value)) > _MAX_PARTS:  # type: ignore[attr-defined]
+            raise TooLarge("it takes or gives too many objects")
         if base is not tuple:
             self._places[id(value)] = len(self.key)
         self.objects.append(value)

@@ -17,17 +17,19 @@ from torch import Tensor, nn
 
 from torchmedic.core.heap import trim_heap
 from torchmedic.graph.ir import NoGraph
-from torchmedic.graph.trace.objects import Flat
+from torchmedic.graph.trace.objects import Flat, TooLarge
 from torchmedic.graph.trace.record import Recording
 from torchmedic.kernels.native import executor
 from torchmedic.runtime.context import MISMATCH, Context, ModuleCall, run_plain, thread
 from torchmedic.runtime.serving.checks import Mismatch, is_half
-from torchmedic.runtime.serving.kinds import FREE_ATTEMPTS, Kind
+from torchmedic.runtime.serving.kinds import BACK_OFF, FREE_ATTEMPTS, Kind
 from torchmedic.runtime.serving.version import Version
 
 _MAX_KINDS = 32
-# Roughly what a graph costs for each module in it.
-_SECONDS_PER_MODULE = 1e-3
+# Arguments of more parts than this are costly to look at, in each module that gets them.
+_MANY_PARTS = 256
+# Roughly what a graph costs: at least, and for each module in it.
+_LEAST_SECONDS, _SECONDS_PER_MODULE = 4e-3, 1e-3
 # Where both the Python and the graph make a call this long, each first frees the other's memory.
 _LARGE_CALL_SECONDS = 0.02
 _CHANGED = "it changed while its graph was checked"
@@ -46,8 +48,10 @@ class Graphs:
         self.context, self.name, self._excluded = context, name, excluded
         self.kinds: dict[Any, Kind] = {}
         self.attempts = 0
-        self._price = _SECONDS_PER_MODULE * sum(1 for _ in module.modules())
+        self._price = _LEAST_SECONDS + _SECONDS_PER_MODULE * sum(1 for _ in module.modules())
         self._had_backward = threading.Event()
+        # The seconds that the Python must use before large arguments are looked at again, and why.
+        self._rest, self._why_rest = 0.0, ""
 
     @property
     def versions(self) -> list[Version]:
@@ -56,8 +60,14 @@ class Graphs:
     def call(self, call: ModuleCall, credit: float) -> Any:
         """`credit` is the time that the module has used before it was looked at."""
         start, kind, found, reason = perf_counter(), None, None, None
+        if self._rest > 0:
+            output = call.in_parts(self._why_rest)
+            self._rest -= perf_counter() - start
+            return output
+        is_large = False
         try:
             arguments = Flat((call.args, call.kwargs))
+            is_large = len(arguments.key) > _MANY_PARTS
             kind = self._kind_of(call, arguments, credit)
             found = kind and self._find(kind, arguments)
             if kind and found:
@@ -70,9 +80,12 @@ class Graphs:
                     return version.trace.finish(arguments.objects, results)
         except NoGraph as objection:
             self._say_why(objection)
-            reason = objection.reason
+            reason, is_large = objection.reason, is_large or isinstance(objection, TooLarge)
         except Exception as error:
             reason = self.context.fail(error)
+        why = reason or (kind.refusal if kind and not kind.may_learn else None)
+        if is_large and why and not self.versions:
+            self._rest, self._why_rest = BACK_OFF * (perf_counter() - start), why
         if reason:
             return call.in_parts(reason)
         if kind is None:

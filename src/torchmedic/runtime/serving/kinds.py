@@ -14,7 +14,7 @@ _MAX_VERSIONS = 8
 # Roughly what an attempt costs, in calls of the Python.
 _CALLS_PER_ATTEMPT = 2.5
 # After an attempt that gave no graph, the Python runs for this many times as long before the next.
-_BACK_OFF = 50
+BACK_OFF = 50
 # The share of a module's time that may go into graphs which stop at a failed check.
 _MAX_WASTE, _NEGLIGIBLE_SECONDS = 0.25, 0.05
 
@@ -67,6 +67,6 @@ class Kind:
 
     def refuse(self, objection: NoGraph, seconds: float) -> None:
         self.refusal, self.credit = objection.reason, 0.0
-        self.price = max(2 * self.price, _BACK_OFF * seconds)
+        self.price = max(2 * self.price, BACK_OFF * seconds)
         self.retries -= 1
         self.free_attempts = int(objection.may_pass and self.retries >= 0)

@@ -307,7 +307,13 @@ assert not any(name.startswith("transformers") for name in sys.modules)
 import transformers as hf
 model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=8, n_layer=1, n_head=1)).eval()
 model.generate(torch.tensor([[1, 2]]), max_new_tokens=3)
-assert "torchmedic.runtime.generation.loop" in sys.modules
+replay = sys.modules["torchmedic.runtime.generation.replay"].Replay
+steps, step = [], replay.step
+replay.step = lambda *args: steps.append(1) or step(*args)
+for _ in range(200):  # Until the model has used enough time to repay its graphs.
+    if not steps:
+        model.generate(torch.tensor([[1, 2], [3, 4]]), max_new_tokens=50, min_new_tokens=50)
+assert steps
 """
 
 

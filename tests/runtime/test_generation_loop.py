@@ -317,6 +317,21 @@ assert steps
 """
 
 
+OTHER_RELEASE = """
+import sys, torch, torchmedic
+import transformers as hf
+model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=8, n_layer=1, n_head=1)).eval()
+hf.GenerationMixin._sample = lambda *args, **kwargs: "their loop"
+del sys.modules["transformers.cache_utils"].DynamicSlidingWindowLayer
+assert torchmedic.optimize(model).generate(torch.tensor([[1, 2]]), use_cache=False) == "their loop"
+"""
+
+
+def test_another_transformers_need_not_have_what_our_loop_imports():
+    result = subprocess.run([sys.executable, "-c", OTHER_RELEASE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 def test_run_serves_the_first_call_and_leaves_the_import_to_the_program():
     command = [sys.executable, "-m", "torchmedic", "run", "--", sys.executable, "-c", PROGRAM]
     result = subprocess.run(command, capture_output=True, text=True)

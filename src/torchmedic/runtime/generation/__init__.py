@@ -15,10 +15,15 @@ _has_replaced = _serves_all = False
 
 
 @functools.cache
-def _modules() -> tuple[Any, Any]:
+def _our_loop(theirs: Any) -> Any:
+    """None beside a transformers that we have not read, which may lack what ours imports."""
     with standard_library_first():
-        from torchmedic.runtime.generation import loop, stock
-    return loop, stock
+        from torchmedic.runtime.generation import stock
+
+        if not stock.is_stock(theirs):
+            return None
+        from torchmedic.runtime.generation import loop
+    return loop
 
 
 def take_generation(of_all_models: bool = False) -> None:
@@ -36,10 +41,7 @@ def take_generation(of_all_models: bool = False) -> None:
     def _sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         site = site_of(model)
         is_served = site.runtime.wants_graphs if site else _serves_all
-        if not is_served or thread.plain or torch_intervenes():
-            return theirs(model, *args, **kwargs)
-        loop, stock = _modules()
-        if not stock.is_stock(theirs):
+        if not is_served or thread.plain or torch_intervenes() or not (loop := _our_loop(theirs)):
             return theirs(model, *args, **kwargs)
         # An encoder's tokens are not handed on. They are only a source of guesses.
         source = sys._getframe(1).f_locals.get("inputs_tensor")

@@ -7,10 +7,9 @@
 #include <math.h>
 
 #include "attention.h"
-#include "exponential.h"
 #include "half.h"
-#include "lanes.h"
 #include "microkernel.h"
+#include "softmax.h"
 #include "words.h"
 
 /* The places in scratch memory. The panels of the keys come first. */
@@ -99,7 +98,7 @@ static void start_pass(struct pass *pass, const struct walk *walk, const float *
     pass->pace = pass->streams = 0;
 }
 
-/* Scales and masks the sums of one query. Keys from `visible` on get minus infinity. */
+/* Of one query and one panel. Returns the largest of each lane. */
 INLINE vec write_scores(float *scores, const vec_bits *sums, int64_t count, int64_t visible,
                         float scale, const float *mask) {
     vec largest = splat(-INFINITY);
@@ -107,12 +106,7 @@ INLINE vec write_scores(float *scores, const vec_bits *sums, int64_t count, int6
     for (int64_t i = 0; i < PANEL; i += LANES) {
         if (i >= count)
             break;
-        vec score = (vec)sums[i / LANES] * scale;
-        if (mask)
-            score += load_up_to(mask + i, count - i);
-        if (visible - i < LANES)
-            score = keep_first(score, visible - i, splat(-INFINITY));
-        store(scores + i, score);
+        vec score = store_score(scores, (vec)sums[i / LANES], i, count, visible, scale, mask);
         largest = at_least(largest, score);
     }
     return largest;

@@ -6,18 +6,25 @@
 #include "exponential.h"
 #include "lanes.h"
 
-/* Scales and masks the scores, and fills them with minus infinity from `visible` up to whole
- * vectors. Returns the largest in every lane. */
+/* Scales and masks the vector at `i` of `count` sums, and stores it among the scores. Those from
+ * `visible` on become minus infinity. */
+INLINE vec store_score(float *scores, vec sums, int64_t i, int64_t count, int64_t visible,
+                       float scale, const float *mask) {
+    vec score = sums * scale;
+    if (mask)
+        score += load_up_to(mask + i, count - i);
+    if (visible - i < LANES)
+        score = keep_first(score, visible - i, splat(-INFINITY));
+    store(scores + i, score);
+    return score;
+}
+
+/* That for a whole row, in place. Returns the largest in every lane. */
 INLINE vec prepare_scores(float *scores, int64_t count, int64_t visible, float scale,
                           const float *mask) {
     vec largest = splat(-INFINITY);
     for (int64_t i = 0; i < count; i += LANES) {
-        vec score = load(scores + i) * scale;
-        if (mask)
-            score += load_up_to(mask + i, count - i);
-        if (visible - i < LANES)
-            score = keep_first(score, visible - i, splat(-INFINITY));
-        store(scores + i, score);
+        vec score = store_score(scores, load(scores + i), i, count, visible, scale, mask);
         largest = at_least(largest, score);
     }
     return largest_lane(largest);

@@ -109,9 +109,7 @@ WORKLOADS = {
 
 
 @functools.cache
-def load(name: str, auto: type, quantize: str | None = None, is_served: bool = False):
-    if is_served:
-        return torchmedic.optimize(copy.deepcopy(load(name, auto)), quantize=quantize)
+def load(name: str, auto: type):
     return auto.from_pretrained(name).eval()
 
 
@@ -133,7 +131,7 @@ def contenders(workload: Workload, threads: int, cache: Path) -> dict:
     if not workload.guesses:
         found["eager"] = by_transformers(original, request, False), own_bits
     for quantize, bits in QUANTIZED.items():
-        model = load(workload.model, workload.auto, quantize, True)
+        model = torchmedic.optimize(copy.deepcopy(original), quantize=quantize)
         name = f"torchmedic {quantize or ''}".strip()
         found[name] = by_transformers(model, request, False), bits or own_bits
         if workload.guesses:

@@ -11,6 +11,8 @@ import torch
 import torchmedic
 from torchmedic.kernels.native import library
 from torchmedic.records.run import Variant
+from torchmedic.runtime.context import TOO_SLOW
+from torchmedic.runtime.serving.version import Version
 from torchmedic.runtime.tuning import Tuning, tune
 
 hf = pytest.importorskip("transformers", minversion="5.27.1")
@@ -88,6 +90,20 @@ def test_guesses_save_steps_and_change_no_token(family, widths):
     t5 = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1, "decoder_start_token_id": 0}
     same_results(make(family, **t5 if family == "t5" else {}))
     assert max(widths) > 1 and len(widths) < NEW * 0.75
+
+
+def test_a_prompt_that_torch_reads_faster_is_left_to_it_and_guesses_go_on(widths, monkeypatch):
+    def is_the_prompts(version, *_):
+        return version.trace.graph.nodes[0].meta.shape == PROMPT.shape and not widths
+
+    monkeypatch.setattr(Version, "is_too_slow", is_the_prompts)
+    monkeypatch.setattr("torchmedic.runtime.serving.graphs._SECONDS_PER_MODULE", 1e6)
+    models = make()
+    for _ in range(3):
+        models[1].generate(PROMPT, max_new_tokens=1)
+    same_results(models)
+    stats = torchmedic.stats(models[1])
+    assert set(stats.reasons) == {TOO_SLOW} and stats.whole == stats.fast and max(widths) > 1
 
 
 def test_wrong_guesses_change_no_token(widths):

@@ -18,6 +18,7 @@ from torchmedic.graph.options import Options
 from torchmedic.runtime.stats import Counts, warn
 
 MISMATCH = "its graph did not match its Python"
+TOO_SLOW = "its graph is no faster than its Python"
 _LEVELS = {
     None: ("warning", "note"),
     "quiet": ("warning",),

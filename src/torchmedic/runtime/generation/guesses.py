@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from torchmedic.calls.closeness import relative_error
+from torchmedic.runtime.context import TOO_SLOW
 from torchmedic.runtime.generation.replay import has_hooks
 from torchmedic.runtime.generation.steps import Steps
 from torchmedic.runtime.model import Runtime, runtime_of
@@ -142,7 +143,8 @@ class Guesser:
             return []
         if self._is_unobserved is None:
             self._is_unobserved = all(map(_takes_any_step, self._steps.model.modules()))
-        if not self._is_unobserved or any(kind.refusal for kind in list(graphs.kinds.values())):
+        refusals = {kind.refusal for kind in list(graphs.kinds.values())} - {None, TOO_SLOW}
+        if not self._is_unobserved or refusals:
             return []
         guess = self._lookup.guess(min(MAX_GUESSED, max(0, self._max_length - self._seen - 1)))
         return guess if all(_crops(layer, 1 + len(guess)) for layer in _layers(self._steps)) else []

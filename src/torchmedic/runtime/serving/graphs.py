@@ -20,7 +20,7 @@ from torchmedic.graph.ir import NoGraph
 from torchmedic.graph.trace.objects import Flat, TooLarge
 from torchmedic.graph.trace.record import Recording
 from torchmedic.kernels.native import executor
-from torchmedic.runtime.context import MISMATCH, Context, ModuleCall, run_plain, thread
+from torchmedic.runtime.context import MISMATCH, TOO_SLOW, Context, ModuleCall, run_plain, thread
 from torchmedic.runtime.serving.checks import Mismatch, is_half
 from torchmedic.runtime.serving.kinds import BACK_OFF, FREE_ATTEMPTS, Kind
 from torchmedic.runtime.serving.version import Version
@@ -139,7 +139,9 @@ class Graphs:
 
     def _run_python(self, call: ModuleCall, kind: Kind) -> Any:
         start = perf_counter()
-        if kind.refusal or self.attempts >= FREE_ATTEMPTS:
+        if kind.refusal == TOO_SLOW:  # Its parts would run on the same kernels.
+            output = call.plainly(TOO_SLOW)
+        elif kind.refusal or self.attempts >= FREE_ATTEMPTS:
             output = call.in_parts(kind.refusal or "it keeps changing")
         else:
             output = call.plainly("it had not yet used enough time to repay a graph")
@@ -219,7 +221,7 @@ class Graphs:
                 _check(version, recording, results, output)
                 is_for_speed = not (version.options.tile_rows or version.options.dtype)
                 if is_for_speed and version.is_too_slow(graph_seconds, python_seconds):
-                    raise NoGraph("its graph is no faster than its Python")
+                    raise NoGraph(TOO_SLOW)
                 if version.options is self.context.options:
                     call.running.served = True
                     return version.trace.finish(arguments.objects, results)

@@ -35,7 +35,7 @@ def main(folder: Path, programs: Path, path: Path) -> None:
         names, speeds, colours = zip(*bars, strict=True)
         axes = figure.add_subplot(len(panels) // COLUMNS, COLUMNS, index)
         axes.bar_label(axes.barh(names, speeds, color=colours), fmt="{:.2f}x", padding=3)
-        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.set_title(title, fontsize=9, fontweight="bold")
         axes.set(xticks=[], xlim=(0, 1.25 * max(speeds)), ylim=(MOST_BARS - 0.5, -0.5))
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)

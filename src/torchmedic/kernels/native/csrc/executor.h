@@ -107,6 +107,9 @@ void release(struct frame *frame, int64_t slot);
 /* `source` if it has this type and is dense in this order, and otherwise a copy that is. */
 enum status to_dense(struct frame *frame, struct value *out, const struct value *source, int type,
                      const int *order, enum lifetime lifetime);
+/* The input of a linear layer, whose last size must be `depth`, as dense float32. */
+enum status dense_rows(struct frame *frame, struct value *x, const struct value *given,
+                       int64_t depth);
 /* `x` in `type`, with a last dimension that is consecutive. */
 enum status with_consecutive_rows(struct frame *frame, struct value *out, const struct value *x,
                                   int type);

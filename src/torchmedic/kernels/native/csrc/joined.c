@@ -10,13 +10,6 @@
 /* As in join.py. */
 #define MAX_JOINED 4
 
-static enum status dense_rows(struct frame *frame, struct value *x, const struct value *given,
-                              int64_t depth) {
-    REQUIRE(given->rank >= 1 && is_float(given->type) && element_count(given) > 0);
-    REQUIRE(given->sizes[given->rank - 1] == depth);
-    return to_dense(frame, x, given, FLOAT32, NULL, TEMPORARY);
-}
-
 /* It has the sizes of `x`, for `joined_part` to read. */
 static enum status allocate_results(struct frame *frame, struct value *out, const struct value *x,
                                     int64_t total_floats) {

@@ -132,6 +132,13 @@ enum status to_dense(struct frame *frame, struct value *out, const struct value 
     return copy_into(out, source);
 }
 
+enum status dense_rows(struct frame *frame, struct value *x, const struct value *given,
+                       int64_t depth) {
+    REQUIRE(given->rank >= 1 && is_float(given->type) && element_count(given) > 0);
+    REQUIRE(given->sizes[given->rank - 1] == depth);
+    return to_dense(frame, x, given, FLOAT32, NULL, TEMPORARY);
+}
+
 enum status with_consecutive_rows(struct frame *frame, struct value *out, const struct value *x,
                                   int type) {
     *out = *x;

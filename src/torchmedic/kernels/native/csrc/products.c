@@ -108,10 +108,8 @@ OPERATOR(matmul) {
 /* (tensor, residual, layer): a linear layer whose weight is packed. */
 OPERATOR(packed_linear) {
     const struct layer *layer = pointer(in[2]);
-    REQUIRE(in[0]->rank >= 1 && is_float(in[0]->type) && element_count(in[0]) > 0);
-    REQUIRE(in[0]->sizes[in[0]->rank - 1] == layer->in_channels);
     struct value x;
-    TRY(to_dense(frame, &x, in[0], FLOAT32, NULL, TEMPORARY));
+    TRY(dense_rows(frame, &x, in[0], layer->in_channels));
     *out = x;
     out->sizes[out->rank - 1] = layer->out_channels;
     struct request request = {.layers = layer, .count = 1, .batch = 1, .height = 1};

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from properties import seeded
 
 from torchmedic.catalog.recipe import load_recipe
 from torchmedic.core import files
@@ -17,13 +18,6 @@ from torchmedic.workloads import shapelog
 from torchmedic.workloads.replay import Packed
 from torchmedic.workloads.shapes import ITEM_BYTES, InputSpec, parse_input
 
-seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-    max_examples=60,
-)
 SPELLINGS = [
     lambda shape: "x".join(map(str, shape)),
     lambda shape: " X ".join(map(str, shape)),

@@ -3,19 +3,13 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from properties import seeded
 from scipy.stats import ttest_1samp
 
 from torchmedic.records import noise, stats
 
-seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-    max_examples=60,
-)
 times = st.floats(1e-6, 1e3)
 pairs = st.lists(st.tuples(times, times), min_size=2, max_size=12)
 

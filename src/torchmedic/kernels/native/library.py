@@ -171,10 +171,15 @@ def microkernel_for(kernel: CKernel) -> tuple[build.Microkernel, int] | None:
     return None
 
 
+@functools.cache
+def _is_amd() -> bool:
+    return "AMD" in cpu_name()
+
+
 def attention_microkernel() -> int | None:
     """For products in bfloat16, where those are faster. Intel's instruction for them is not."""
     found = microkernel_for(CKernel.BFLOAT16)
-    return found[1] if found and found[0].name == "vdpbf16ps" and "AMD" in cpu_name() else None
+    return found[1] if found and found[0].name == "vdpbf16ps" and _is_amd() else None
 
 
 @functools.cache
